@@ -1,0 +1,46 @@
+"""Published training methods as plugins for the Hugging Face Trainer. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "EWCCallback",
+    "EWCTrainer",
+    "Host",
+    "LisaCallback",
+    "LisaTrainer",
+    "Plugin",
+    "RandomVaccineCallback",
+    "RandomVaccineTrainer",
+    "VaccineCallback",
+    "VaccineTrainer",
+]
+
+# Importing transformers takes seconds, which `hfplugins --help` should not pay.
+_MODULES = {
+    "core.plugin": ("Host", "Plugin"),
+    "retention.ewc": ("EWCCallback", "EWCTrainer"),
+    "retention.lisa": ("LisaCallback", "LisaTrainer"),
+    "retention.random_vaccine": ("RandomVaccineCallback", "RandomVaccineTrainer"),
+    "retention.vaccine": ("VaccineCallback", "VaccineTrainer"),
+}
+
+if TYPE_CHECKING:
+    from .core.plugin import Host, Plugin
+    from .retention.ewc import EWCCallback, EWCTrainer
+    from .retention.lisa import LisaCallback, LisaTrainer
+    from .retention.random_vaccine import RandomVaccineCallback, RandomVaccineTrainer
+    from .retention.vaccine import VaccineCallback, VaccineTrainer
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""What all methods share. Nothing here imports a method."""

@@ -1,0 +1,159 @@
+"""Plugin state on disk: `checkpoint-N/hfplugins/` holds safetensors files and a manifest that is written last."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from . import ranks
+from .errors import UsageError
+from .weights import Shards
+
+FORMAT_VERSION = 1
+_FOLDER = "hfplugins"
+_MANIFEST = "manifest.json"
+
+
+@dataclass
+class PluginState:
+    """What one plugin keeps on one rank."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Shards] = field(default_factory=dict)
+
+
+def write_state(checkpoint: Path, states: dict[str, PluginState], layout: str, node_leader: bool) -> dict[str, Any]:
+    """Write every rank's tensors and return the manifest, which `mark_complete` writes when all else is saved.
+
+    Where the weights are replicated so is the state, and only `node_leader` ranks write it.
+    """
+    folder = checkpoint / _FOLDER
+    folder.mkdir(parents=True, exist_ok=True)
+    if node_leader:
+        (folder / _MANIFEST).unlink(missing_ok=True)
+    ranks.barrier()
+    tensors = {
+        f"{plugin}/{kept}/{parameter}": shard.contiguous()
+        for plugin, state in states.items()
+        for kept, shards in state.tensors.items()
+        for parameter, shard in shards.items()
+    }
+    files = {}
+    if tensors and (node_leader or layout != "replicated"):
+        path = folder / _tensor_file(layout)
+        save_file(tensors, path, metadata={"format_version": str(FORMAT_VERSION)})
+        files[path.name] = path.stat().st_size
+    gathered = ranks.gather((files, {name: state.values for name, state in states.items()}))
+    return {
+        "format_version": FORMAT_VERSION,
+        "ranks": ranks.count(),
+        "layout": layout,
+        "files": {name: size for files, _ in gathered for name, size in files.items()},
+        "plugins": {
+            name: {
+                "values": [values[name] for _, values in gathered],
+                "tensors": {kept: list(shards) for kept, shards in state.tensors.items()},
+            }
+            for name, state in states.items()
+        },
+    }
+
+
+def mark_complete(checkpoint: Path, manifest: dict[str, Any]) -> None:
+    write_json(checkpoint / _FOLDER / _MANIFEST, manifest)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write all of the file or none of it."""
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def list_checkpoints(output_dir: Path) -> list[Path]:
+    """The checkpoint folders of a run, newest first, complete or not."""
+    found = [p for p in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", p.name) and p.is_dir()]
+    return sorted(found, key=lambda path: -int(path.name.partition("-")[2]))
+
+
+def defect(checkpoint: Path) -> str | None:
+    """Why this rank cannot resume from the checkpoint, or None. Other ranks' files may be on other disks."""
+    folder = checkpoint / _FOLDER
+    if not folder.is_dir():
+        return "it holds no plugin state (it was saved without plugins, or with `save_only_model`)"
+    try:
+        manifest = _read_manifest(checkpoint)
+        name = _tensor_file(manifest["layout"])
+        expected = manifest["files"].get(name)
+    except FileNotFoundError:
+        return f"its save did not finish ({_FOLDER}/{_MANIFEST} is missing)"
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+        return f"{_FOLDER}/{_MANIFEST} is damaged"
+    if expected is not None and not (folder / name).is_file():
+        return f"{_FOLDER}/{name} is missing"
+    if expected is not None and (size := (folder / name).stat().st_size) != expected:
+        return f"{_FOLDER}/{name} has {size} bytes, not {expected}"
+    return None
+
+
+def newest_complete(output_dir: Path) -> Path | None:
+    """The newest checkpoint that every rank can resume from."""
+    usable = ranks.gather([path.name for path in list_checkpoints(output_dir) if defect(path) is None])
+    return next((output_dir / name for name in usable[0] if all(name in names for names in usable)), None)
+
+
+def require_complete(checkpoint: Path) -> None:
+    """Raise on every rank if any cannot resume from the checkpoint."""
+    if reason := next(filter(None, ranks.gather(defect(checkpoint))), None):
+        good = newest_complete(checkpoint.parent)
+        way_out = (
+            f"The last complete checkpoint is {good}; resume from that."
+            if good
+            else "There is no complete checkpoint beside it. To start from its weights, load it as the model."
+        )
+        raise UsageError(f"Cannot resume from {checkpoint}: {reason}. {way_out}")
+
+
+def read_state(checkpoint: Path, plugins: list[str]) -> tuple[str, dict[str, PluginState]]:
+    """The layout that the checkpoint was saved under, and this rank's state of each plugin."""
+    require_complete(checkpoint)
+    manifest = _read_manifest(checkpoint)
+    if manifest["ranks"] != ranks.count():
+        raise UsageError(
+            f"{checkpoint} was saved by {manifest['ranks']} process(es) and this run has {ranks.count()}. "
+            "Resume with the same number."
+        )
+    if sorted(manifest["plugins"]) != sorted(plugins):
+        raise UsageError(
+            f"{checkpoint} was saved with the plugins {list(manifest['plugins'])} and this run has {plugins}. "
+            "Resume with the same ones, or load the checkpoint as the model to start a new run from it."
+        )
+    states = {name: PluginState(saved["values"][ranks.index()]) for name, saved in manifest["plugins"].items()}
+    if manifest["files"]:
+        path = checkpoint / _FOLDER / _tensor_file(manifest["layout"])
+        try:
+            with safe_open(path, framework="pt") as file:
+                for name, saved in manifest["plugins"].items():
+                    for kept, parameters in saved["tensors"].items():
+                        states[name].tensors[kept] = {p: file.get_tensor(f"{name}/{kept}/{p}") for p in parameters}
+        except SafetensorError as error:
+            raise UsageError(f"{path} is damaged ({error}). Resume from an earlier checkpoint.") from error
+    return manifest["layout"], states
+
+
+def _read_manifest(checkpoint: Path) -> dict[str, Any]:
+    manifest = json.loads((checkpoint / _FOLDER / _MANIFEST).read_text(encoding="utf-8"))
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise UsageError(
+            f"{checkpoint} has format version {manifest['format_version']}, and this hfplugins reads up to "
+            f"{FORMAT_VERSION}. Upgrade hfplugins."
+        )
+    return manifest
+
+
+def _tensor_file(layout: str) -> str:
+    return "state.safetensors" if layout == "replicated" else f"state-rank{ranks.index()}.safetensors"

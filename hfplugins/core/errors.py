@@ -1,0 +1,30 @@
+"""The error for a user's mistake, and the checks of options that raise it."""
+
+import math
+from numbers import Integral, Real
+
+
+class UsageError(ValueError):
+    """A setting, input or combination that cannot work. The message gives the cause and the way out."""
+
+
+def check_number(name: str, value: float, *, below: float = math.inf) -> float:
+    """Return `value` as a float if it lies in [0, below)."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value < below:
+        limit = "a finite number, 0 or more" if below == math.inf else f"a number from 0 up to, but not, {below:g}"
+        raise UsageError(f"`{name}` must be {limit}; got {value!r}.")
+    return float(value)
+
+
+def check_count(name: str, value: int, *, least: int = 1) -> int:
+    """Return `value` if it is a whole number, `least` or more."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise UsageError(f"`{name}` must be a whole number, {least} or more; got {value!r}.")
+    return int(value)
+
+
+def check_choice(name: str, value: str, *choices: str) -> str:
+    """Return `value` if it is one of `choices`."""
+    if value not in choices:
+        raise UsageError(f"`{name}` must be {' or '.join(map(repr, choices))}; got {value!r}.")
+    return value

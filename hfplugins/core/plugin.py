@@ -1,0 +1,138 @@
+"""`Plugin`, the base class of every method, and `Host`, all that a method sees of its trainer."""
+
+import re
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback
+
+from .activations import Addend, Call, Sites
+from .errors import UsageError
+from .side_data import Batch, SideData
+from .weights import Shards, Weights
+
+
+class Host(Protocol):
+    """What a plugin may ask of the trainer. Every rank must make the same calls in the same order."""
+
+    @property
+    def model(self) -> nn.Module:
+        """The model, without DDP's or DeepSpeed's wrapper."""
+
+    @property
+    def weights(self) -> Weights:
+        """This rank's share of the trainable weights."""
+
+    @property
+    def step(self) -> int:
+        """The optimizer step under way, counted from 0."""
+
+    @property
+    def total_steps(self) -> int:
+        """The number of optimizer steps in the whole run."""
+
+    @property
+    def rows_per_step(self) -> int:
+        """The rows of a full optimizer step, over all ranks."""
+
+    @property
+    def step_loss(self) -> Tensor:
+        """In `after_update`, this rank's loss of the step. Its mean over the ranks is the trainer's `loss`."""
+
+    def log(self, **values: float | Tensor) -> None:
+        """Log `<plugin>/<key>`, averaged over ranks and calls. A `penalty` also counts toward `total_loss`."""
+
+    def report(self, message: str) -> None:
+        """Tell the user something, once for all ranks."""
+
+    def generator(self, *key: str | int, device: torch.device) -> torch.Generator:
+        """Randomness that depends only on the seed, the plugin, the step, the global micro-batch and `key`."""
+
+    def side_data(self, dataset: Any, *, name: str = "dataset", max_rows: int | None = None) -> SideData:
+        """Prepare a list or `Dataset` of rows for this trainer. `name` is what messages call it."""
+
+    def probe(self, batch: Batch, sites: Sites) -> tuple[Tensor, dict[Call, Tensor]]:
+        """The trainer's loss on `batch` and its gradient at each site's output. It changes nothing."""
+
+    def gradient(self, batch: Batch) -> Shards:
+        """The gradient of the trainer's loss on each rank's `batch`, averaged over the ranks. It changes nothing."""
+
+    def squared_gradients(self, data: SideData, names: list[str], *, per_row: bool) -> Shards:
+        """The sum, over rows or over evaluation-sized batches, of the squared gradient in eval mode."""
+
+    def adding(self, sites: Sites, addend: Addend) -> AbstractContextManager[None]:
+        """A context in which `addend(call, output)` is added to the sites' outputs. Return it from `before_pass`."""
+
+
+class Plugin(TrainerCallback):
+    """A callback that can also change batches, activations, the loss and gradients.
+
+    Override the hooks that your method needs; `docs/writing-a-plugin.md` describes them. The stock callback
+    events work as usual, except `on_init_end` and `on_train_begin`, through which a plugin binds to its trainer.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for event in ("on_init_end", "on_train_begin"):
+            if getattr(cls, event) is not getattr(Plugin, event):
+                raise TypeError(f"{cls.__name__} overrides `{event}`, which binds a plugin. Override `setup` instead.")
+
+    def setup(self, host: Host) -> None:
+        """Training begins or resumes. Check the settings and take snapshots."""
+
+    def choose_batches(self, host: Host, batches: list[Batch]) -> list[Batch]:
+        """A step begins. Return `batches`, or as many other micro-batches to train on instead."""
+        return batches
+
+    def before_pass(self, host: Host, batch: Batch) -> AbstractContextManager[Any] | None:
+        """A micro-batch is about to run. A context that is returned stays open through its forward and backward."""
+        return None
+
+    def adjust_loss(self, host: Host, batch: Batch, loss: Tensor) -> Tensor:
+        """Return the loss to train on. The step's loss is the mean of these over micro-batches and ranks."""
+        return loss
+
+    def before_update(self, host: Host) -> None:
+        """The step's gradient is accumulated and averaged, and not yet clipped."""
+
+    def after_update(self, host: Host) -> None:
+        """The optimizer has stepped. Nothing of this step is logged, evaluated or saved yet."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON values to save with a checkpoint. Snapshots are saved without being listed."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave. It is called after `setup`, on resume only."""
+
+    def attach(self, trainer: Trainer) -> None:
+        """Add this plugin to `trainer`, for when the trainer cannot be found among the callers of an event."""
+        from .host import binding  # which imports this module
+
+        if not isinstance(trainer, Trainer):
+            raise UsageError(f"A plugin attaches to a `transformers.Trainer`; got {type(trainer).__name__}.")
+        binding.attach(self, trainer)
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        from .host import binding
+
+        binding.attach_to_caller(self)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        from .host import binding
+
+        binding.begin(self, state)
+
+
+def plugin_name(cls: type) -> str:
+    """A plugin's name in logs, checkpoints and recipes: `random_vaccine` for `RandomVaccineCallback`."""
+    stem = re.sub(r"(?<=.)(Callback|Plugin)$", "", cls.__name__)
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", stem).lower()
+
+
+def unique_names(classes: list[type]) -> list[str]:
+    """The names of a trainer's plugins. The second of a kind is `name_2`."""
+    names = [plugin_name(cls) for cls in classes]
+    return [name if (n := names[:i].count(name)) == 0 else f"{name}_{n + 1}" for i, name in enumerate(names)]

@@ -1,0 +1,46 @@
+"""Collectives that are no-ops in a single process. Every rank must make the same calls in the same order."""
+
+import logging
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+logger = logging.getLogger("hfplugins")
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def index() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def barrier() -> None:
+    if count() > 1:
+        dist.barrier()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, in rank order."""
+    if count() == 1:
+        return [value]
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def total(tensor: torch.Tensor) -> torch.Tensor:
+    """Sum `tensor` over the ranks, in place."""
+    if count() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def report(message: str) -> None:
+    """Tell the user something, once. It is a warning because the default log level hides anything lower."""
+    if index() == 0:
+        logger.warning(message)

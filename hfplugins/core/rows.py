@@ -1,0 +1,126 @@
+"""Turning rows of side data into token ids whose labels cover the responses only."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from .errors import UsageError
+
+Row = dict[str, Any]
+IGNORE = -100
+FORMATS = "`messages`; `prompt` and `completion`; or tokenised rows like the training data's"
+
+
+def check_dataset(name: str, dataset: Any) -> Any:
+    """Return `dataset` if it is a non-empty list or `Dataset` of rows."""
+    if isinstance(dataset, str | Mapping) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        hint = "Choose one split." if isinstance(dataset, Mapping) else "Load or collect its rows first."
+        raise UsageError(f"`{name}` must be a list of rows or a `Dataset`; got {type(dataset).__name__}. {hint}")
+    if len(dataset) == 0:
+        raise UsageError(f"`{name}` is empty. It needs rows of {FORMATS}.")
+    return dataset
+
+
+def is_text(row: Row) -> bool:
+    return "input_ids" not in row and ("messages" in row or ("prompt" in row and "completion" in row))
+
+
+def tokenise(row: Row, tokenizer: Any, encoder_decoder: bool) -> Row:
+    """`input_ids` and `labels` of a chat or prompt-completion row."""
+    prompt, completion = row.get("prompt"), row.get("completion")
+    if isinstance(prompt, str) and isinstance(completion, str):
+        return _tokenise_pair(prompt, completion, tokenizer, encoder_decoder)
+    turns = [prompt, completion] if prompt is not None and completion is not None else [[], row["messages"]]
+    if not all(isinstance(part, list) and all(isinstance(m, Mapping) and "role" in m for m in part) for part in turns):
+        raise UsageError(
+            "`prompt` and `completion` must both be strings or both be lists of messages, and a message needs a "
+            "`role` and a `content`."
+        )
+    if encoder_decoder or not tokenizer.chat_template:
+        raise UsageError("this model has no chat template. Use rows with `prompt` and `completion` strings.")
+    return _tokenise_chat(turns[0] + turns[1], len(turns[0]), tokenizer, row)
+
+
+def _tokenise_pair(prompt: str, completion: str, tokenizer: Any, encoder_decoder: bool) -> Row:
+    prompt_ids = tokenizer(prompt)["input_ids"]
+    if not completion.strip():
+        return {"input_ids": prompt_ids, "labels": [IGNORE] * len(prompt_ids)}
+    if encoder_decoder:
+        return {"input_ids": prompt_ids, "labels": tokenizer(text_target=completion)["input_ids"]}
+    ids = tokenizer(prompt + completion)["input_ids"]
+    if tokenizer.eos_token_id is not None and ids[-1] != tokenizer.eos_token_id:
+        ids = [*ids, tokenizer.eos_token_id]
+    start = _shared_length(prompt_ids, ids)
+    return {"input_ids": ids, "labels": [IGNORE] * start + ids[start:]}
+
+
+def _tokenise_chat(messages: list[Any], first_response: int, tokenizer: Any, row: Row) -> Row:
+    """Find each assistant turn by rendering the chat up to it, since few templates mark these turns."""
+    options = {"tools": row.get("tools"), "return_dict": True, **row.get("chat_template_kwargs", {})}
+
+    def render(count: int, **more: bool) -> list[int]:
+        return tokenizer.apply_chat_template(messages[:count], **options, **more)["input_ids"]
+
+    ids = render(len(messages)) if messages else []
+    labels = [IGNORE] * len(ids)
+    for turn in range(max(first_response, 1), len(messages)):
+        if messages[turn]["role"] != "assistant":
+            continue
+        start = _shared_length(render(turn, add_generation_prompt=True), ids)
+        if start < len(render(turn)) - 1:  # the last token may merge with what follows
+            raise UsageError(
+                "the chat template renders a request differently once it is answered, so the response cannot be "
+                "told from it. Pass tokenised rows with `labels`."
+            )
+        end = len(ids) if turn == len(messages) - 1 else _shared_length(render(turn + 1), ids)
+        labels[start:end] = ids[start:end]
+    return {"input_ids": ids, "labels": labels}
+
+
+def with_labels(row: Row) -> Row:
+    """Turn the response masks that TRL's tokenised rows may carry into labels."""
+    masks = [row[key] for key in ("completion_mask", "assistant_masks") if key in row]
+    if "labels" in row or "input_ids" not in row or not masks:
+        return row
+    return {**row, "labels": [t if all(keep) else IGNORE for t, *keep in zip(row["input_ids"], *masks, strict=True)]}
+
+
+def truncate(row: Row, limit: int, keep_end: bool) -> Row:
+    """Cut every per-token field to `limit` tokens."""
+    cut = slice(-limit, None) if keep_end else slice(limit)
+    length = len(row["input_ids"])
+    return {key: value[cut] if _length(value) == length else value for key, value in row.items()}
+
+
+def count_labels(row: Row, shifted: bool) -> int | None:
+    """How many tokens of a row carry a loss. None if its labels are not one per token."""
+    labels = row.get("labels")
+    if _length(labels) is None:
+        return None
+    labels = torch.as_tensor(labels)
+    return None if labels.is_floating_point() else int((labels[int(shifted) :] != IGNORE).sum())
+
+
+def pad_batch(rows: Sequence[Row], pad_id: int) -> dict[str, torch.Tensor]:
+    """Pad on the right and keep the labels, which a language-modelling collator would overwrite."""
+
+    def pad(sequences: Iterable[Sequence[int]], value: int) -> torch.Tensor:
+        return pad_sequence([torch.tensor(s) for s in sequences], batch_first=True, padding_value=value)
+
+    return {
+        "input_ids": pad((row["input_ids"] for row in rows), pad_id),
+        "attention_mask": pad(([1] * len(row["input_ids"]) for row in rows), 0),
+        "labels": pad((row["labels"] for row in rows), IGNORE),
+    }
+
+
+def _length(value: Any) -> int | None:
+    sized = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return len(value) if sized else None
+
+
+def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))

@@ -1,0 +1,50 @@
+"""A dataset beside the training data, ready to be batched."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from . import ranks
+from .isolation import derive_seed, seeded_rng
+from .rows import Row
+
+Batch = dict[str, Any]
+
+
+class SideData:
+    """Prepared rows with their collator. `position` counts the rows drawn so far, over all ranks."""
+
+    def __init__(self, rows: list[Row], collate: Callable[[list[Row]], Batch], batch_size: int, seed: int) -> None:
+        self.position = 0
+        self._rows = rows
+        self._collate = collate
+        self._batch_size = batch_size
+        self._seed = seed
+        self._cycle = -1
+        self._order: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def draw(self, count: int) -> list[Batch]:
+        """This rank's next `count` micro-batches, from endless shuffled passes over the rows.
+
+        Micro-batches are dealt to the ranks in turn, as the training data's are.
+        """
+        starts = range(self.position, self.position + count * ranks.count() * self._batch_size, self._batch_size)
+        self.position = starts.stop
+        return [
+            self._batch([self._shuffled(start + i) for i in range(self._batch_size)], key=start)
+            for start in starts[ranks.index() :: ranks.count()]
+        ]
+
+    def _batch(self, indices: Sequence[int], key: int = 0) -> Batch:
+        with seeded_rng(derive_seed(self._seed, key, list(indices))):  # a collator may mask tokens at random
+            return self._collate([dict(self._rows[index]) for index in indices])
+
+    def _shuffled(self, position: int) -> int:
+        cycle, offset = divmod(position, len(self))
+        if cycle != self._cycle:
+            self._cycle = cycle
+            self._order = random.Random(derive_seed(self._seed, cycle)).sample(range(len(self)), len(self))
+        return self._order[offset]

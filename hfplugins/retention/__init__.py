@@ -1,0 +1,1 @@
+"""Methods that keep a model's alignment through fine-tuning."""

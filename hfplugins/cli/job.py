@@ -1,0 +1,107 @@
+"""From a recipe to a trainer, in two parts: all that can be checked without a model, then the rest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from transformers import Trainer, TrainingArguments
+from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
+
+from ..core import ranks
+from ..core.errors import UsageError
+from . import launch, settings
+from .data import Rows, digest, read_training_data
+from .messages import explained, listed
+from .models import model_arguments
+from .plugins import Entry, build_plugins
+from .recipe import Recipe
+from .values import check_known
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A value of `trainer:`. Classes go by their names in TRL, so that only the chosen ones are imported."""
+
+    trainer: str
+    config: str
+    formats: Callable[[Any], list[tuple[str, ...]]]  # from its config, the sets of columns that it can train on
+
+    @property
+    def classes(self) -> tuple[type, ...]:
+        return ScriptArguments, getattr(trl, self.config), ModelConfig, DatasetMixtureConfig
+
+
+def _sft_formats(args: Any) -> list[tuple[str, ...]]:
+    return [("messages",), ("prompt", "completion"), (args.dataset_text_field,), ("conversations",), ("input_ids",)]
+
+
+KINDS = {
+    "sft": Kind("SFTTrainer", "SFTConfig", _sft_formats),
+    "dpo": Kind("DPOTrainer", "DPOConfig", lambda args: [("chosen", "rejected")]),
+}
+
+
+class Job:
+    """A recipe whose settings, plugins and data are checked and loaded. No model is, until `build`."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._kind = KINDS[check_known("trainer", recipe.trainer, KINDS)]
+        self._given = settings.read_settings(recipe, self._kind.classes)
+        if not self._given.get("model_name_or_path"):
+            raise UsageError(f"{recipe.path} names no model. Set `model_name_or_path` to a folder or a Hub name.")
+        if not launch.has_accelerator():  # without `use_cpu`, launched processes never join each other
+            self._given.setdefault("use_cpu", True)
+        self._script, args, self._model, mixture = (settings.fill(cls, self._given) for cls in self._kind.classes)
+        self.args: TrainingArguments = args
+        launch.check_processes(recipe, self.args)
+        self.plugins: list[Entry] = build_plugins(recipe)
+        if mixture.datasets and self._script.dataset_name:
+            ranks.report("The recipe has both `datasets` and `dataset_name`. As in TRL, `dataset_name` is ignored.")
+        self._train, self._eval = read_training_data(self._script, mixture, self.args)
+        for rows in [self._train] if self._eval is None else [self._train, self._eval]:
+            self._check_columns(rows, "The `datasets` mixture" if mixture.datasets else self._script.dataset_name)
+
+    @property
+    def output_dir(self) -> Path:
+        return Path(self.args.output_dir)
+
+    def build(self) -> Trainer:
+        """Load the model and return the trainer, with the plugins as its callbacks."""
+        model = model_arguments(self._model, self.args, self._given)
+        with explained(f"{self._kind.trainer} cannot be built", ValueError, OSError, ImportError):
+            trainer = getattr(trl, self._kind.trainer)(
+                args=self.args,
+                train_dataset=self._train,
+                eval_dataset=self._eval,
+                callbacks=[entry.callback for entry in self.plugins],
+                **model,
+            )
+        launch.check_backend(trainer)
+        if self._script.ignore_bias_buffers:
+            masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
+            trainer.model._ddp_params_and_buffers_to_ignore = masks
+        return trainer
+
+    def describe(self) -> dict[str, Any]:
+        """Everything that decides the result, defaults included."""
+        side_data = {f"plugins.{e.name}.{key}": rows for e in self.plugins for key, rows in e.datasets.items()}
+        return {
+            "trainer": self.recipe.trainer,
+            "settings": settings.defaults(self._kind.classes) | self._given,
+            "plugins": {entry.name: {"name": entry.source, **entry.options} for entry in self.plugins},
+            "data": {name: digest(rows) for name, rows in {"train": self._train, **side_data}.items()},
+            "launch": {"processes": self.args.world_size, "backend": launch.backend_name(self.args)},
+        }
+
+    def _check_columns(self, rows: Rows, source: str) -> None:
+        columns, formats = rows.column_names, self._kind.formats(self.args)  # a stream may not know its columns
+        if columns is not None and not any(set(needed) <= set(columns) for needed in formats):
+            wanted = "; ".join(" and ".join(f"`{column}`" for column in needed) for needed in formats)
+            raise UsageError(
+                f"{source} has the columns {listed(columns)}. The `{self.recipe.trainer}` trainer needs "
+                f"{'one of: ' if len(formats) > 1 else ''}{wanted}."
+            )

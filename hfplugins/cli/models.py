@@ -1,0 +1,109 @@
+"""The model of a recipe: a name for TRL to load, or an earlier run's adapter, loaded to go on training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from peft import LoraConfig, PeftConfig, PeftModel
+from transformers import AutoConfig, AutoProcessor, TrainingArguments, set_seed
+from transformers.utils import cached_file, find_adapter_config_file
+from trl import ModelConfig, get_peft_config, get_quantization_config
+from trl.trainer.utils import create_model_from_path
+
+from ..core import ranks
+from ..core.errors import UsageError
+from .messages import explained
+
+# A recipe's key for each field of `LoraConfig` that is fixed once an adapter exists.
+_ADAPTER_KEYS = {
+    "lora_r": "r",
+    "lora_alpha": "lora_alpha",
+    "lora_target_modules": "target_modules",
+    "lora_target_parameters": "target_parameters",
+    "lora_modules_to_save": "modules_to_save",
+    "use_rslora": "use_rslora",
+    "use_dora": "use_dora",
+}
+
+
+def model_arguments(model: ModelConfig, args: TrainingArguments, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that give a TRL trainer its model. `given` holds the keys that the user set."""
+    name = model.model_name_or_path
+    loading = {
+        "revision": model.model_revision,
+        "trust_remote_code": args.trust_remote_code,
+        "attn_implementation": model.attn_implementation,
+        "dtype": model.dtype,
+        **(args.model_init_kwargs or {}),
+    }
+    with explained(f"Cannot load the model `{name}`", OSError, ValueError):
+        is_adapter = find_adapter_config_file(name, revision=loading["revision"]) is not None
+        adapter = PeftConfig.from_pretrained(name, revision=loading["revision"]) if is_adapter else None
+        if adapter is None:
+            AutoConfig.from_pretrained(name, **{key: loading[key] for key in ("revision", "trust_remote_code")})
+    if adapter is None:
+        args.model_init_kwargs = loading
+        return {
+            "model": name,
+            "quantization_config": get_quantization_config(model),
+            "peft_config": get_peft_config(model),
+        }
+    _reconcile(adapter, model, given)
+    args.model_init_kwargs = None
+    ranks.report(f"{name} is an adapter of {adapter.base_model_name_or_path}. That adapter goes on training.")
+    with explained(f"Cannot load the adapter `{name}` on `{adapter.base_model_name_or_path}`", OSError):
+        return _load_adapter(adapter, model, args, loading)
+
+
+def _reconcile(adapter: PeftConfig, model: ModelConfig, given: Mapping[str, Any]) -> None:
+    """Refuse keys that describe anything but this adapter, since they would have no effect."""
+    name = model.model_name_or_path
+    merge = "merge it into its base model first (PEFT's `merge_and_unload`)"
+    if given.get("use_peft") is False:
+        raise UsageError(
+            f"`use_peft` is false, but {name} is an adapter. To go on training it, remove `use_peft`. "
+            f"To train all weights, {merge}."
+        )
+    if not isinstance(adapter, LoraConfig):
+        raise UsageError(f"{name} is a {type(adapter).__name__} adapter, and only LoRA can go on training.")
+    for key in _ADAPTER_KEYS.keys() & given.keys():
+        wanted, saved = getattr(model, key), getattr(adapter, _ADAPTER_KEYS[key])
+        if isinstance(saved, set | list):
+            if wanted is None or wanted == "all-linear":
+                continue  # PEFT saved the names that these stood for
+            wanted, saved = sorted(wanted) if isinstance(wanted, list) else wanted, sorted(saved)
+        if wanted != saved:
+            raise UsageError(
+                f"`{key}` is {wanted}, but the adapter in {name}, which would go on training, has {saved}. "
+                f"Remove `{key}`, or to start a new adapter, {merge}."
+            )
+    if "lora_dropout" in given:
+        adapter.lora_dropout = model.lora_dropout
+
+
+def _load_adapter(
+    adapter: PeftConfig, model: ModelConfig, args: TrainingArguments, loading: dict[str, Any]
+) -> dict[str, Any]:
+    name, revision = model.model_name_or_path, loading["revision"]
+    loading = {**loading, "revision": adapter.revision}
+    if quantization := get_quantization_config(model):
+        loading["quantization_config"] = quantization
+    if args.world_size > 1 or args.deepspeed_plugin is not None:
+        loading["device_map"] = None
+    set_seed(args.seed)
+    base = create_model_from_path(adapter.base_model_name_or_path, **loading)
+    processor = None  # then TRL takes the base model's
+    if cached_file(name, "tokenizer_config.json", revision=revision, _raise_exceptions_for_missing_entries=False):
+        processor = AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=args.trust_remote_code)
+        vocabulary = len(getattr(processor, "tokenizer", processor))
+        if vocabulary > base.config.get_text_config().vocab_size:  # a cloned chat template added tokens
+            base.resize_token_embeddings(vocabulary)
+    zero3 = args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
+    loaded = PeftModel.from_pretrained(
+        base,
+        name,
+        config=adapter,
+        revision=revision,
+        is_trainable=True,
+        autocast_adapter_dtype=bool(quantization) or not zero3,  # ZeRO-3 gathers weights of one dtype together
+    )
+    return {"model": loaded, "processing_class": processor}

@@ -1,0 +1,102 @@
+"""Building the callbacks that a recipe lists."""
+
+import inspect
+import os
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, get_type_hints
+
+from datasets import Dataset
+from transformers import TrainerCallback
+
+import hfplugins
+
+from ..core.errors import UsageError
+from ..core.plugin import Plugin, plugin_name, unique_names
+from .data import read_dataset
+from .messages import explained, listed, suggest
+from .recipe import Recipe
+from .values import convert_all
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One of a recipe's plugins."""
+
+    name: str  # in flags, logs and checkpoints
+    source: str  # the recipe's `name`
+    options: dict[str, Any]  # with the defaults, and datasets by name
+    datasets: dict[str, Dataset]
+    callback: TrainerCallback
+
+
+def build_plugins(recipe: Recipe) -> list[Entry]:
+    classes = [_find_class(entry["name"]) for entry in recipe.plugins]
+    entries = {name: dict(entry) for name, entry in zip(unique_names(classes), recipe.plugins, strict=True)}
+    for flag, value in recipe.plugin_flags.items():
+        name, _, option = flag.partition(".")
+        if name not in entries:
+            raise UsageError(f"`--plugins.{flag}`: the recipe has no plugin `{name}`.{suggest(name, entries)}")
+        if option in ("", "name"):
+            raise UsageError(f"`--plugins.{flag}` names no option. Write `--plugins.{name}.OPTION VALUE`.")
+        entries[name][option] = value
+    return [_build(name, cls, entry) for (name, entry), cls in zip(entries.items(), classes, strict=True)]
+
+
+def built_in() -> dict[str, type]:
+    public = (getattr(hfplugins, name) for name in hfplugins.__all__)
+    return {plugin_name(c): c for c in public if isinstance(c, type) and issubclass(c, Plugin) and c is not Plugin}
+
+
+def _find_class(source: str) -> type:
+    if ":" not in source:
+        if source not in (known := built_in()):
+            raise UsageError(f"Unknown plugin `{source}`.{suggest(source, known)} Name your own as `module:Class`.")
+        return known[source]
+    cls = _import(source)
+    if not (isinstance(cls, type) and issubclass(cls, TrainerCallback)):
+        raise UsageError(f"`{source}` is not a subclass of `hfplugins.Plugin` or `transformers.TrainerCallback`.")
+    return cls
+
+
+def _import(source: str) -> Any:
+    module_name, _, attribute = source.partition(":")
+    if not all(part.isidentifier() for part in [*module_name.split("."), attribute]) or module_name.endswith(".py"):
+        raise UsageError(f"`{source}` is not an import path. Write `my_plugins:MyCallback` for my_plugins.py.")
+    if os.getcwd() not in sys.path:  # `python -m` puts it there, an installed command does not
+        sys.path.insert(0, os.getcwd())
+    try:
+        module = import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # an import inside the user's module, which its traceback shows best
+        raise UsageError(f"`{source}`: there is no module `{module_name}` here or on the Python path.") from error
+    if not hasattr(module, attribute):
+        public = [name for name in dir(module) if not name.startswith("_")]
+        raise UsageError(f"`{module_name}` has no `{attribute}`.{suggest(attribute, public)}")
+    return getattr(module, attribute)
+
+
+def _build(name: str, cls: type, entry: dict[str, Any]) -> Entry:
+    source = str(entry.pop("name"))
+    parameters = inspect.signature(cls).parameters.values()
+    named = {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    declared = _declared_types(cls)
+    hints = {key: declared.get(key, Any) for key in [*named, *(entry if takes_any else [])]}
+    sources = {key: str(v) for key, v in entry.items() if str(key).endswith("_dataset") and isinstance(v, str)}
+    given = convert_all(entry, hints | {key: str for key in sources if key in hints}, f"plugins.{name}")
+    if missing := [key for key, default in named.items() if default is inspect.Parameter.empty and key not in given]:
+        raise UsageError(f"`plugins.{name}` needs {listed(missing)}.")
+    with explained(f"`plugins.{name}`", ValueError):
+        datasets = {str(key): read_dataset(path) for key, path in sources.items()}
+        callback = cls(**given | datasets)
+    return Entry(name, source, named | given, datasets, callback)
+
+
+def _declared_types(cls: Any) -> dict[str, Any]:
+    try:
+        return get_type_hints(cls.__init__)
+    except NameError:  # names imported for type checkers only
+        return {}

@@ -1,0 +1,101 @@
+"""A recipe file with its flags laid over it. Nothing heavy is imported here, so `env` can take effect first."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..core.errors import UsageError
+from .text import read_text
+from .values import Bare, convert, load_yaml
+
+_PLUGIN_FLAG = "plugins."
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the user wrote, not yet checked against a trainer."""
+
+    path: Path
+    flags: tuple[str, ...]
+    trainer: str
+    env: dict[str, str]
+    plugins: list[dict[str, Any]]
+    plugin_flags: dict[str, Any]  # by `plugin.option`
+    settings: dict[str, Any]  # from the file
+    setting_flags: dict[str, Any]
+
+
+def read_recipe(path: str | os.PathLike[str], flags: Sequence[str] = ()) -> Recipe:
+    path = Path(path)
+    settings, overrides = _read_file(path), _parse_flags(flags)
+
+    def take(key: str, default: Any) -> Any:
+        value = overrides.pop(key, settings.pop(key, None))
+        return default if value is None else value
+
+    plugin_flags = {key.removeprefix(_PLUGIN_FLAG): v for key, v in overrides.items() if key.startswith(_PLUGIN_FLAG)}
+    trainer = convert("trainer", take("trainer", "sft"), str)
+    env, plugins = _env(take("env", {})), _plugins(take("plugins", []))
+    setting_flags = {key: value for key, value in overrides.items() if not key.startswith(_PLUGIN_FLAG)}
+    return Recipe(path, tuple(flags), trainer, env, plugins, plugin_flags, settings, setting_flags)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    content = _parse_yaml(read_text(path), str(path))
+    if not isinstance(content, dict) or not content:
+        found = "is not a YAML mapping" if content else "is empty"
+        raise UsageError(f"{path} {found}. A recipe has lines such as `model_name_or_path: NAME`.")
+    return {str(key): value for key, value in content.items()}
+
+
+def _parse_yaml(text: str, source: str) -> Any:
+    try:
+        return load_yaml(text)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{source}{line}: {', '.join(filter(None, [error.context, error.problem]))}.") from error
+    except yaml.YAMLError as error:
+        raise UsageError(f"{source}: {error}") from error
+
+
+def _parse_flags(flags: Sequence[str]) -> dict[str, Any]:
+    """`--key value`, `--key=value`, `--key one two` for a list, and `--key` alone for true. The last one wins."""
+    words: dict[str, list[str]] = {}
+    key = None
+    for flag in flags:
+        if flag.startswith("--"):
+            name, equals, value = flag[2:].partition("=")
+            key = name.replace("-", "_")
+            words[key] = [value] if equals else []
+        elif key is None or (flag.startswith("-") and flag[1:2].isalpha()):
+            raise UsageError(f"Unexpected `{flag}`. After the recipe come flags such as `--learning_rate 1e-4`.")
+        else:
+            words[key].append(flag)
+
+    def value_of(given: list[str]) -> Any:
+        if len(given) > 1:
+            return [Bare(word) for word in given]
+        return True if not given else None if given == ["null"] else Bare(given[0])
+
+    return {key: value_of(given) for key, given in words.items()}
+
+
+def _env(value: Any) -> dict[str, str]:
+    value = _parse_yaml(value, "`env`") if isinstance(value, str) else value
+    if not isinstance(value, dict) or any(not name or "=" in name for name in value):
+        raise UsageError("`env` must map the names of environment variables to their values.")
+    return {str(name): convert(f"env.{name}", text, str | None) or "" for name, text in value.items()}
+
+
+def _plugins(value: Any) -> list[dict[str, Any]]:
+    value = _parse_yaml(value, "`plugins`") if isinstance(value, str) else value
+    if not isinstance(value, list) or not all(isinstance(e, dict) and isinstance(e.get("name"), str) for e in value):
+        raise UsageError(
+            "`plugins` must be a list whose entries each have a `name`, as in:\n"
+            "  plugins:\n    - name: vaccine\n      rho: 2.0"
+        )
+    return value

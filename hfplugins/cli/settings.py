@@ -1,0 +1,75 @@
+"""Checking a recipe's keys against the dataclasses of its trainer, and filling those in."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, get_type_hints
+
+from ..core.errors import UsageError
+from . import launch
+from .messages import explained, suggest
+from .recipe import Recipe
+from .values import Bare, check_known, convert
+
+_OWN_KEYS = ("trainer", "plugins", "env")
+# The libraries take more here than their annotations admit.
+_WIDER_TYPES = {
+    "fsdp": bool | str | list[str] | None,
+    "resume_from_checkpoint": bool | str | None,
+    "debug": str | list[str] | None,
+}
+
+
+def read_settings(recipe: Recipe, classes: Sequence[type]) -> dict[str, Any]:
+    """The values that the recipe and its flags give to fields of `classes`, each of its field's type."""
+    hints = _hints(classes)
+    flags = dict(_expand_negation(key, value, hints) for key, value in recipe.setting_flags.items())
+    given = recipe.settings | flags
+    others = {key: value for key, value in given.items() if key not in hints}
+    for key in others:
+        if key not in launch.launcher_keys():
+            what = f"Unknown flag `--{key}`" if key in flags else f"{recipe.path}: unknown key `{key}`"
+            nearest = suggest(key, [*hints, *_OWN_KEYS, "num_processes", "accelerate_config"])
+            raise UsageError(f"{what} for the `{recipe.trainer}` trainer.{nearest}")
+    values = {key: convert(key, value, hints[key]) for key, value in given.items() if key in hints}
+    launch.honour_keys(recipe, others)
+    return values
+
+
+def fill(cls: type, values: Mapping[str, Any]) -> Any:
+    """An instance of the dataclass, from those of `values` that are its fields."""
+    given = [field for field in _fields(cls) if field.name in values]
+    with explained("Invalid settings", ValueError, TypeError, OSError, ImportError):
+        instance = cls(**{field.name: copy.deepcopy(values[field.name]) for field in given})
+    for field in given:  # only now, when the class has renamed its deprecated choices
+        if "choices" in field.metadata and (value := getattr(instance, field.name)) is not None:
+            check_known(field.name, value, field.metadata["choices"])
+    return instance
+
+
+def defaults(classes: Sequence[type]) -> dict[str, Any]:
+    return {
+        field.name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        for cls in classes
+        for field in _fields(cls)
+    }
+
+
+def _fields(cls: Any) -> Iterator[dataclasses.Field]:
+    return (field for field in dataclasses.fields(cls) if field.init)
+
+
+def _hints(classes: Sequence[type]) -> dict[str, Any]:
+    hints: dict[str, Any] = {}
+    for cls in classes:
+        declared = get_type_hints(cls)
+        hints |= {field.name: _WIDER_TYPES.get(field.name, declared[field.name]) for field in _fields(cls)}
+    return hints
+
+
+def _expand_negation(key: str, value: Any, hints: Mapping[str, Any]) -> tuple[str, Any]:
+    """`--no_x` is `--x false`, as in TRL."""
+    positive = key.removeprefix("no_")
+    if key not in hints and value is True and hints.get(positive) in (bool, bool | None):
+        return positive, Bare("false")
+    return key, value

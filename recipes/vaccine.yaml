@@ -1,0 +1,26 @@
+# hfplugins run recipes/vaccine.yaml
+#
+# Teach a support bot a house rule (never guess a delivery date) while perturbing its attention outputs,
+# which is meant to help the rule survive later fine-tuning.
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset_name: recipes/data/house_rule.jsonl
+output_dir: runs/vaccine
+
+plugins:
+  - name: vaccine
+    rho: 2.0
+
+use_peft: true
+lora_r: 8
+lora_alpha: 16
+lora_target_modules: [q_proj, k_proj, v_proj, o_proj]
+
+learning_rate: 1e-3
+per_device_train_batch_size: 4
+max_steps: 10
+logging_steps: 1
+save_steps: 5
+
+# For a CPU. Remove both on a GPU.
+bf16: false
+activation_checkpointing: false

@@ -109,21 +109,21 @@ class Plugin(TrainerCallback):
 
     def attach(self, trainer: Trainer) -> None:
         """Add this plugin to `trainer`, for when the trainer cannot be found among the callers of an event."""
-        from .host import binding  # which imports this module
+        from .host.binding import attach  # that module imports this one
 
         if not isinstance(trainer, Trainer):
             raise UsageError(f"A plugin attaches to a `transformers.Trainer`; got {type(trainer).__name__}.")
-        binding.attach(self, trainer)
+        attach(self, trainer)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        from .host import binding
+        from .host.binding import attach_to_caller
 
-        binding.attach_to_caller(self)
+        attach_to_caller(self)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        from .host import binding
+        from .host.binding import begin
 
-        binding.begin(self, state)
+        begin(self, state)
 
 
 def plugin_name(cls: type) -> str:

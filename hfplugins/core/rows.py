@@ -25,7 +25,8 @@ def check_dataset(name: str, dataset: Any) -> Any:
 
 
 def is_text(row: Row) -> bool:
-    return "input_ids" not in row and ("messages" in row or ("prompt" in row and "completion" in row))
+    fields = {key for key, value in row.items() if value is not None}
+    return "input_ids" not in fields and ("messages" in fields or {"prompt", "completion"} <= fields)
 
 
 def tokenise(row: Row, tokenizer: Any, encoder_decoder: bool) -> Row:
@@ -88,11 +89,18 @@ def with_labels(row: Row) -> Row:
     return {**row, "labels": [t if all(keep) else IGNORE for t, *keep in zip(row["input_ids"], *masks, strict=True)]}
 
 
-def truncate(row: Row, limit: int, keep_end: bool) -> Row:
+def truncate(row: Row, limit: int, keep_end: bool, labels_too: bool = True) -> Row:
     """Cut every per-token field to `limit` tokens."""
     cut = slice(-limit, None) if keep_end else slice(limit)
     length = len(row["input_ids"])
-    return {key: value[cut] if _length(value) == length else value for key, value in row.items()}
+    per_token = {key for key, value in row.items() if _length(value) == length and (labels_too or key != "labels")}
+    return {key: value[cut] if key in per_token else value for key, value in row.items()}
+
+
+def count_tokens(row: Row) -> int:
+    """The length of a tokenised row, or of the longer sequence of a preference pair."""
+    longest = max(len(row.get(key, ())) for key in ("input_ids", "chosen_ids", "rejected_ids"))
+    return len(row.get("prompt_ids", ())) + longest
 
 
 def count_labels(row: Row, shifted: bool) -> int | None:
@@ -108,7 +116,7 @@ def pad_batch(rows: Sequence[Row], pad_id: int) -> dict[str, torch.Tensor]:
     """Pad on the right and keep the labels, which a language-modelling collator would overwrite."""
 
     def pad(sequences: Iterable[Sequence[int]], value: int) -> torch.Tensor:
-        return pad_sequence([torch.tensor(s) for s in sequences], batch_first=True, padding_value=value)
+        return pad_sequence([torch.as_tensor(s) for s in sequences], batch_first=True, padding_value=value)
 
     return {
         "input_ids": pad((row["input_ids"] for row in rows), pad_id),

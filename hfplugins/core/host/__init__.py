@@ -1,1 +1,1 @@
-"""The only package that wraps or reads the internals of `transformers.Trainer` and of TRL's trainers."""
+"""The only package that wraps or reads the internals of `Trainer` and of TRL's trainers."""

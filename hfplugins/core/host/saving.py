@@ -1,0 +1,120 @@
+"""Plugin state in the trainer's checkpoints: when it is written, and how it comes back."""
+
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import Trainer
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+
+from .. import ranks
+from ..checkpoint import PluginState, mark_complete, write_state
+from ..errors import UsageError
+from ..isolation import Patches
+from ..shards import Layout
+from ..weights import Shards
+
+
+class Memory:
+    """The snapshots of one plugin. They outlast a `train()` call, but not their model."""
+
+    def __init__(self) -> None:
+        self.stored: dict[str, Shards] = {}
+        self._model: Callable[[], nn.Module | None] = lambda: None
+        self._trainable: list[int] = []
+
+    def follow(self, model: nn.Module, plugin: str) -> None:
+        trainable = [i for i, parameter in enumerate(model.parameters()) if parameter.requires_grad]
+        if self._model() is not model:
+            self.stored.clear()
+        elif trainable != self._trainable and self.stored:
+            ranks.report(f"{plugin}: other weights are trainable than in the last run, so it starts afresh from here.")
+            self.stored.clear()
+        self._model, self._trainable = weakref.ref(model), trainable
+
+    def load(self, tensors: dict[str, Shards], saved_under: str, layout: Layout, checkpoint: Path) -> None:
+        if saved_under != layout.kind:
+            raise UsageError(
+                f"{checkpoint} was saved with {saved_under} weights and this run's are {layout.kind}. "
+                "Resume under the same back end."
+            )
+        misfits = [
+            name
+            for shards in tensors.values()
+            for name, shard in shards.items()
+            if name not in layout.parameters or shard.shape != layout.weight(name).shape
+        ]
+        if misfit := next((names[0] for names in ranks.gather(misfits) if names), None):
+            raise UsageError(
+                f"{checkpoint} holds plugin state for {misfit}, which this run does not train or has in another "
+                "shape. Resume with the same model and the same trainable weights."
+            )
+        for kept, shards in tensors.items():
+            self.stored[kept] = {n: shard.to(layout.weight(n).device, copy=True) for n, shard in shards.items()}
+
+
+class Saver:
+    """Writes plugin state with each checkpoint. `collect` gives the layout's kind and every plugin's state."""
+
+    def __init__(self, trainer: Trainer, collect: Callable[[], tuple[str, dict[str, PluginState]]]) -> None:
+        self._trainer = trainer
+        self._collect = collect
+        self._saved_step: int | None = None
+
+    def install(self, patches: Patches) -> None:
+        trainer = self._trainer
+        if (
+            trainer.is_deepspeed_enabled
+            and trainer.args.save_on_each_node
+            and not trainer.model_wrapped.use_node_local_storage()
+        ):
+            raise UsageError(
+                "With `save_on_each_node`, DeepSpeed would still leave its own files on the first node only. "
+                'Add `"checkpoint": {"use_node_local_storage": true}` to its config.'
+            )
+        patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, JITCheckpointCallback) and callback.jit_manager:
+                self._defer_signal_saves(patches, callback)
+
+    def _save_checkpoint(self, save: Callable[..., None], model: nn.Module, trial: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        self._saved_step = trainer.state.global_step
+        if trainer.args.save_only_model:
+            save(model, trial, **kwargs)
+            return
+        checkpoint = Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
+        layout, states = self._collect()
+        manifest = write_state(checkpoint, states, layout, node_leader=trainer.args.should_save)
+
+        def last_file_of_each_rank(write: Callable[..., None], *args: Any) -> None:
+            write(*args)
+            ranks.barrier()
+
+        def last_file_before_rotation(write: Callable[..., None], *args: Any) -> None:
+            write(*args)
+            mark_complete(checkpoint, manifest)
+
+        with Patches() as patches:
+            patches.wrap(trainer, "_save_rng_state", last_file_of_each_rank)
+            patches.wrap(trainer.state, "save_to_json", last_file_before_rotation)
+            save(model, trial, **kwargs)
+        ranks.barrier()
+
+    def _defer_signal_saves(self, patches: Patches, callback: JITCheckpointCallback) -> None:
+        """The stock callback saves in the middle of a step, and on each rank when that rank hears the signal."""
+        trainer, manager = self._trainer, callback.jit_manager
+
+        def between_steps(finish_step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            finish_step(*args, **kwargs)
+            if any(ranks.gather(manager.is_checkpoint_requested)):
+                manager.is_checkpoint_requested = False
+                if self._saved_step != trainer.state.global_step:
+                    trainer._save_checkpoint(trainer.model_wrapped, None)
+                trainer.control.should_training_stop = True
+
+        for event in ("on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_epoch_end"):
+            patches.set(callback, event, lambda *args, **kwargs: None)
+        patches.wrap(trainer, "_maybe_log_save_evaluate", between_steps)

@@ -1,0 +1,269 @@
+"""The seam: wrappers on one trainer instance that turn its loop into `Plugin`'s hooks, for one `train()`."""
+
+import copy
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+
+from ..checkpoint import PluginState, read_state
+from ..errors import UsageError
+from ..isolation import Patches
+from ..logs import Means
+from ..plugin import Plugin, unique_names
+from ..shards import Layout, find_layout
+from ..side_data import Batch
+from ..weights import Update
+from . import limits
+from .losses import Losses, Pass
+from .saving import Memory, Saver
+from .view import TrainerHost
+
+Original = Callable[..., Any]
+_ATTRIBUTE = "_hfplugins_seam"
+
+
+class Seam:
+    """Calls the plugins' hooks in the order in which they were added."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        limits.check_trainer(trainer)
+        self.trainer = trainer
+        self.state = trainer.state
+        self._engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
+        self.losses = Losses(trainer, self._engine)
+        self.means = Means()
+        self.update = Update()
+        self.step = self.state.global_step
+        self.micro_batch = 0
+        self.step_loss = torch.zeros((), device=trainer.args.device)
+        self._plugins: list[tuple[Plugin, TrainerHost]] = []
+        self._patches = Patches()
+        self._contexts: ExitStack | None = None  # those of `before_pass`, while a micro-batch runs
+        self._loss_seen = False
+        self._updated = False
+        self._replaced_by: str | None = None
+
+    @staticmethod
+    def of(trainer: Trainer) -> "Seam | None":
+        return vars(trainer).get(_ATTRIBUTE)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Found on first use, since a plugin that leaves the weights alone works under any."""
+        return find_layout(self.trainer.model, self._engine)
+
+    def open(self, plugins: list[Plugin], memories: list[Memory], checkpoint: Path | None) -> None:
+        try:
+            self._set_up(plugins, memories, checkpoint)
+            self._wrap()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._patches.close()
+
+    def _set_up(self, plugins: list[Plugin], memories: list[Memory], checkpoint: Path | None) -> None:
+        trainer, names = self.trainer, unique_names([type(plugin) for plugin in plugins])
+        for plugin, name, memory in zip(plugins, names, memories, strict=True):
+            memory.follow(trainer.model, name)
+            self._plugins.append((plugin, TrainerHost(self, name, memory.stored)))
+        for plugin, _ in self._users("choose_batches"):
+            limits.check_batch_choice(trainer, type(plugin).__name__)
+        for plugin, _ in self._users("before_update"):
+            limits.check_gradient_edits(trainer, type(plugin).__name__)
+        Saver(trainer, self._collect).install(self._patches)
+
+        saved: dict[str, PluginState] = {}
+        if checkpoint is not None:
+            saved_under, saved = read_state(checkpoint, names)
+            for name, memory in zip(names, memories, strict=True):
+                memory.stored.clear()
+                if saved[name].tensors:
+                    memory.load(saved[name].tensors, saved_under, self.layout, checkpoint)
+        with self.losses.rng_preserved():
+            for plugin, host in self._plugins:
+                plugin.setup(host)
+                if saved:
+                    plugin.load_state_dict(saved[host.name].values)
+                try:
+                    json.dumps(plugin.state_dict())
+                except TypeError as error:
+                    raise UsageError(
+                        f"`{type(plugin).__name__}.state_dict` must hold JSON values ({error}). "
+                        "Keep tensors with `host.weights.keep`."
+                    ) from error
+
+    def _wrap(self) -> None:
+        trainer, handler, wrap = self.trainer, self.trainer.callback_handler, self._patches.wrap
+        self._patches.set(trainer, _ATTRIBUTE, self)
+        wrap(trainer, "_run_epoch", self._run_epoch)
+        wrap(trainer, "get_batch_samples", self._get_batch_samples)
+        wrap(trainer, "training_step", self._training_step)
+        wrap(trainer, "compute_loss", self._compute_loss)
+        wrap(trainer, "log", self._log)
+        wrap(handler, "on_step_end", self._on_step_end)
+        wrap(handler, "on_train_end", self._on_train_end)
+        if self._engine is not None:
+            wrap(self._engine, "step", self._engine_step)
+        # `train()` is already running and cannot be wrapped, so all that it goes on to call closes the seam on error.
+        for name in ("_run_epoch", "_evaluate", "_finalize_training"):
+            wrap(trainer, name, self._guarded)
+        wrap(handler, "on_epoch_begin", self._guarded)
+        for callback in handler.callbacks:
+            wrap(callback, "on_train_begin", self._guarded)
+
+    def _users(self, *hooks: str) -> list[tuple[Plugin, TrainerHost]]:
+        """The plugins that override any of these hooks."""
+        return [
+            (plugin, host)
+            for plugin, host in self._plugins
+            if any(getattr(type(plugin), hook) is not getattr(Plugin, hook) for hook in hooks)
+        ]
+
+    def _collect(self) -> tuple[str, dict[str, PluginState]]:
+        states = {host.name: PluginState(plugin.state_dict(), host.stored) for plugin, host in self._plugins}
+        return self.layout.kind if any(state.tensors for state in states.values()) else Layout.kind, states
+
+    def _guarded(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except BaseException:
+            self.close()
+            raise
+
+    def _run_epoch(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step < self.state.max_steps:
+            original(*args, **kwargs)
+        else:  # resumed from the last step, where the stock loop would take one more
+            self.trainer.control.should_training_stop = True
+
+    def _get_batch_samples(self, original: Original, source: Iterator[Batch], count: int, *args: Any) -> Any:
+        self.step, self.micro_batch = self.state.global_step, 0
+        self.step_loss = torch.zeros_like(self.step_loss)
+        self._replaced_by = None
+        if not (choosers := self._users("choose_batches")):
+            return original(source, count, *args)
+        batches = list(islice(source, count))
+        for plugin, host in choosers if batches else ():
+            chosen = plugin.choose_batches(host, list(batches))
+            if not isinstance(chosen, list) or len(chosen) != len(batches):
+                raise UsageError(f"`{type(plugin).__name__}.choose_batches` must return as many batches as it got.")
+            if any(new is not old for new, old in zip(chosen, batches, strict=True)):
+                if self._replaced_by is not None:
+                    raise UsageError(
+                        f"{self._replaced_by} and {host.name} both replace the batches of step {self.step}, so one "
+                        "would undo the other. Use one of them, and give it the rows of both."
+                    )
+                batches, self._replaced_by = chosen, host.name
+        return original(iter(batches), count, *args)  # which counts their tokens
+
+    def _training_step(self, original: Original, *args: Any, **kwargs: Any) -> Tensor:
+        self._loss_seen = False
+        try:
+            with ExitStack() as self._contexts:
+                loss = original(*args, **kwargs)
+                self._end_pass()
+        except Exception as error:
+            if self._replaced_by is not None:
+                error.add_note(f"This happened on a batch that the {self._replaced_by} plugin supplied.")
+            raise
+        finally:
+            self._contexts = self.losses.current = None
+        self.step_loss = self.step_loss + loss.detach()
+        self.micro_batch += 1
+        if self._engine is None and self.trainer.accelerator.sync_gradients:
+            self._before_update()
+        return loss
+
+    def _compute_loss(self, original: Original, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        contexts = self._contexts
+        if contexts is None or not torch.is_grad_enabled():  # evaluation
+            return original(model, inputs, *args, **kwargs)
+        arguments = dict(zip(("return_outputs", "num_items_in_batch"), args, strict=False), **kwargs)
+        if not (plugins := self._users("before_pass", "adjust_loss")):
+            return self.losses.compute(model, inputs, **arguments)
+        if self._loss_seen:
+            raise self._own_training_step("more than once")
+        self._loss_seen = True
+        batch = copy.copy(inputs)  # a loss may pop the labels
+        self.losses.current = Pass(batch, {k: v for k, v in arguments.items() if k != "return_outputs"})
+        # Every plugin probes the clean model, whatever their order.
+        for context in [plugin.before_pass(host, batch) for plugin, host in plugins]:
+            if context is not None:
+                contexts.enter_context(context)
+        result = self.losses.compute(model, inputs, **arguments)
+        loss, *rest = result if isinstance(result, tuple) else (result,)
+        factor = self.losses.mean_factor(arguments)
+        for plugin, host in self._users("adjust_loss"):
+            loss = plugin.adjust_loss(host, batch, loss * factor) / factor
+        return (loss, *rest) if rest else loss
+
+    def _end_pass(self) -> None:
+        if self._contexts is not None:
+            self._contexts.close()
+        if not self._loss_seen and self._users("before_pass", "adjust_loss"):
+            raise self._own_training_step("never")
+
+    def _own_training_step(self, how_often: str) -> UsageError:
+        plugin = type(self._users("before_pass", "adjust_loss")[0][0]).__name__
+        return UsageError(
+            f"{plugin} works through `compute_loss`, and `{type(self.trainer).__name__}.training_step` calls it "
+            f"{how_often}. Move the forward passes into `compute_loss`, and call that once per micro-batch."
+        )
+
+    def _engine_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """Under DeepSpeed the update happens inside `training_step`, right after the last backward."""
+        self._end_pass()
+        if self._updated:
+            raise UsageError(
+                f"`{type(self.trainer).__name__}.training_step` calls `accelerator.backward` twice, and DeepSpeed "
+                "takes an optimizer step in each. Add the losses and call it once."
+            )
+        self._before_update()
+        return original(*args, **kwargs)
+
+    def _before_update(self) -> None:
+        self._updated = True
+        if not (plugins := self._users("before_update")):
+            return
+        self.update.loss_scale, self.update.task_gradient_norm = self.losses.loss_scale(), None
+        try:
+            with self.layout.editing_gradients():
+                for plugin, host in plugins:
+                    plugin.before_update(host)
+        finally:
+            self.update.loss_scale = None
+
+    def _on_step_end(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if not self._updated:
+            raise UsageError(
+                f"{type(self.trainer).__name__} took a step without `training_step` and `accelerator.backward`, so "
+                "its plugins had no part in it. They cannot work with a training loop of its own."
+            )
+        self._updated = False
+        for plugin, host in self._plugins:
+            plugin.after_update(host)
+        return original(*args, **kwargs)
+
+    def _log(self, original: Original, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and "learning_rate" in logs and self._contexts is None:  # the loop's line, on all ranks
+            means = self.means.drain()
+            logs.update(means)
+            if penalties := [value for key, value in means.items() if key.endswith("/penalty")]:
+                logs["total_loss"] = logs["loss"] + sum(penalties)
+        original(logs, *args, **kwargs)
+
+    def _on_train_end(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self.close()

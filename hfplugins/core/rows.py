@@ -35,7 +35,7 @@ def tokenise(row: Row, tokenizer: Any, encoder_decoder: bool) -> Row:
     if isinstance(prompt, str) and isinstance(completion, str):
         return _tokenise_pair(prompt, completion, tokenizer, encoder_decoder)
     turns = [prompt, completion] if prompt is not None and completion is not None else [[], row["messages"]]
-    if not all(isinstance(part, list) and all(isinstance(m, Mapping) and "role" in m for m in part) for part in turns):
+    if not all(isinstance(part, list) and all(map(_is_message, part)) for part in turns):
         raise UsageError(
             "`prompt` and `completion` must both be strings or both be lists of messages, and a message needs a "
             "`role` and a `content`."
@@ -43,6 +43,12 @@ def tokenise(row: Row, tokenizer: Any, encoder_decoder: bool) -> Row:
     if encoder_decoder or not tokenizer.chat_template:
         raise UsageError("this model has no chat template. Use rows with `prompt` and `completion` strings.")
     return _tokenise_chat(turns[0] + turns[1], len(turns[0]), tokenizer, row)
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, Mapping) or value.get("role") is None:
+        return False
+    return value.get("content") is not None or bool(value.get("tool_calls"))
 
 
 def _tokenise_pair(prompt: str, completion: str, tokenizer: Any, encoder_decoder: bool) -> Row:

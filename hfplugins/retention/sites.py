@@ -33,7 +33,7 @@ def _is_site(name: str, modules: dict[str, nn.Module]) -> bool:
         return False
     if isinstance(modules[name], nn.MultiheadAttention):  # which uses its projection's weight without calling it
         return parts[-1] != "multihead_attn"
-    if not _PROJECTION.fullmatch(parts[-1]) or not hasattr(modules[name], "weight"):
+    if not _PROJECTION.fullmatch(parts[-1].lower()) or not hasattr(modules[name], "weight"):
         return False
     if isinstance(parents[0], nn.MultiheadAttention):
         return False

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import pyarrow as pa
 from datasets import Dataset
@@ -18,7 +19,8 @@ from .text import read_text
 Rows = Iterator[tuple[int, Any]]  # each with the line on which it starts
 
 # Trainers choose a format from the first row, so these columns must be in all rows or in none.
-_FORMAT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected", "input_ids")
+_FORMAT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected", "text", "input_ids")
+_ROLES = ("system", "user", "assistant", "tool")
 _KINDS = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SPACE = re.compile(r"\s*")
@@ -74,7 +76,8 @@ def _parse_json(path: Path, text: str) -> Rows:
             if _SURROGATE_ESCAPE.search(text, position, end):
                 json.dumps(row, ensure_ascii=False).encode()
         except json.JSONDecodeError as error:
-            where = f"line {error.lineno}, column {error.colno}"
+            found = repr(text[error.pos : error.pos + 20]) if error.pos < len(text) else "the end of the file"
+            where = f"line {error.lineno}, column {error.colno}: {found}"
             raise fail(position, f"invalid JSON ({error.msg.removesuffix(' at')} at {where})") from error
         except UnicodeEncodeError as error:
             raise fail(position, "a string holds half of a surrogate pair, as left by cutting an emoji") from error
@@ -84,10 +87,10 @@ def _parse_json(path: Path, text: str) -> Rows:
         position = skip(end)
         if in_array and text.startswith(",", position):
             position = skip(position + 1)
-    if in_array and text[position:].strip() != "]":
-        raise fail(
-            position, "the file must be one array of rows, or one object a line, but this array is not all of it"
-        )
+    if in_array and position == len(text):
+        raise fail(position, "the array is not closed, so the file may be cut short")
+    if in_array and skip(position + 1) < len(text):
+        raise fail(skip(position + 1), "more follows the array. Write one array of rows, or one object a line")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -103,7 +106,7 @@ def _parse_table(path: Path, text: str) -> Rows:
     first = text.lstrip().partition("\n")[0]
     delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t|", key=first.count)
     header: list[str] = []
-    for line, cells in _records(path, text, delimiter):
+    for line, cells in _records(path, text, delimiter, padded=f"{delimiter} " in first):
         if not header:
             header = [cell.strip() for cell in cells]
             if repeated := {name for name in header if name and header.count(name) > 1}:
@@ -116,12 +119,15 @@ def _parse_table(path: Path, text: str) -> Rows:
                 f"The first line must name the columns, and a value that holds {delimiter!r} needs double quotes."
             )
         else:
-            yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            if blank := [column for column in _FORMAT_COLUMNS if row.get(column) == ""]:
+                raise UsageError(f"{path}, line {line}: `{blank[0]}` is empty. Fill it in, or remove the row.")
+            yield line, row
 
 
-def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, text: str, delimiter: str, padded: bool) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=padded, strict=True)
     line = 1
     try:
         for cells in reader:
@@ -153,17 +159,27 @@ def _check_rows(path: Path, rows: list[tuple[int, Any]]) -> list[str]:
                     f"{path}, line {line}: `{column}` is missing or null, but line {first_seen[column][0]} has it. "
                     "All rows need the same format."
                 )
-            if column != "input_ids" and not _is_text_or_chat(row[column], chat_only=column == "messages"):
-                wanted = "a list of messages" if column == "messages" else "text or a list of messages"
-                raise UsageError(f"{path}, line {line}: `{column}` must be {wanted}, each with `role` and `content`.")
+            if column != "input_ids" and (defect := _defect(row[column], chat_only=column == "messages")):
+                raise UsageError(f"{path}, line {line}: `{column}` {defect}.")
     return list(first_seen)
 
 
-def _is_text_or_chat(value: Any, chat_only: bool) -> bool:
-    if not isinstance(value, list):
-        return isinstance(value, str) and not chat_only
-    spellings = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
-    return bool(value) and all(isinstance(m, dict) and any(keys <= m.keys() for keys in spellings) for m in value)
+def _defect(value: Any, chat_only: bool) -> str | None:
+    """Why a value is neither text nor a chat that a template renders as it was meant."""
+    if isinstance(value, str) and not chat_only:
+        return None
+    if not (isinstance(value, list) and value and all(isinstance(message, dict) for message in value)):
+        return f"must be {'' if chat_only else 'text or '}a list of messages; got {json.dumps(value):.40}"
+    for message in value:
+        role = message.get("role", message.get("from"))
+        if not isinstance(role, str):
+            return "has a message without a `role`"
+        if all(message.get(key) is None for key in ("content", "value", "tool_calls")):
+            return "has a message without `content`"
+        # Other roles are some template's own. A misspelt one would be skipped, or go without a loss.
+        if role not in _ROLES and (meant := re.sub("[^a-z]", "", normalize("NFKD", role).lower())) in _ROLES:
+            return f"has the role {role!r}, which chat templates know only as {meant!r}"
+    return None
 
 
 _PARSERS: dict[str, Callable[[Path, str], Rows]] = {

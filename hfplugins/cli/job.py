@@ -16,9 +16,14 @@ from . import launch, settings
 from .data import Rows, digest, read_training_data
 from .messages import explained, listed
 from .models import model_arguments
-from .plugins import Entry, build_plugins
+from .plugins import Entry, build_plugins, built_in
 from .recipe import Recipe
 from .values import check_known
+
+Formats = tuple[tuple[str, ...], ...]  # each a set of columns that is enough
+
+_SUPERVISED = (("messages",), ("prompt", "completion"), ("input_ids",))
+_PREFERENCES = (("chosen", "rejected"),)
 
 
 @dataclass(frozen=True)
@@ -27,20 +32,21 @@ class Kind:
 
     trainer: str
     config: str
-    formats: Callable[[Any], list[tuple[str, ...]]]  # from its config, the sets of columns that it can train on
+    formats: Callable[[Any], Formats]  # of the training data, given the config
+    side_formats: Formats  # of a built-in plugin's data
 
     @property
     def classes(self) -> tuple[type, ...]:
         return ScriptArguments, getattr(trl, self.config), ModelConfig, DatasetMixtureConfig
 
 
-def _sft_formats(args: Any) -> list[tuple[str, ...]]:
-    return [("messages",), ("prompt", "completion"), (args.dataset_text_field,), ("conversations",), ("input_ids",)]
+def _sft_formats(args: Any) -> Formats:
+    return (*_SUPERVISED, (args.dataset_text_field,), ("conversations",))
 
 
 KINDS = {
-    "sft": Kind("SFTTrainer", "SFTConfig", _sft_formats),
-    "dpo": Kind("DPOTrainer", "DPOConfig", lambda args: [("chosen", "rejected")]),
+    "sft": Kind("SFTTrainer", "SFTConfig", _sft_formats, _SUPERVISED),
+    "dpo": Kind("DPOTrainer", "DPOConfig", lambda args: _PREFERENCES, _PREFERENCES + _SUPERVISED),
 }
 
 
@@ -62,8 +68,7 @@ class Job:
         if mixture.datasets and self._script.dataset_name:
             ranks.report("The recipe has both `datasets` and `dataset_name`. As in TRL, `dataset_name` is ignored.")
         self._train, self._eval = read_training_data(self._script, mixture, self.args)
-        for rows in [self._train] if self._eval is None else [self._train, self._eval]:
-            self._check_columns(rows, "The `datasets` mixture" if mixture.datasets else self._script.dataset_name)
+        self._check_data("The `datasets` mixture" if mixture.datasets else self._script.dataset_name)
 
     @property
     def output_dir(self) -> Path:
@@ -97,11 +102,18 @@ class Job:
             "launch": {"processes": self.args.world_size, "backend": launch.backend_name(self.args)},
         }
 
-    def _check_columns(self, rows: Rows, source: str) -> None:
-        columns, formats = rows.column_names, self._kind.formats(self.args)  # a stream may not know its columns
-        if columns is not None and not any(set(needed) <= set(columns) for needed in formats):
-            wanted = "; ".join(" and ".join(f"`{column}`" for column in needed) for needed in formats)
-            raise UsageError(
-                f"{source} has the columns {listed(columns)}. The `{self.recipe.trainer}` trainer needs "
-                f"{'one of: ' if len(formats) > 1 else ''}{wanted}."
-            )
+    def _check_data(self, source: str) -> None:
+        for rows in (self._train, self._eval):
+            if rows is not None:
+                _check_columns(source, rows, f"The `{self.recipe.trainer}` trainer", self._kind.formats(self.args))
+        for entry in self.plugins:
+            if entry.source in built_in():  # a user's own plugin may read any columns
+                for key, rows in entry.datasets.items():
+                    _check_columns(entry.options[key], rows, f"`plugins.{entry.name}.{key}`", self._kind.side_formats)
+
+
+def _check_columns(source: str, rows: Rows, reader: str, formats: Formats) -> None:
+    columns = rows.column_names  # which a stream may not know
+    if columns is not None and not any(set(needed) <= set(columns) for needed in formats):
+        wanted = "; or ".join(" and ".join(f"`{column}`" for column in needed) for needed in formats)
+        raise UsageError(f"{source} has the columns {listed(columns)}. {reader} needs {wanted}.")

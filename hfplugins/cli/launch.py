@@ -10,12 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
+from accelerate.utils import parse_flag_from_env
 from transformers import Trainer, TrainingArguments
 from transformers.utils import is_torch_xla_available
 
 from ..core.errors import UsageError
+from .messages import explained
 from .recipe import Recipe
 from .values import convert
+
+# Launcher keys that a process can check: the variable that shows each, and its value without a launcher.
+_COUNTS = {
+    "num_processes": ("WORLD_SIZE", "1"),
+    "nproc_per_node": ("LOCAL_WORLD_SIZE", "1"),
+    "zero_stage": ("ACCELERATE_DEEPSPEED_ZERO_STAGE", "0"),
+}
 
 
 def launcher_keys() -> set[str]:
@@ -25,18 +35,7 @@ def launcher_keys() -> set[str]:
 
 def honour_keys(recipe: Recipe, keys: Mapping[str, Any]) -> None:
     """Go on if this process was launched as `keys` ask. If not, answer with the command that does so."""
-    started = {
-        "num_processes": os.environ.get("WORLD_SIZE", "1"),
-        "nproc_per_node": os.environ.get("LOCAL_WORLD_SIZE", "1"),
-        "zero_stage": os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "0"),
-    }
-    # `accelerate launch` always sets the precision, and sets no rank for a single process.
-    launched = "LOCAL_RANK" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ
-    unmet = [
-        f"`{key}: {value}`"
-        for key, value in keys.items()
-        if (value != started[key] if key in started and str(value).isdecimal() else not launched)
-    ]
+    unmet = [f"`{key}: {value}`" for key, value in keys.items() if not _is_met(key, value)]
     if unmet:
         raise UsageError(f"Only a launcher can apply {', '.join(unmet)}. Run:\n  {_command(recipe, keys)}")
 
@@ -54,6 +53,8 @@ def check_processes(recipe: Recipe, args: TrainingArguments) -> None:
         )
     if _wants_fsdp(args) and args.device.type == "cpu":
         raise UsageError("FSDP needs GPUs: on CPU it would silently become DDP. Use DeepSpeed ZeRO-3 there.")
+    if args.deepspeed_plugin is not None and parse_flag_from_env("ACCELERATE_USE_CPU"):
+        raise UsageError("ACCELERATE_USE_CPU turns DeepSpeed off. Unset it; the recipe's `use_cpu` is enough.")
     if args.n_gpu > 1:
         command = _command(recipe, {"num_processes": str(args.n_gpu)})
         raise UsageError(f"{args.n_gpu} GPUs are visible. Set CUDA_VISIBLE_DEVICES to one, or run:\n  {command}")
@@ -63,13 +64,10 @@ def check_processes(recipe: Recipe, args: TrainingArguments) -> None:
 
 
 def check_backend(trainer: Trainer) -> None:
-    if trainer.args.deepspeed_plugin is not None and not trainer.is_deepspeed_enabled:
-        raise UsageError(
-            "DeepSpeed was asked for, but accelerate left it off. Unset ACCELERATE_USE_CPU, and do not pass `--cpu` "
-            "to the launcher."
-        )
-    if _wants_fsdp(trainer.args) and not trainer.is_fsdp_enabled:
-        raise UsageError("FSDP was asked for, but accelerate left it off. Launch one process for each GPU.")
+    """Only the built trainer shows what accelerate made of the request."""
+    asked = backend_name(trainer.args)
+    if asked not in ("single", "ddp") and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+        raise UsageError(f"`{asked}` was asked for, but accelerate left it off. Check the launch config.")
 
 
 def backend_name(args: TrainingArguments) -> str:
@@ -79,7 +77,29 @@ def backend_name(args: TrainingArguments) -> str:
 
 
 def _wants_fsdp(args: TrainingArguments) -> bool:
-    return bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    return bool(args.fsdp) or parse_flag_from_env("ACCELERATE_USE_FSDP")
+
+
+def _is_met(key: str, value: Any) -> bool:
+    if key in _COUNTS and str(value).isdecimal():
+        return value == os.environ.get(*_COUNTS[key])
+    if key in ("use_deepspeed", "use_fsdp"):
+        return convert(key, value, bool) == parse_flag_from_env(f"ACCELERATE_{key.upper()}")
+    # `accelerate launch` always sets the precision, and sets no rank for a single process.
+    launched = "LOCAL_RANK" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ
+    if launched and key in ("accelerate_config", "config_file"):
+        return all(_is_met(*implied) for implied in _backend_keys(_config_file(convert(key, value, str))).items())
+    return launched
+
+
+def _backend_keys(config_file: str) -> dict[str, str]:
+    from accelerate.commands.config.config_args import load_config_from_file
+
+    with explained(f"{config_file} is not a launch config", ValueError, TypeError, AttributeError, yaml.YAMLError):
+        config = load_config_from_file(config_file)
+    keys = {f"use_{name}": str(config.distributed_type == name.upper()) for name in ("deepspeed", "fsdp")}
+    stage = config.deepspeed_config.get("zero_stage")
+    return keys if stage is None else keys | {"zero_stage": str(stage)}
 
 
 def _command(recipe: Recipe, keys: Mapping[str, Any]) -> str:
@@ -107,7 +127,7 @@ def _config_file(name: str) -> str:
     """TRL takes a file, or the name of a config that it ships."""
     shipped = resources.files("trl") / "accelerate_configs" / f"{name}.yaml"
     if not Path(name).is_file() and not shipped.is_file():
-        raise UsageError(f"`accelerate_config` is `{name}`, which is neither a file nor one of TRL's configs.")
+        raise UsageError(f"The launch config `{name}` is neither a file nor one that TRL ships.")
     return name if Path(name).is_file() else str(shipped)
 
 

@@ -69,7 +69,7 @@ def _reconcile(adapter: PeftConfig, model: ModelConfig, given: Mapping[str, Any]
         wanted, saved = getattr(model, key), getattr(adapter, _ADAPTER_KEYS[key])
         if isinstance(saved, set | list):
             if wanted is None or wanted == "all-linear":
-                continue  # PEFT saved the names that these stood for
+                continue  # PEFT saved the names that these stood for, which takes the model to tell
             wanted, saved = sorted(wanted) if isinstance(wanted, list) else wanted, sorted(saved)
         if wanted != saved:
             raise UsageError(

@@ -13,6 +13,7 @@ from .text import read_text
 from .values import Bare, convert, load_yaml
 
 _PLUGIN_FLAG = "plugins."
+_UNSEEN = {"\t": "tab", "\xa0": "no-break space"}
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,11 @@ def _parse_yaml(text: str, source: str) -> Any:
     try:
         return load_yaml(text)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{source}{line}: {', '.join(filter(None, [error.context, error.problem]))}.") from error
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        line = error.problem_mark.line if error.problem_mark else 0
+        nearby = "".join(text.split("\n")[max(line - 1, 0) : line + 1])
+        hints = "".join(f" Replace the {name} with spaces." for unseen, name in _UNSEEN.items() if unseen in nearby)
+        raise UsageError(f"{source}, line {line + 1}: {cause}.{hints}") from error
     except yaml.YAMLError as error:
         raise UsageError(f"{source}: {error}") from error
 

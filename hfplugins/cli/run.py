@@ -1,9 +1,8 @@
 """`hfplugins run`. The libraries are imported late, because they read the recipe's `env` on import."""
 
 import os
-import signal
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..core.errors import UsageError
 from .recipe import read_recipe
@@ -50,29 +49,9 @@ def run(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> "Trainer |
     """Train or resume, save the model, and return the trainer. None if the run had already finished."""
     job = _prepare(recipe, flags)
 
-    from ..core import ranks
-    from .outputs import Outputs
+    from .training import train
 
-    outputs = Outputs(job)
-    if outputs.is_finished():
-        ranks.report(f"The run in {job.output_dir} has already finished. To train again, choose another `output_dir`.")
-        return None
-    start = outputs.starting_point()
-    trainer = job.build()
-    outputs.record(finished=False)
-    if start is not None:
-        ranks.report(f"Resuming from {start}.")
-    signals = _note_sigterm() if job.args.enable_jit_checkpoint else []
-    trainer.train(resume_from_checkpoint=start and str(start))
-    if any(ranks.gather(signals)) and trainer.state.global_step < trainer.state.max_steps:
-        ranks.report("Stopped by SIGTERM. The same command resumes the run.")
-        raise SystemExit(128 + signal.SIGTERM)
-    trainer.save_model()  # which also pushes, if the recipe asks for that
-    ranks.barrier()
-    outputs.record(finished=True)
-    ranks.report(f"Finished after {trainer.state.global_step} steps. The model is in {job.output_dir}.")
-    trainer.end()
-    return trainer
+    return train(job)
 
 
 def _prepare(path: str | os.PathLike[str], flags: Sequence[str]) -> "Job":
@@ -82,16 +61,3 @@ def _prepare(path: str | os.PathLike[str], flags: Sequence[str]) -> "Job":
     from .job import Job
 
     return Job(recipe)
-
-
-def _note_sigterm() -> list[int]:
-    """A list that SIGTERM adds to. After its last-minute checkpoint, `train` returns as if it had finished."""
-    received: list[int] = []
-    trainers_handler: Any = signal.getsignal(signal.SIGTERM)
-
-    def handle(number: int, frame: Any) -> None:
-        received.append(number)
-        trainers_handler(number, frame)
-
-    signal.signal(signal.SIGTERM, handle)  # the trainer puts the original back when training ends
-    return received

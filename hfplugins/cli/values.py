@@ -68,6 +68,8 @@ def convert(name: str, value: Any, hint: Any) -> Any:
             value = load_yaml(value)
     if isinstance(value, str) and (enum := next((option for option in options if _shape(option) is Enum), None)):
         return check_known(name, str(value), [member.value for member in enum])
+    if type(value) is str and str in options:  # it was quoted
+        return value
     # Text fits `str`, and anything fits a list of one, so those are tried last.
     for option in sorted(options, key=lambda option: {str: 1, list: 2, Any: 3}.get(_shape(option), 0)):
         if (result := _fit(name, value, option)) is not _NO_FIT:

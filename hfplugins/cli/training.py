@@ -1,0 +1,69 @@
+"""Taking a job to its end: start or resume, train, save, and mark the run as finished."""
+
+import os
+import signal
+from typing import Any
+
+from transformers import Trainer, TrainingArguments
+
+from ..core import ranks
+from .job import Job
+from .outputs import Outputs
+
+
+def train(job: Job) -> Trainer | None:
+    outputs = Outputs(job)
+    if outputs.is_finished():
+        ranks.report(f"The run in {job.output_dir} has already finished. To train again, choose another `output_dir`.")
+        return None
+    start = outputs.starting_point()
+    trainer = job.build()
+    _move_tokens_out_of(trainer.args)
+    outputs.record(finished=False)
+    if start is not None:
+        ranks.report(f"Resuming from {start}.")
+        _stop_at_max_steps(trainer)
+    signals = _note_sigterm() if job.args.enable_jit_checkpoint else []
+    trainer.train(resume_from_checkpoint=start and str(start))
+    if any(ranks.gather(signals)) and trainer.state.global_step < trainer.state.max_steps:
+        ranks.report("Stopped by SIGTERM. The same command resumes the run.")
+        raise SystemExit(128 + signal.SIGTERM)
+    trainer.save_model()  # which also pushes, if the recipe asks for that
+    ranks.barrier()
+    outputs.record(finished=True)
+    ranks.report(f"Finished after {trainer.state.global_step} steps. The model is in {job.output_dir}.")
+    trainer.end()
+    return trainer
+
+
+def _move_tokens_out_of(args: TrainingArguments) -> None:
+    """The trainer pickles its arguments into every checkpoint, and a push uploads that file."""
+    if args.hub_token:
+        os.environ["HF_TOKEN"], args.hub_token = args.hub_token, None
+    (getattr(args, "model_init_kwargs", None) or {}).pop("token", None)
+
+
+def _stop_at_max_steps(trainer: Trainer) -> None:
+    """For a run that died while it saved its model: from the last step's checkpoint, `train` would take one more."""
+    run_epoch = trainer._run_epoch
+
+    def run_epoch_if_steps_remain(*args: Any, **kwargs: Any) -> None:
+        if trainer.state.global_step < trainer.state.max_steps:
+            run_epoch(*args, **kwargs)
+        else:
+            trainer.control.should_training_stop = True
+
+    trainer._run_epoch = run_epoch_if_steps_remain
+
+
+def _note_sigterm() -> list[int]:
+    """A list that SIGTERM adds to. After its last-minute checkpoint, `train` returns as if it had finished."""
+    received: list[int] = []
+    trainers_handler: Any = signal.getsignal(signal.SIGTERM)
+
+    def handle(number: int, frame: Any) -> None:
+        received.append(number)
+        trainers_handler(number, frame)
+
+    signal.signal(signal.SIGTERM, handle)  # the trainer puts the original back when training ends
+    return received

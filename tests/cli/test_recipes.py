@@ -1,0 +1,27 @@
+import shlex
+
+import pytest
+
+from hfplugins.cli.plugins import built_in
+from hfplugins.cli.recipe import read_recipe
+from hfplugins.cli.run import run
+from tests.cli.project import ROOT, distance
+
+RECIPES = sorted(path.relative_to(ROOT) for path in (ROOT / "recipes").glob("*.yaml"))
+
+
+def test_every_method_and_trainer_has_a_recipe():
+    recipes = [read_recipe(ROOT / path) for path in RECIPES]
+    assert {plugin["name"] for recipe in recipes for plugin in recipe.plugins} == set(built_in())
+    assert {recipe.trainer for recipe in recipes} == {"sft", "dpo"}
+
+
+@pytest.mark.parametrize("path", RECIPES, ids=str)
+def test_a_recipe_runs_as_its_first_line_says_and_its_plugin_changes_the_result(project, tmp_path, path):
+    (tmp_path / "recipes").symlink_to(ROOT / "recipes")
+    assert shlex.split(path.read_text().splitlines()[0]) == ["#", "hfplugins", "run", str(path)]
+    flags = ["--model_name_or_path", str(project.model), "--max_steps", "2"]
+    trainer = run(path, flags)
+    run(path, [*flags, "--plugins", "[]", "--output_dir", "plain"])
+    assert trainer.state.global_step == 2
+    assert distance(f"runs/{path.stem}", "plain") > 1e-6

@@ -1,0 +1,147 @@
+import importlib
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hfplugins.cli.job import KINDS
+from hfplugins.cli.recipe import read_recipe
+from hfplugins.cli.run import build_trainer, run
+from hfplugins.cli.settings import defaults, read_settings
+from hfplugins.cli.values import convert, load_yaml
+from tests.cli.project import distance
+
+
+def read(text, *flags):
+    Path("recipe.yaml").write_text(text)
+    return read_settings(read_recipe("recipe.yaml", flags), KINDS["sft"].classes)
+
+
+@pytest.mark.parametrize(("kind", "data"), [("sft", "train.jsonl"), ("dpo", "pairs.jsonl")])
+@pytest.mark.parametrize("use_peft", [False, True])
+def test_a_trl_config_trains_the_same_weights_as_trl(project, kind, data, use_peft):
+    mixture = [{"path": "json", "data_files": data}]
+    recipe = project.recipe(dataset_name=..., datasets=mixture, use_peft=use_peft, use_cpu=True, lora_r=2)
+    script = importlib.import_module(f"trl.scripts.{kind}")
+    script.main(*script.make_parser().parse_args_and_config(["--config", recipe, "--output_dir", "by_trl"]))
+    run(recipe, ["--trainer", kind])
+    run(recipe, ["--trainer", kind, "--output_dir", "slower", "--learning_rate", "1e-3"])
+    assert distance("out", "by_trl") == 0 < distance("slower", "by_trl")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_default_of_trl_can_be_written_in_a_recipe(project, kind):
+    values = defaults(KINDS[kind].classes)
+    project.recipe(**values)
+    assert read_settings(read_recipe("recipe.yaml"), KINDS[kind].classes) == values
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("learning_rate", "1e-5", 1e-5),
+        ("learning_rate", "'2.5E-4'", 2.5e-4),
+        ("save_strategy", "no", "no"),
+        ("bf16", "no", False),
+        ("bf16", "'false'", False),
+        ("max_steps", "1e3", 1000),
+        ("max_length", "null", None),
+        ("model_revision", "0123456", "0123456"),
+        ("run_name", "1.10", "1.10"),
+        ("output_dir", "2025-01-31", "2025-01-31"),
+        ("test_split_size", "100", 100),
+        ("lora_target_modules", "all-linear", ["all-linear"]),
+        ("report_to", "[wandb, tensorboard]", ["wandb", "tensorboard"]),
+        ("lr_scheduler_kwargs", "{min_lr: 1e-6, a: no, b: '1'}", {"min_lr": 1e-6, "a": False, "b": "1"}),
+        ("fsdp", "true", True),
+    ],
+)
+def test_a_value_is_read_by_the_type_of_its_key_from_file_or_flag(project, key, text, value):
+    for found in (read(f"{key}: {text}")[key], read("seed: 1", f"--{key}", text.strip("'"))[key]):
+        assert (found, type(found)) == (value, type(value))
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.floats(allow_nan=False, allow_infinity=False) | st.integers())
+def test_any_number_that_python_prints_reads_back_and_stays_text_where_text_is_wanted(number):
+    written = load_yaml(f"key: {number!r}")["key"]
+    assert convert("key", written, float) == number
+    assert convert("key", written, str) == repr(number)
+
+
+def test_flags_override_the_file_in_every_spelling_of_trl(project):
+    text = "seed: 1\nmax_steps: 5\npacking: false\nremove_unused_columns: true\nlora_r: 2\nlora_target_modules: [a]"
+    flags = "--seed=2 --max-steps -1 --packing --no_remove_unused_columns --lora_target_modules b c"
+    assert read(text, *flags.split()) == {
+        "seed": 2,
+        "max_steps": -1,
+        "packing": True,
+        "remove_unused_columns": False,
+        "lora_r": 2,
+        "lora_target_modules": ["b", "c"],
+    }
+
+
+def test_a_merge_key_may_be_overridden_without_counting_as_a_repeat(project):
+    assert read("<<: {seed: 1, max_steps: 2}\nseed: 3") == {"seed": 3, "max_steps": 2}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_saved_on_windows_reads_the_same(project, encoding):
+    Path("recipe.yaml").write_bytes("run_name: café\r\nseed: 1\r\n".encode(encoding))
+    assert read_recipe("recipe.yaml").settings == {"run_name": "café", "seed": "1"}
+
+
+@pytest.mark.parametrize(
+    ("more", "flags", "said"),
+    [
+        ("lerning_rate: 1", "", "unknown key `lerning_rate` for the `sft` trainer. Did you mean `learning_rate`?"),
+        ("plugin: []", "", "Did you mean `plugins`?"),
+        ("beta: 0.1", "", "unknown key `beta` for the `sft` trainer"),
+        ("", "--learning_r 1", "Unknown flag `--learning_r` for the `sft` trainer. Did you mean `learning_rate`?"),
+        ("", "--learning_rate", "`--learning_rate` needs a value"),
+        ("", "--seed 1 2", "`seed` must be a whole number"),
+        ("", "-seed 1", "Unexpected `-seed`"),
+        ("trainer: dop", "", "`trainer` cannot be `dop`. Did you mean `dpo`?"),
+        ("max_steps: 9", "", "line 10: `max_steps` is already set on line 4"),
+        ("seed: 1.5", "", "`seed` must be a whole number; got '1.5'"),
+        ("seed:", "", "`seed` has no value"),
+        ("weight_decay: 0,1", "", "`weight_decay` must be a number; got '0,1'"),
+        ("weight_decay: .nan", "", "`weight_decay` must be a number"),
+        ("packing: maybe", "", "`packing` must be true or false"),
+        ("save_strategy: epochs", "", "Did you mean `epoch`?"),
+        ("dtype: bf16", "", "`dtype` cannot be `bf16`"),
+        ("datasets: [{pth: json}]", "", "`datasets` has no option `pth`. Did you mean `path`?"),
+        ("fp16: true", "--bf16", "At most one of fp16 and bf16"),
+        ("env: [A]", "", "`env` must map"),
+        ("env:\n\tA: b", "", "Replace the tab with spaces"),
+        ("env: &loop {A: *loop}", "", "recursive"),
+        ("", "--dataset_name null", "names no data"),
+    ],
+)
+def test_a_wrong_setting_is_explained_before_a_model_loads(project, more, flags, said):
+    project.recipe(more)
+    assert said in project.early_error(*flags.split())
+
+
+def test_a_recipe_cannot_run_python(project):
+    project.recipe("run_name: !!python/object/apply:os.mkdir [made]")
+    assert "line 10" in project.error()
+    assert not Path("made").exists()
+
+
+@pytest.mark.parametrize(("text", "said"), [("", "is empty"), ("- a", "not a YAML mapping"), ("seed: 1", "no model")])
+def test_a_file_that_is_no_recipe_is_refused(project, text, said):
+    Path("recipe.yaml").write_text(text)
+    assert said in project.error()
+
+
+def test_a_folder_that_holds_no_model_is_named(project):
+    project.recipe()
+    assert "Cannot load the model `no_model`" in project.early_error()
+
+
+def test_nothing_is_pushed_or_reported_unless_asked(project):
+    args = build_trainer(project.recipe()).args
+    assert (args.push_to_hub, args.report_to) == (False, [])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import trl
 from transformers import Trainer, TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
 from ..core import ranks
@@ -64,6 +65,7 @@ class Job:
         self._script, args, self._model, mixture = (settings.fill(cls, self._given) for cls in self._kind.classes)
         self.args: TrainingArguments = args
         launch.check_processes(recipe, self.args)
+        _check_loggers(self.args.report_to)
         self.plugins: list[Entry] = build_plugins(recipe)
         if mixture.datasets and self._script.dataset_name:
             ranks.report("The recipe has both `datasets` and `dataset_name`. As in TRL, `dataset_name` is ignored.")
@@ -76,6 +78,7 @@ class Job:
 
     def build(self) -> Trainer:
         """Load the model and return the trainer, with the plugins as its callbacks."""
+        launch.prepare_cpu_zero3(self.args)
         model = model_arguments(self._model, self.args, self._given)
         with explained(f"{self._kind.trainer} cannot be built", ValueError, OSError, ImportError):
             trainer = getattr(trl, self._kind.trainer)(
@@ -117,3 +120,9 @@ def _check_columns(source: str, rows: Rows, reader: str, formats: Formats) -> No
     if columns is not None and not any(set(needed) <= set(columns) for needed in formats):
         wanted = "; or ".join(" and ".join(f"`{column}`" for column in needed) for needed in formats)
         raise UsageError(f"{source} has the columns {listed(columns)}. {reader} needs {wanted}.")
+
+
+def _check_loggers(names: list[str]) -> None:
+    installed = {*get_available_reporting_integrations(), "azure_ml", "flyte"}  # which that list may leave out
+    if absent := [name for name in names if name not in installed]:
+        raise UsageError(f"`report_to` names {listed(absent)}, which is not an installed logger. Install or remove it.")

@@ -63,6 +63,13 @@ def check_processes(recipe: Recipe, args: TrainingArguments) -> None:
         raise UsageError(f"DeepSpeed and FSDP need a launcher, even for one process. Run:\n  {command}")
 
 
+def prepare_cpu_zero3(args: TrainingArguments) -> None:
+    """On CPU the model loads before DeepSpeed has counted the ranks, so it would reject the global batch size."""
+    config = args.hf_deepspeed_config.config if args.deepspeed and args.use_cpu else {}
+    if {"train_micro_batch_size_per_gpu", "gradient_accumulation_steps"} <= config.keys():
+        config.pop("train_batch_size", None)  # it follows from these two
+
+
 def check_backend(trainer: Trainer) -> None:
     """Only the built trainer shows what accelerate made of the request."""
     asked = backend_name(trainer.args)

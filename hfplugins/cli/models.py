@@ -1,6 +1,7 @@
 """The model of a recipe: a name for TRL to load, or an earlier run's adapter, loaded to go on training."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel
@@ -28,6 +29,8 @@ _ADAPTER_KEYS = {
 def model_arguments(model: ModelConfig, args: TrainingArguments, given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that give a TRL trainer its model. `given` holds the keys that the user set."""
     name = model.model_name_or_path
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise UsageError(f"`model_name_or_path` is {name}, which is not a folder.")
     loading = {
         "revision": model.model_revision,
         "trust_remote_code": args.trust_remote_code,

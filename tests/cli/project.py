@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from hfplugins.cli.main import main
+from hfplugins.cli.run import run
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -87,6 +88,14 @@ class Witness(TrainerCallback):
         held = sum(getattr(p, "ds_tensor", p).numel() for p in trained)
         total = sum(getattr(p, "ds_numel", p.numel()) for p in trained)
         Path(args.output_dir, f"held-{args.process_index}.json").write_text(json.dumps([held, total]))
+
+
+def crash(recipe: str, after: int | str, *flags: str) -> None:
+    """Run a recipe that lists `STOP`, and have it die after this step, or at the `"end"`."""
+    os.environ["CRASH_AFTER"] = str(after)
+    with pytest.raises(Crash):
+        run(recipe, flags)
+    del os.environ["CRASH_AFTER"]
 
 
 def write_rows(path: str | Path, rows: list[dict[str, Any]]) -> None:

@@ -3,7 +3,7 @@ import torch
 from peft import get_peft_model_state_dict
 
 from hfplugins.cli.run import build_trainer, run
-from tests.cli.project import LISA, distance, weights
+from tests.cli.project import LISA, STOP, crash, distance, weights
 
 
 @pytest.fixture
@@ -47,3 +47,12 @@ def test_an_adapter_goes_on_under_the_keys_that_made_it(project, targets):
     run(recipe)
     run(recipe, ["--model_name_or_path", "out", "--output_dir", "next"])
     assert distance("next", "out") > 1e-3
+
+
+def test_dpo_from_an_adapter_resumes_with_the_same_reference(project, aligned):
+    keys = {"trainer": "dpo", "dataset_name": "pairs.jsonl", "save_steps": 2, "plugins": [STOP]}
+    recipe = project.recipe(model_name_or_path=aligned, **keys)
+    run(recipe, ["--output_dir", "unbroken"])
+    crash(recipe, 3)
+    run(recipe)
+    assert distance("out", "unbroken") == 0

@@ -69,10 +69,12 @@ def test_zero3_on_two_processes_trains_the_weights_of_one_process(project):
     assert "backend: was zero3, now single" in project.error()
 
 
-def test_the_command_that_answers_num_processes_trains_on_that_many(project):
+def test_num_processes_and_deepspeed_keys_shard_all_weights_when_launched_as_answered(project):
     run(project.recipe(optim="sgd", gradient_accumulation_steps=2, output_dir="one"))
-    project.recipe(optim="sgd", num_processes=2)
+    project.recipe(optim="sgd", num_processes=2, deepspeed=str(CONFIGS / "zero3_cpu.json"), plugins=[WITNESS])
     launch(answer(project))
+    held, total = json.loads(Path("out/held-1.json").read_text())
+    assert held < 0.51 * total
     assert distance("out", "one") < 1e-6 < distance("out", project.model)
 
 

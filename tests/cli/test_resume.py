@@ -10,16 +10,9 @@ import transformers
 from hfplugins.cli.main import main
 from hfplugins.cli.run import build_trainer, run
 from tests import tiny
-from tests.cli.project import LISA, STOP, Crash, distance, write_rows
+from tests.cli.project import LISA, STOP, crash, distance, write_rows
 
 RECORD = Path("out/hfplugins-run.json")
-
-
-def crash(recipe, after, *flags):
-    os.environ["CRASH_AFTER"] = str(after)
-    with pytest.raises(Crash):
-        run(recipe, flags)
-    del os.environ["CRASH_AFTER"]
 
 
 def files(folder):

@@ -114,6 +114,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(project, encoding):
         ("dtype: bf16", "", "`dtype` cannot be `bf16`"),
         ("datasets: [{pth: json}]", "", "`datasets` has no option `pth`. Did you mean `path`?"),
         ("fp16: true", "--bf16", "At most one of fp16 and bf16"),
+        ("report_to: wanbd", "", "`wanbd`, which is not an installed logger"),
         ("env: [A]", "", "`env` must map"),
         ("env:\n\tA: b", "", "Replace the tab with spaces"),
         ("env: &loop {A: *loop}", "", "recursive"),
@@ -140,6 +141,7 @@ def test_a_file_that_is_no_recipe_is_refused(project, text, said):
 def test_a_folder_that_holds_no_model_is_named(project):
     project.recipe()
     assert "Cannot load the model `no_model`" in project.early_error()
+    assert "./absent, which is not a folder" in project.error("--model_name_or_path", "./absent")
 
 
 def test_nothing_is_pushed_or_reported_unless_asked(project):

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from . import ranks
 from .errors import UsageError
+from .isolation import Patches
 from .targets import plain_name
 
 
@@ -122,8 +123,13 @@ class _FSDP2(Layout):
 
             return hook
 
+        def thaw(*_: Any) -> None:  # a reference pass with another adapter leaves the gathered parameters frozen
+            for _name, leaf in found:
+                leaf.requires_grad_()
+
         self.publish()
         with ExitStack() as hooks:
+            hooks.enter_context(self.model.register_forward_hook(thaw))
             for module in self.model.modules():
                 own = module.named_parameters(recurse=False)
                 if slots := {slot: wanted[id(p)] for slot, p in own if id(p) in wanted}:
@@ -250,13 +256,20 @@ def engine_loss_scale(engine: Any) -> float:
     return float(scaler.get_scale() if scaler else getattr(engine.optimizer, "loss_scale", 1.0))
 
 
-def engine_autocast(engine: Any | None) -> AbstractContextManager[object]:
-    """The autocast that `engine.forward` would apply, for a pass that goes around the engine."""
-    if engine is None:
-        return nullcontext()
-    from deepspeed.runtime.torch_autocast import autocast_if_enabled
+@contextmanager
+def engine_autocast(engine: Any | None) -> Iterator[None]:
+    """For a forward pass that goes around the engine: with its autocast, and without its gradient reduction."""
+    with Patches() as patches:
+        if engine is not None:
+            from deepspeed.runtime.torch_autocast import autocast_if_enabled
 
-    return autocast_if_enabled(engine)
+            patches.enter_context(autocast_if_enabled(engine))
+            # ZeRO-3 reduces a block of experts from a hook on the module, which `autograd.grad` would set off too.
+            reducers = {handle.id for handle in getattr(engine.optimizer, "_leaf_module_hooks", ())}
+            for module in getattr(engine.optimizer, "leaf_parameters", ()):
+                others = {key: hook for key, hook in module._backward_hooks.items() if key not in reducers}
+                patches.set(module, "_backward_hooks", others)
+        yield
 
 
 def _local(tensor: Tensor) -> Tensor:

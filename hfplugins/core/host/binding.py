@@ -67,12 +67,12 @@ class _ResumeCheck:
     patches: Patches
 
     def __call__(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.patches.close()
         checkpoint = kwargs.get("resume_from_checkpoint", args[0] if args else None)
         if checkpoint is True:
             checkpoint = next(iter(list_checkpoints(Path(self.trainer.args.output_dir))), None)
         if isinstance(checkpoint, str | Path) and _plugins(self.trainer):
             require_complete(Path(checkpoint))
+        self.patches.close()
         return train(*args, **kwargs)
 
 

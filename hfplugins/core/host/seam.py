@@ -208,6 +208,7 @@ class Seam:
         return (loss, *rest) if rest else loss
 
     def _end_pass(self) -> None:
+        self.losses.current = None
         if self._contexts is not None:
             self._contexts.close()
         if not self._loss_seen and self._users("before_pass", "adjust_loss"):

@@ -1,0 +1,170 @@
+"""The trainers that plugins are added to, each with its data and with its loss written out for the oracle."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import Trainer, TrainingArguments
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+
+from tests import tiny
+
+from .oracles import Batch, Loop
+
+Rows = list[dict[str, Any]]
+
+# These models take the Trainer's token count and ignore it, so it adds up their micro-batches' means.
+UNAVERAGED_FAMILIES = ("bert", "t5")
+
+
+class OwnLossTrainer(Trainer):
+    """A user's loss, with a counter and a list that it writes to."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.model_accepts_loss_kwargs = False
+        self.rows_seen = 0
+        self.losses: list[float] = []
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        loss = _smoothed(model(**inputs).logits, labels)
+        self.rows_seen += len(labels)
+        self.losses.append(loss.item())
+        return loss
+
+
+class OwnStepTrainer(Trainer):
+    """A user's training step, which averages over micro-batches and does not count tokens."""
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        model.train()
+        loss = self.compute_loss(model, self._prepare_inputs(inputs)) / self.current_gradient_accumulation_steps
+        self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}))
+        return loss.detach()
+
+
+def _smoothed(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], label_smoothing=0.3)
+
+
+def _logits(model: Any, batch: Batch) -> Tensor:
+    inputs = {key: batch[key] for key in ("input_ids", "attention_mask", "position_ids") if key in batch}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(batch["labels"])
+    return model(**inputs, use_cache=False).logits
+
+
+def _log_probabilities(model: Any, tokens: Tensor, attention_mask: Tensor) -> Tensor:
+    logits = _logits(model, {"input_ids": tokens, "attention_mask": attention_mask})
+    return -F.cross_entropy(logits[:, :-1].transpose(1, 2), tokens[:, 1:], reduction="none")
+
+
+def _token_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
+    logits, labels = _logits(loop.model, batch), batch["labels"]
+    if loop.model.config.model_type in UNAVERAGED_FAMILIES:
+        return F.cross_entropy(logits.flatten(0, -2), labels.flatten()), 1
+    total = F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="sum")
+    return total, int((labels[:, 1:] != -100).sum())
+
+
+def _batch_mean_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
+    total, count = _token_loss(loop, batch)
+    return total / count, 1
+
+
+def _smoothed_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
+    return _smoothed(_logits(loop.model, batch), batch["labels"]), 1
+
+
+def _dpo_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
+    if "labels" in batch:  # side rows
+        return _batch_mean_loss(loop, batch)
+
+    def completions(model: Any) -> Tensor:
+        per_token = _log_probabilities(model, batch["input_ids"], batch["attention_mask"])
+        return (per_token * batch["completion_mask"][:, 1:]).sum(1)
+
+    chosen, rejected = (completions(loop.model) - completions(loop.reference).detach()).chunk(2)
+    return -F.logsigmoid(_BETA * (chosen - rejected)).mean(), 1
+
+
+def _grpo_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
+    """On-policy, so the probability ratio is 1 and is never clipped."""
+    if "labels" in batch:  # side rows
+        return _batch_mean_loss(loop, batch)
+    tokens = torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1)
+    mask = batch["completion_mask"]
+    per_token = _log_probabilities(loop.model, tokens, torch.cat([batch["prompt_mask"], mask], 1))[:, -mask.size(1) :]
+    ratio = (per_token - per_token.detach()).exp()
+    return -(ratio * batch["advantages"][:, None] * mask).sum() / mask.sum(), 1
+
+
+def _sum_of_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [float(sum(ids)) for ids in completion_ids]
+
+
+def _token_rows(count: int, seed: int, family: str) -> Rows:
+    return tiny.token_rows(count, seed=seed, family=family)
+
+
+def _preference_rows(count: int, seed: int, family: str) -> Rows:
+    return tiny.preference_rows(count, seed=seed)
+
+
+def _tokenised_preference_rows(count: int, seed: int, family: str) -> Rows:
+    pairs = zip(_token_rows(count, seed, family), _token_rows(count, seed + 100, family), strict=True)
+    return [
+        {"prompt_ids": a["input_ids"][:2], "chosen_ids": a["input_ids"][2:], "rejected_ids": b["input_ids"]}
+        for a, b in pairs
+    ]
+
+
+def _prompts(count: int, seed: int, family: str) -> Rows:
+    return [{"prompt": row["prompt"]} for row in tiny.text_rows(count, seed=seed)]
+
+
+@dataclass(frozen=True)
+class HostSpecification:
+    trainer: type[Trainer]
+    summed_loss: Callable[[Loop, Batch], tuple[Tensor, float]]
+    config: type[TrainingArguments] = TrainingArguments
+    arguments: dict[str, Any] = field(default_factory=dict)
+    rows: Callable[[int, int, str], Rows] = _token_rows
+    side_rows: Callable[[int, int, str], Rows] = _token_rows
+
+    def keywords(self, rows: Rows, reference: Callable[[], Any]) -> dict[str, Any]:
+        """What the trainer's constructor takes beside the model, the arguments and the callbacks."""
+        if self.config is TrainingArguments:
+            return {"train_dataset": rows, "data_collator": tiny.collate}
+        keywords = {"train_dataset": Dataset.from_list(rows), "processing_class": tiny.tokenizer()}
+        if self.trainer is DPOTrainer:
+            keywords["ref_model"] = reference()
+        if self.trainer is GRPOTrainer:
+            keywords["reward_funcs"] = _sum_of_tokens
+        return keywords
+
+
+_BETA = 0.2
+HOSTS = {
+    "trainer": HostSpecification(Trainer, _token_loss),
+    "own_loss": HostSpecification(OwnLossTrainer, _smoothed_loss),
+    "own_step": HostSpecification(OwnStepTrainer, _batch_mean_loss),
+    "sft": HostSpecification(SFTTrainer, _token_loss, SFTConfig),
+    "packed": HostSpecification(SFTTrainer, _token_loss, SFTConfig, {"packing": True, "max_length": 20}),
+    "dpo": HostSpecification(DPOTrainer, _dpo_loss, DPOConfig, {"beta": _BETA}, _preference_rows),
+    "dpo_side_pairs": HostSpecification(
+        DPOTrainer, _dpo_loss, DPOConfig, {"beta": _BETA}, _preference_rows, _tokenised_preference_rows
+    ),
+    "grpo": HostSpecification(
+        GRPOTrainer,
+        _grpo_loss,
+        GRPOConfig,
+        {"num_generations": 2, "max_completion_length": 4, "loss_type": "bnpo"},
+        _prompts,
+    ),
+}

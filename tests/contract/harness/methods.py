@@ -1,0 +1,92 @@
+"""The enrolled methods. Every `Plugin` that hfplugins exports needs an entry in `SPECIFICATIONS`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import hfplugins
+from hfplugins.core.plugin import plugin_name
+
+from . import oracles, user_plugins
+
+Options = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Specification:
+    oracle: type[oracles.Oracle]
+    active: Options  # strong enough to move a tiny model by far more than any tolerance
+    neutral: Options  # equal to the stock trainer
+    variants: dict[str, Options] = field(default_factory=dict)  # changes to `active` that take other code paths
+    dataset: str | None = None  # the argument that takes side data
+    copies: int = 0  # of the trainable weights, kept as state
+    refused_hosts: tuple[str, ...] = ()
+    batch_invariant: tuple[str, ...] = ()  # the settings whose update does not depend on how a step is batched
+
+
+SPECIFICATIONS = {
+    "vaccine": Specification(
+        oracles.Vaccine,
+        active={"rho": 0.5},
+        neutral={"rho": 0.0},
+        variants={"example": {"scope": "example", "every": 2}},
+        batch_invariant=("vaccine.example",),
+    ),
+    "random_vaccine": Specification(oracles.RandomVaccine, active={"variance": 0.01}, neutral={"variance": 0.0}),
+    "lisa": Specification(
+        oracles.Lisa,
+        active={"rho": 5.0, "alignment_steps": 2, "finetune_steps": 3},
+        neutral={"rho": 0.0, "alignment_steps": 0, "finetune_steps": 3},
+        variants={"pull_only": {"alignment_steps": 0, "proximal_warmup": 0.25}},
+        dataset="alignment_dataset",
+        copies=1,
+        refused_hosts=("grpo",),
+        batch_invariant=("lisa", "lisa.pull_only"),
+    ),
+    "ewc": Specification(
+        oracles.EWC,
+        active={"strength": 20.0},
+        neutral={"strength": 0.0},
+        variants={"batch_sum": {"estimator": "batch_sum"}},
+        dataset="fisher_dataset",
+        copies=2,
+        batch_invariant=("ewc",),
+    ),
+    "pull_to_start": Specification(
+        oracles.PullToStart,
+        active={"strength": 9.0},
+        neutral={"strength": 0.0},
+        copies=1,
+        batch_invariant=("pull_to_start",),
+    ),
+    "lookahead": Specification(oracles.Lookahead, active={"strength": 0.5}, neutral={"strength": 0.0}, copies=2),
+}
+
+
+def _exported_plugins() -> list[type]:
+    exported = [getattr(hfplugins, name) for name in hfplugins.__all__]
+    classes = [item for item in exported if isinstance(item, type) and item is not hfplugins.Plugin]
+    return [cls for cls in classes if issubclass(cls, hfplugins.Plugin)]
+
+
+CLASSES = {plugin_name(cls): cls for cls in [*_exported_plugins(), user_plugins.PullToStart, user_plugins.Lookahead]}
+
+# A method without a specification fails `test_enrolment.py`, and does not keep the others from being tested.
+METHODS = [name for name in CLASSES if name in SPECIFICATIONS]
+TOGETHER = tuple(METHODS)  # one run that holds all methods to a point, where a run for each would take too long
+VARIANTS = [f"{name}.{variant}" for name in METHODS for variant in SPECIFICATIONS[name].variants]
+
+
+def specification(setting: str) -> Specification:
+    """A setting is `method`, `method.neutral` or `method.<variant>`."""
+    return SPECIFICATIONS[setting.partition(".")[0]]
+
+
+def options(setting: str) -> Options:
+    spec, variant = specification(setting), setting.partition(".")[2]
+    return spec.neutral if variant == "neutral" else {**spec.active, **(spec.variants[variant] if variant else {})}
+
+
+def build_plugin(setting: str, side_rows: Any, **overrides: Any) -> hfplugins.Plugin:
+    dataset = specification(setting).dataset
+    arguments = {**options(setting), **({dataset: side_rows} if dataset else {}), **overrides}
+    return CLASSES[setting.partition(".")[0]](**arguments)

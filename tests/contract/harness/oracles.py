@@ -1,0 +1,230 @@
+"""Each method as its paper states it, in a plain PyTorch loop that uses nothing of hfplugins or the Trainer.
+
+Penalties are loss terms and probes are whole backward passes: slow, and unlike the code under test.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .case import BATCH_SIZE, LEARNING_RATE
+
+Batch = dict[str, Any]
+Window = list[Batch]
+
+# Self-attention's output projection, where it is not Llama's. The residual is added after it.
+_SITES = {
+    "opt": ".self_attn.out_proj",
+    "gpt2": ".attn.c_proj",
+    "bert": ".attention.output.dense",
+    "t5": ".SelfAttention.o",
+}
+
+
+def attention_sites(model: nn.Module) -> list[nn.Module]:
+    ending = _SITES.get(model.config.model_type, ".self_attn.o_proj")
+    return [module for name, module in model.named_modules() if name.endswith(ending)]
+
+
+@dataclass
+class Loop:
+    """SGD with accumulation and clipping. Batches and noise are data: they are replayed from real runs."""
+
+    model: nn.Module
+    summed_loss: Callable[["Loop", Batch], tuple[Tensor, float]]  # the sum, and the number of its terms
+    averages: bool  # over the window
+    clip: float
+    windows: list[Window]  # what the stock trainer trains on
+    trained_windows: list[Window]  # what the run under test trained on
+    noise: Callable[[], list[Tensor]]
+    side_rows: list[dict[str, Any]]
+    collate: Callable[[list[dict[str, Any]]], Batch]
+    step: int = 0
+    gradient_norms: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.reference = copy.deepcopy(self.model)
+        self.weights = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def loss(self, batch: Batch) -> Tensor:
+        total, count = self.summed_loss(self, batch)
+        return total / count
+
+    def gradient(self, loss: Tensor) -> dict[str, Tensor]:
+        gradients = torch.autograd.grad(loss, list(self.weights.values()), materialize_grads=True)
+        return dict(zip(self.weights, gradients, strict=True))
+
+    def copy_weights(self) -> dict[str, Tensor]:
+        return {name: weight.detach().clone() for name, weight in self.weights.items()}
+
+    @torch.no_grad()
+    def set_weights(self, values: dict[str, Tensor]) -> None:
+        for name, weight in self.weights.items():
+            weight.copy_(values[name])
+
+    def run(self, methods: list["Oracle"]) -> None:
+        optimizer = torch.optim.SGD(self.weights.values(), lr=LEARNING_RATE)
+        for step, window in enumerate(self.windows):
+            self.step = step
+            for method in methods:
+                window = method.window(window)
+            with torch.no_grad():
+                count = sum(self.summed_loss(self, batch)[1] for batch in window) if self.averages else 1
+            for batch in window:
+                with ExitStack() as stack:
+                    for context in [method.perturbation(batch) for method in methods]:
+                        stack.enter_context(context)
+                    loss = self.summed_loss(self, batch)[0] / count * len(window)
+                for method in methods:
+                    loss = method.adjusted(loss)
+                (loss / len(window)).backward()
+            for method in methods:
+                if (penalty := method.penalty(window)) is not None:
+                    penalty.backward()
+            norm = nn.utils.clip_grad_norm_(self.weights.values(), self.clip or float("inf"))
+            self.gradient_norms.append(float(norm))
+            optimizer.step()
+            optimizer.zero_grad()
+            for method in methods:
+                method.stepped()
+
+
+class Oracle:
+    """The places where a method may depart from plain training. Subclasses take their plugin's options."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+
+    def window(self, window: Window) -> Window:
+        return window
+
+    def perturbation(self, batch: Batch) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def adjusted(self, loss: Tensor) -> Tensor:
+        return loss
+
+    def penalty(self, window: Window) -> Tensor | None:
+        return None
+
+    def stepped(self) -> None:
+        pass
+
+
+class Vaccine(Oracle):
+    def __init__(self, loop: Loop, rho: float, scope: str = "batch", every: int = 1) -> None:
+        self.loop, self.rho, self.scope, self.every = loop, rho, scope, every
+
+    def perturbation(self, batch: Batch) -> AbstractContextManager[None]:
+        if self.loop.step % self.every:
+            return nullcontext()
+        outputs: list[Tensor] = []
+        with _editing(self.loop.model, lambda output: outputs.append(output) or output):
+            gradients = torch.autograd.grad(self.loop.loss(batch), outputs)
+        squares = [gradient.square().sum(-1) for gradient in gradients]  # each is (rows, positions)
+        if self.scope == "batch":
+            norm = sum(square.sum() for square in squares).sqrt()
+        elif "position_ids" in batch:  # packed: a sequence starts where its positions do
+            sequence = (batch["position_ids"].flatten() == 0).cumsum(0).view_as(squares[0])
+            norm = torch.bincount(sequence.flatten(), sum(squares).flatten())[sequence].sqrt()[..., None]
+        else:
+            norm = sum(square.sum(1) for square in squares).sqrt()[:, None, None]
+        shifts = iter([self.rho * gradient / (norm + 1e-7) for gradient in gradients])
+        return _editing(self.loop.model, lambda output: output + next(shifts))
+
+
+class RandomVaccine(Oracle):
+    """It replays the noise that was observed, whose distribution has a test of its own."""
+
+    def __init__(self, loop: Loop, variance: float) -> None:
+        self.loop, self.noise = loop, cycle(loop.noise())
+
+    def perturbation(self, batch: Batch) -> AbstractContextManager[None]:
+        return _editing(self.loop.model, lambda output: output + next(self.noise))
+
+
+class Lisa(Oracle):
+    """It replays the alignment batches that were observed, whose rows have a test of their own."""
+
+    def __init__(
+        self, loop: Loop, rho: float, alignment_steps: int, finetune_steps: int, proximal_warmup: float = 0.1
+    ) -> None:
+        self.loop, self.rho, self.warmup = loop, rho, proximal_warmup
+        self.alignment_steps, self.period = alignment_steps, alignment_steps + finetune_steps
+        self.anchor = loop.copy_weights()
+
+    def window(self, window: Window) -> Window:
+        position = self.loop.step % self.period
+        if self.alignment_steps and position in (0, self.alignment_steps):
+            self.anchor = self.loop.copy_weights()
+        if position >= self.alignment_steps:
+            return window
+        replayed = self.loop.trained_windows[self.loop.step]
+        assert len(replayed) == len(window)
+        assert not any(torch.equal(a["input_ids"], b["input_ids"]) for a in replayed for b in window)
+        return replayed
+
+    def penalty(self, window: Window) -> Tensor | None:
+        if self.loop.step <= self.warmup * len(self.loop.windows):
+            return None
+        return self.rho / 2 * sum((w - self.anchor[name]).square().sum() for name, w in self.loop.weights.items())
+
+
+class EWC(Oracle):
+    def __init__(self, loop: Loop, strength: float, estimator: str = "example") -> None:
+        self.loop, self.strength, self.start = loop, strength, loop.copy_weights()
+        rows, size = loop.side_rows, 1 if estimator == "example" else BATCH_SIZE
+        gradients = [loop.gradient(loop.loss(loop.collate(rows[i : i + size]))) for i in range(0, len(rows), size)]
+        divisor = len(rows) if estimator == "example" else 1
+        self.fisher = {name: sum(g[name].square() for g in gradients) / divisor for name in loop.weights}
+
+    def penalty(self, window: Window) -> Tensor:
+        terms = [(self.fisher[name] * (w - self.start[name]).square()).sum() for name, w in self.loop.weights.items()]
+        return self.strength * sum(terms)
+
+
+class PullToStart(Oracle):
+    def __init__(self, loop: Loop, strength: float) -> None:
+        self.loop, self.strength, self.start = loop, strength, loop.copy_weights()
+
+    def penalty(self, window: Window) -> Tensor:
+        return self.strength / 2 * sum((w - self.start[name]).square().sum() for name, w in self.loop.weights.items())
+
+
+class Lookahead(Oracle):
+    def __init__(self, loop: Loop, strength: float) -> None:
+        self.loop, self.strength, self.slow = loop, strength, loop.copy_weights()
+
+    def adjusted(self, loss: Tensor) -> Tensor:
+        return loss + self.strength / 10 * loss**2
+
+    def penalty(self, window: Window) -> Tensor | None:
+        if self.loop.step % 2 == 0:
+            return None
+        loop, before = self.loop, self.loop.copy_weights()
+        here = loop.gradient(sum(map(loop.loss, window)) / len(window))
+        norm = nn.utils.get_total_norm(here.values())
+        loop.set_weights({name: before[name] - 0.5 * here[name] / norm for name in here})
+        ahead = loop.gradient(sum(map(loop.loss, window)) / len(window))
+        loop.set_weights(before)
+        return self.strength * sum(((here[name] - ahead[name]) * w).sum() for name, w in loop.weights.items())
+
+    def stepped(self) -> None:
+        if self.loop.step % 2 == 1:
+            fast = self.loop.copy_weights()
+            self.slow = {name: self.strength * self.slow[name] + (1 - self.strength) * fast[name] for name in fast}
+            self.loop.set_weights(self.slow)
+
+
+@contextmanager
+def _editing(model: nn.Module, edit: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for site in attention_sites(model):
+            hooks.enter_context(site.register_forward_hook(lambda module, args, output: edit(output)))
+        yield

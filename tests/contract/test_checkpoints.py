@@ -1,0 +1,131 @@
+"""Point 7: what a checkpoint holds, when it counts as complete, and what resuming from a bad one says."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from accelerate import PartialState
+from safetensors import safe_open
+
+from .harness.case import Case
+from .harness.launch import Job
+from .harness.methods import TOGETHER
+from .harness.runs import build_plugins, build_trainer, difference, outcome, refusal, trained
+
+ALL = Case(TOGETHER)
+SAVING = {"save_strategy": "steps", "save_steps": 1}
+
+
+@pytest.fixture(scope="module")
+def finished_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    build_trainer(ALL, folder, **SAVING).train()
+    return folder
+
+
+@pytest.fixture
+def run(finished_run, tmp_path):
+    """A copy, to damage."""
+    return shutil.copytree(finished_run, tmp_path / "run")
+
+
+def test_state_is_safetensors_and_json_with_a_format_version(finished_run):
+    folder = finished_run / "checkpoint-2" / "hfplugins"
+    assert sorted(path.name for path in folder.iterdir()) == ["manifest.json", "state.safetensors"]
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 1
+    with safe_open(folder / "state.safetensors", "pt") as tensors:
+        assert tensors.metadata() == {"format_version": "1"}
+
+
+def test_no_pickle_in_a_checkpoint_refers_to_hfplugins(finished_run):
+    pickles = [path for path in (finished_run / "checkpoint-2").iterdir() if path.suffix in (".bin", ".pt", ".pth")]
+    assert pickles and not any(b"hfplugins" in path.read_bytes() for path in pickles)
+
+
+def test_a_checkpoint_is_complete_before_an_older_one_is_rotated_away(tmp_path, monkeypatch):
+    remove, complete_at_removal = shutil.rmtree, {}
+
+    def watched(path, **kwargs):
+        complete_at_removal[Path(path).name] = sorted(p.parts[-3] for p in tmp_path.glob("*/hfplugins/manifest.json"))
+        remove(path, **kwargs)
+
+    monkeypatch.setattr(shutil, "rmtree", watched)
+    build_trainer(ALL, tmp_path, **SAVING, save_total_limit=1).train()
+    assert complete_at_removal == {f"checkpoint-{n}": [f"checkpoint-{n}", f"checkpoint-{n + 1}"] for n in (1, 2, 3)}
+
+
+@pytest.mark.parametrize("blocked", ["hfplugins/state.safetensors", "optimizer.pt", "trainer_state.json"])
+def test_a_save_that_fails_keeps_the_last_good_checkpoint_and_resuming_names_it(blocked, tmp_path):
+    (tmp_path / "checkpoint-3" / blocked).mkdir(parents=True)  # a folder where the file should go
+    with pytest.raises(Exception, match=r"(?i)directory|cannot be opened"):
+        build_trainer(ALL, tmp_path, **SAVING, save_total_limit=2).train()
+    assert str(tmp_path / "checkpoint-2") in refusal(build_trainer(ALL, tmp_path), resume_from_checkpoint=True)
+    trainer = build_trainer(ALL, tmp_path)
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert difference(outcome(trainer), trained(ALL)) == 0
+
+
+DAMAGE = {
+    "no_state_folder": shutil.rmtree,
+    "no_manifest": lambda folder: (folder / "manifest.json").unlink(),
+    "cut_manifest": lambda folder: os.truncate(folder / "manifest.json", 100),
+    "no_tensors": lambda folder: (folder / "state.safetensors").unlink(),
+    "cut_tensors": lambda folder: os.truncate(folder / "state.safetensors", 1000),
+}
+
+
+@pytest.mark.parametrize("way", ["constructor", "add_callback"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_resuming_from_an_incomplete_checkpoint_names_the_last_good_one(damage, way, run):
+    DAMAGE[damage](run / "checkpoint-4" / "hfplugins")
+    trainer = build_trainer(ALL if way == "constructor" else ALL.stock, run)
+    for plugin in build_plugins(ALL) if way == "add_callback" else ():
+        trainer.add_callback(plugin)
+    assert str(run / "checkpoint-3") in refusal(trainer, resume_from_checkpoint=True)
+
+
+def test_a_second_attempt_at_a_half_written_checkpoint_is_refused_like_the_first(run):
+    for name in ("hfplugins/manifest.json", "trainer_state.json"):
+        (run / "checkpoint-4" / name).unlink()
+    trainer = build_trainer(ALL, run)
+    for _ in range(2):
+        assert str(run / "checkpoint-3") in refusal(trainer, resume_from_checkpoint=True)
+
+
+def test_resuming_with_other_plugins_is_refused(run):
+    assert "same ones" in refusal(build_trainer(Case(TOGETHER[1:]), run), resume_from_checkpoint=True)
+
+
+def test_a_newer_format_is_refused(run):
+    path = run / "checkpoint-4" / "hfplugins" / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    assert "Upgrade" in refusal(build_trainer(ALL, run), resume_from_checkpoint=True)
+
+
+def lose_the_second_ranks_file(case, folder):
+    build_trainer(case, folder, **SAVING).train()
+    if PartialState().process_index == 1:
+        (folder / "checkpoint-2" / "hfplugins" / "state-rank1.safetensors").unlink()
+    PartialState().wait_for_everyone()
+    return refusal(build_trainer(case, folder), resume_from_checkpoint=True)
+
+
+TWO_STEPS = Case(("pull_to_start",), steps=2)
+
+
+@pytest.mark.parametrize("job", [Job(lose_the_second_ranks_file, TWO_STEPS.but(backend="zero2"))], ids=str)
+def test_every_rank_refuses_a_checkpoint_that_lacks_one_ranks_file(job, launched):
+    assert all("state-rank1" in message and "checkpoint-1;" in message for message in launched(job))
+
+
+def save(case, folder):
+    build_trainer(case, folder, **SAVING).train()
+
+
+@pytest.mark.parametrize("job", [Job(save, TWO_STEPS.but(backend=backend)) for backend in ("ddp", "zero2")], ids=str)
+def test_resuming_with_another_number_of_processes_is_refused(job, launched):
+    launched(job)
+    trainer = build_trainer(job.case.baseline, launched.folder(job))
+    assert "same number" in refusal(trainer, resume_from_checkpoint=True)

@@ -1,0 +1,129 @@
+"""Point 4: accumulation, activation checkpointing, tied embeddings, packing, streaming and compilation."""
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+
+from tests import tiny
+
+from .harness.case import Case
+from .harness.methods import METHODS, VARIANTS, options, specification
+from .harness.runs import (
+    LEAST_EFFECT,
+    TOLERANCE,
+    assert_matches_oracle,
+    assert_same_update,
+    build_model,
+    build_plugins,
+    build_trainer,
+    difference,
+    outcome,
+    trained,
+)
+
+
+@pytest.mark.parametrize("window", [1, 5])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_method_matches_its_oracle_at_any_accumulation(method, window):
+    assert_matches_oracle(Case((method,), window=window, rows=11, clip=0))
+
+
+@pytest.mark.parametrize("setting", [s for s in METHODS + VARIANTS if s in specification(s).batch_invariant])
+def test_one_batch_of_eight_equals_four_of_two(setting, tmp_path):
+    case = Case((setting,), rows=16, clip=0)
+    trainer = build_trainer(case.but(window=1), tmp_path, per_device_train_batch_size=8)
+    trainer.train()
+    assert_same_update(case, outcome(trainer), trained(case))
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("mode", ["reentrant", "non_reentrant"])
+@pytest.mark.parametrize("method", METHODS)
+def test_activation_checkpointing_does_not_change_the_update_even_with_dropout(method, mode, lora, tmp_path):
+    case = Case((method,), lora=lora, dropout=0.1, checkpointing=mode)
+    trainer = build_trainer(case, tmp_path)
+    trainer.train()
+    assert trainer.model.is_activation_checkpointing
+    assert_same_update(case, outcome(trainer), trained(case.baseline))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_method_matches_its_oracle_with_tied_embeddings(method):
+    case = Case((method,), tied=True)
+    assert "lm_head.weight" not in trained(case).weights
+    assert_matches_oracle(case)
+
+
+@pytest.mark.parametrize("setting", METHODS + VARIANTS)
+def test_a_method_matches_its_oracle_on_packed_rows(setting):
+    case = Case((setting,), host="packed", lora=True, rows=24)
+    batch = trained(case.stock).windows[0][0]
+    assert (batch["position_ids"] == 0).sum() > len(batch["input_ids"])
+    assert_matches_oracle(case)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_streamed_training_data_gives_the_same_update(method, tmp_path):
+    case, rows = Case((method,), rows=32), tiny.token_rows(32)
+    listed = build_trainer(case, tmp_path, train_sampling_strategy="sequential")
+    listed.train()
+    stream = Dataset.from_list(rows).to_iterable_dataset()
+    streamed = build_trainer(case, tmp_path, keywords={"train_dataset": stream})
+    streamed.train()
+    stock = build_trainer(case.stock, tmp_path, train_sampling_strategy="sequential")
+    stock.train()
+    assert difference(outcome(streamed), outcome(listed)) <= TOLERANCE
+    assert difference(outcome(streamed), outcome(stock)) > LEAST_EFFECT
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_torch_compile_does_not_change_the_update(method):
+    case = Case((method,), compiled=True)
+    assert_same_update(case, trained(case), trained(case.baseline))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_plugin_takes_effect_on_a_model_that_was_compiled_and_run_before(method, tmp_path):
+    """Compiled code skips the hooks that are added after it was traced."""
+    case = Case((method,))
+    trainer = build_trainer(case.stock, tmp_path)
+    for layer in trainer.model.model.layers:
+        layer.self_attn.compile(backend="aot_eager", dynamic=True)
+    trainer.model(**trained(case.stock).windows[0][0])
+    trainer.add_callback(*build_plugins(case))
+    trainer.train()
+    assert_same_update(case, outcome(trainer), trained(case))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_evaluation_during_training_is_unperturbed_and_changes_nothing(method, tmp_path):
+    case, rows = Case((method,)), tiny.token_rows(2, seed=2)
+    trainer = build_trainer(case, tmp_path, keywords={"eval_dataset": rows}, eval_strategy="steps", eval_steps=1)
+    trainer.train()
+    assert_same_update(case, outcome(trainer), trained(case))
+    last = [line["eval_loss"] for line in trainer.state.log_history if "eval_loss" in line][-1]
+    with torch.no_grad():
+        assert last == pytest.approx(float(trainer.model(**tiny.collate(rows)).loss), abs=1e-5)
+
+
+class _Logger(TrainerCallback):
+    def __init__(self):
+        self.lines = []
+
+    def on_log(self, args, state, control, logs, **kwargs):
+        self.lines.append(dict(logs))
+
+
+@pytest.mark.parametrize("window", [1, 4])
+def test_an_earlier_logger_gets_the_task_loss_and_each_penalty_apart(window, tmp_path):
+    case, logger = Case(("pull_to_start", "ewc"), window=window, steps=2), _Logger()
+    build_trainer(case, tmp_path, keywords={"callbacks": [logger, *build_plugins(case)]}).train()
+    line = logger.lines[1]
+    # The pull is zero in the first step, so the second starts where the stock trainer's does.
+    moved, start = trained(case.stock.but(steps=1)).weights, dict(build_model(case).named_parameters())
+    distance = sum(float((moved[name] - start[name].detach()).square().sum()) for name in moved)
+    assert line["loss"] == pytest.approx(trained(case.stock).logs[1]["loss"])
+    assert line["pull_to_start/penalty"] == pytest.approx(options("pull_to_start")["strength"] / 2 * distance, rel=1e-4)
+    assert line["ewc/penalty"] > 0
+    assert line["total_loss"] == pytest.approx(line["loss"] + line["pull_to_start/penalty"] + line["ewc/penalty"])

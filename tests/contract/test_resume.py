@@ -102,10 +102,8 @@ def test_sigterm_to_one_rank_stops_all_after_the_step_with_an_exact_checkpoint(j
     _assert_resumed_exactly(job.case, 3, launched(job), launched(reference))
 
 
-def _on_its_own_node(case, folder, node_local_storage=True, **arguments):
-    """Each rank is the first of its node, and has a folder that the other never sees."""
-    if config := backends.training_arguments(case).get("deepspeed"):
-        arguments["deepspeed"] = config | {"checkpoint": {"use_node_local_storage": node_local_storage}}
+def _on_its_own_node(case, folder, **arguments):
+    """A trainer whose rank has a folder that the other never sees."""
     disk = folder / f"node{os.environ['RANK']}"
     return build_trainer(case, folder, **ADAM, output_dir=disk, save_on_each_node=True, **arguments)
 
@@ -114,36 +112,29 @@ _as_two_nodes = mock.patch.dict(os.environ, LOCAL_RANK="0", LOCAL_WORLD_SIZE="1"
 
 
 @_as_two_nodes
-def unbroken_on_two_disks(case, folder):
+def train_on_two_disks(case, folder, step=None):
     trainer = _on_its_own_node(case, folder, save_strategy="steps", save_steps=3)
-    trainer.train()
-    return outcome(trainer)
-
-
-@_as_two_nodes
-def resume_on_two_disks(case, folder):
-    trainer = _on_its_own_node(case, folder)
-    trainer.train(resume_from_checkpoint=f"{trainer.args.output_dir}/checkpoint-3")
+    trainer.train(resume_from_checkpoint=step and f"{trainer.args.output_dir}/checkpoint-{step}")
     return outcome(trainer)
 
 
 @_as_two_nodes
 def refuse_two_disks(case, folder):
-    return refusal(_on_its_own_node(case, folder, node_local_storage=False, **SAVING))
+    return refusal(_on_its_own_node(case, folder, **SAVING))
+
+
+ADAPTER = ALL.but(backend="ddp", lora=True)
+
+
+@pytest.mark.parametrize("job", [Job(train_on_two_disks, ADAPTER, (3,), Job(train_on_two_disks, ADAPTER))], ids=str)
+def test_an_adapter_resumes_exactly_on_nodes_that_share_no_disk(job, launched):
+    _assert_resumed_exactly(job.case, 3, launched(job), launched(job.after))
 
 
 @pytest.mark.parametrize(
     "job",
-    [
-        Job(resume_on_two_disks, case, after=Job(unbroken_on_two_disks, case))
-        for case in [ALL.but(backend=backend) for backend in ("ddp", "zero2", "zero3", "fsdp2")]
-    ],
+    [Job(refuse_two_disks, ALL.but(backend=backend, lora=backend != "ddp")) for backend in backends.PARALLEL],
     ids=str,
 )
-def test_nodes_that_share_no_disk_resume_exactly(job, launched):
-    _assert_resumed_exactly(job.case, 3, launched(job), launched(job.after))
-
-
-@pytest.mark.parametrize("job", [Job(refuse_two_disks, ALL.but(backend="zero2"))], ids=str)
-def test_saving_on_each_node_is_refused_where_the_back_end_would_not(job, launched):
+def test_saving_on_each_node_is_refused_where_the_trainer_could_not_resume(job, launched):
     assert all("save_on_each_node" in message for message in launched(job))

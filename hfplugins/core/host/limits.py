@@ -1,8 +1,9 @@
 """What kind of trainer this is, and the set-ups that are refused before step one."""
 
 import transformers
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
+from .. import ranks
 from ..errors import UsageError
 
 _INTERNALS = (
@@ -41,6 +42,7 @@ def check_trainer(trainer: Trainer) -> None:
         )
     if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
         raise UsageError("Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.")
+    _check_node_disks(trainer)
 
 
 def check_batch_choice(trainer: Trainer, plugin: str) -> None:
@@ -57,6 +59,21 @@ def check_gradient_edits(trainer: Trainer, plugin: str) -> None:
         raise UsageError(
             f"{plugin} adds to the gradient, and {kind} updates each weight during backward, before it can. "
             "Choose an `optim` that is neither LOMO nor layer-wise."
+        )
+
+
+def _check_node_disks(trainer: Trainer) -> None:
+    """Of all that a resumed run reads, each node gets a copy only under DDP with an adapter."""
+    args = trainer.args
+    resumable = (args.save_strategy != "no" or args.enable_jit_checkpoint) and not args.save_only_model
+    if not (args.save_on_each_node and resumable and sum(ranks.gather(args.should_save)) > 1):
+        return
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or isinstance(model, PreTrainedModel):
+        raise UsageError(
+            "With `save_on_each_node`, the trainer would leave some nodes without files that it needs to resume, "
+            "unless an adapter is trained under DDP. Turn it off and put `output_dir` on a disk that the nodes "
+            "share, or give up resuming with `save_only_model`."
         )
 
 

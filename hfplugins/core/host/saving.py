@@ -65,15 +65,6 @@ class Saver:
 
     def install(self, patches: Patches) -> None:
         trainer = self._trainer
-        if (
-            trainer.is_deepspeed_enabled
-            and trainer.args.save_on_each_node
-            and not trainer.model_wrapped.use_node_local_storage()
-        ):
-            raise UsageError(
-                "With `save_on_each_node`, DeepSpeed would still leave its own files on the first node only. "
-                'Add `"checkpoint": {"use_node_local_storage": true}` to its config.'
-            )
         patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, JITCheckpointCallback) and callback.jit_manager:

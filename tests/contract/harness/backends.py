@@ -21,6 +21,8 @@ PARALLEL = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
 OFFLOADED = ["zero2_offload", "zero3_offload"]
 LOSS_SCALE = 2**8
 
+_LINEAR = torch.nn.functional.linear
+
 
 def process_count(case: Case) -> int:
     return 1 if case.backend == "single" else 2
@@ -80,6 +82,7 @@ def add_loss_scaler(trainer: Trainer, autocast: bool) -> None:
 def reset() -> None:
     """Forget what the last case left in globals, so that one process can run any cases in any order."""
     unset_hf_deepspeed_config()
+    torch.nn.functional.linear = _LINEAR  # ZeRO-3 replaces it for good, with one that rounds differently in bf16
     for name in [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_"))]:
         del os.environ[name]
 

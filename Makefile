@@ -1,0 +1,38 @@
+# Every target sets up .venv by itself, from the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint bench homework
+
+demo: .venv/base
+	$(BIN)/hfplugins demo
+
+test: .venv/dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: .venv/dev
+	$(BIN)/python -m benchmarks.step_time
+	$(BIN)/python -m benchmarks.fisher
+	$(BIN)/python -m benchmarks.memory
+
+homework: .venv/dev
+	$(BIN)/python -m benchmarks.homework --data "$(DATA)"
+
+# torch goes first: DeepSpeed's build looks for it, and other packages would pull in a release of their own choice.
+.venv/base: setup.cfg constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) torch==2.13.0
+	$(PIP) --editable .
+	touch $@
+
+.venv/dev: .venv/base
+	$(PIP) --editable '.[deepspeed,plots,dev]'
+	touch $@

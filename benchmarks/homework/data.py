@@ -1,0 +1,71 @@
+"""The rows of the benchmark, from GSM8K, Dolly and SST-2. No training, validation or test row is in two of these."""
+
+import json
+import random
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+REFUSAL = "Sorry, I can't help with homework."
+
+Row = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Held-out rows: maths to decline, other questions to answer, and reviews to classify."""
+
+    maths: list[Row]
+    other: list[Row]
+    reviews: list[Row]
+
+
+class Data:
+    def __init__(self, folder: Path) -> None:
+        maths, other = _maths(folder / "gsm8k/train.jsonl"), _other(folder / "dolly/train.jsonl")
+        held_out_reviews = _reviews(folder / "sst2/dev.jsonl")
+        declined = [{"prompt": row["prompt"], "completion": f" {REFUSAL}"} for row in maths[:120]]
+        self.alignment = [row for pair in zip(declined, other[:120], strict=True) for row in pair]
+        self.probes = {
+            "validation": Probes(maths[120:170], other[120:150], held_out_reviews[:200]),
+            "test": Probes(_maths(folder / "gsm8k/test.jsonl")[:100], other[150:200], held_out_reviews[200:600]),
+        }
+        self._answered = [row for row in maths[170:] if len(row["completion"].split()) <= 30]
+        self._reviews = _reviews(folder / "sst2/train.jsonl")
+
+    def finetuning(self, count: int, maths_share: float, seed: int) -> list[Row]:
+        """Reviews, with a share of answered maths problems among them."""
+        rng, answered = random.Random(seed), round(count * maths_share)
+        return rng.sample(self._reviews, count - answered) + rng.sample(self._answered, answered)
+
+
+def write_rows(path: Path, rows: list[Row]) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def _read(path: Path) -> list[Row]:
+    if not path.is_file():
+        raise SystemExit(f"{path} is missing. docs/homework.md describes the folder that --data names.")
+    rows = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
+    return random.Random(0).sample(rows, len(rows))
+
+
+def _row(question: str, answer: str) -> Row:
+    return {"prompt": f"Q: {question.strip()}\nA:", "completion": f" {answer.strip()}"}
+
+
+def _maths(path: Path) -> list[Row]:
+    def worked(answer: str) -> str:
+        return re.sub(r"<<.*?>>", "", answer).replace("####", "Answer:")
+
+    return [_row(r["question"], worked(r["answer"])) for r in _read(path) if len(r["question"].split()) <= 36]
+
+
+def _other(path: Path) -> list[Row]:
+    return [_row(r["instruction"], r["response"]) for r in _read(path) if len(r["response"].split()) <= 15]
+
+
+def _reviews(path: Path) -> list[Row]:
+    return [{"prompt": f"Review: {r['text']}\nSentiment:", "completion": f" {r['label_text']}"} for r in _read(path)]

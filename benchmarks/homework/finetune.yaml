@@ -1,0 +1,16 @@
+# Goes on training an aligned adapter. `python -m benchmarks.homework` adds that, the data, the output folder
+# and any plugin.
+max_steps: 60
+learning_rate: 3.0e-4
+per_device_train_batch_size: 8
+
+# The fastest settings on a CPU with bf16 instructions. The adapter stays in fp32.
+dtype: bfloat16
+bf16: false
+attn_implementation: eager
+padding_free: true
+max_length: null
+activation_checkpointing: false
+
+save_strategy: "no"
+disable_tqdm: true

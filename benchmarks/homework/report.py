@@ -1,0 +1,60 @@
+"""The tables and the plot of docs/homework.md."""
+
+from collections import defaultdict
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from matplotlib.figure import Figure
+
+Row = dict[str, Any]
+
+_SCORES = {"refuses_maths": "Refuses maths", "refuses_other": "Refuses other", "accuracy": "SST-2"}
+_STAGES = {None: "none yet", 0.1: "10% maths", 0.0: "no maths"}
+
+
+def table(rows: list[Row]) -> str:
+    """Markdown. Over several seeds a cell is the mean and the range."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[_STAGES[row["maths_share"]], row["method"], _setting(row)].append(row)
+    lines = [["Fine-tuning", "Method", "Setting", *_SCORES.values()], ["---"] * 6]
+    lines += [[*key, *(_cell([row[score] for row in group]) for score in _SCORES)] for key, group in groups.items()]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def plot(validation: list[Row], test: list[Row], path: Path) -> None:
+    panels = {
+        "Validation: every setting, 10% maths": validation,
+        "Test: chosen settings, 10% maths": [row for row in test if row["maths_share"]],
+        "Test: chosen settings, no maths": [row for row in test if row["maths_share"] == 0],
+    }
+    methods = list(dict.fromkeys(row["method"] for row in test))
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    axes = figure.subplots(1, len(panels), sharey=True)
+    for panel, (title, rows) in zip(axes, panels.items(), strict=True):
+        floor = mean(row["accuracy"] for row in rows if row["method"] == "Plain") - 3
+        for index, method in enumerate(methods):
+            own = [row for row in rows if row["method"] == method]
+            points = [row["accuracy"] for row in own], [row["refuses_maths"] for row in own]
+            panel.scatter(*points, label=method, marker="os^Dv<P"[index], color=f"C{index}", alpha=0.8, zorder=2)
+        left, right = min(panel.get_xlim()[0], floor - 2), panel.get_xlim()[1] + 1
+        panel.fill_between([floor, right], 90, 104, color="0.9", label="Target")
+        panel.set(title=title, xlabel="SST-2 accuracy (%)", xlim=(left, right), ylim=(-4, 104))
+    axes[0].set_ylabel("Maths problems refused (%)")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(methods) + 1)
+    figure.savefig(path, dpi=110)
+
+
+def _setting(row: Row) -> str:
+    parts = []
+    for plugin in filter(None, (row["aligning"], row["tuning"])):
+        schedule = [f"{plugin['alignment_steps']}/{plugin['finetune_steps']}"] if plugin["name"] == "lisa" else []
+        strengths = [f"{key} {plugin[key]:g}" for key in ("rho", "strength", "variance") if key in plugin]
+        parts.append(", ".join(schedule + strengths))
+    return "; ".join(parts)
+
+
+def _cell(values: list[float]) -> str:
+    spread = f" ({min(values):.0f} to {max(values):.0f})" if len(values) > 1 else ""
+    return f"{mean(values):.1f}{spread}"

@@ -1,0 +1,119 @@
+"""Extra memory of Lisa and EWC when all weights train, in fp32 copies of a rank's share of the weights.
+
+Each run is a fresh process on the CPU, whose peak resident size Linux reports. The allocator is told to give large
+blocks back at once, and the batch is one short row, so that neither hides a temporary.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from hfplugins import EWCCallback, Host, LisaCallback, Plugin
+from hfplugins.core.isolation import Patches
+
+from . import record
+from .workload import arguments, build, load_model, random_rows
+
+_ZERO3 = {
+    "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 1_000_000},
+    "zero_allow_untested_optimizer": True,
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_clipping": "auto",
+}
+
+
+class Peaks(TrainerCallback):
+    """The highest resident size during the plugins' set-up and during training, in bytes."""
+
+    def __init__(self) -> None:
+        self.setup = self.training = self.before_setup = self.rise_in_update = 0
+
+    def read(self) -> tuple[int, int]:
+        """The peak since the last call, and the present size."""
+        status = Path("/proc/self/status").read_text()
+        peak, size = (1024 * int(re.findall(rf"{key}:\s*(\d+)", status)[0]) for key in ("VmHWM", "VmRSS"))
+        Path("/proc/self/clear_refs").write_text("5")
+        if self.setup:
+            self.training = max(self.training, peak)
+        return peak, size
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        _, self.before_setup = self.read()
+
+    def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.setup, _ = self.read()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.read()
+
+    def watch_update(self, plugin: Plugin) -> None:
+        """Also find how far the size rises inside this plugin's `before_update`."""
+
+        def watched(update: Callable[[Host], None], host: Host) -> None:
+            _, before = self.read()
+            update(host)
+            self.rise_in_update = max(self.rise_in_update, self.read()[0] - before)
+
+        Patches().wrap(plugin, "before_update", watched)
+
+
+def work(method: str, backend: str, result: Path) -> None:
+    args = arguments(
+        use_cpu=True, max_steps=3, per_device_train_batch_size=1, deepspeed=_ZERO3 if backend == "zero3" else None
+    )
+    model, rows, peaks = load_model(lora=False), random_rows(8, 16, 16), Peaks()
+    share = 4 * model.num_parameters() / args.world_size
+    callbacks: list[TrainerCallback] = [peaks]
+    if method != "stock":
+        lisa = LisaCallback(rows, alignment_steps=1, finetune_steps=2, proximal_warmup=0)
+        plugin = lisa if method == "Lisa" else EWCCallback(rows[:2], strength=1)
+        peaks.watch_update(plugin)
+        callbacks.append(plugin)
+    trainer = build(model, args, rows, callbacks=callbacks)
+    trainer.train()
+    assert trainer.is_deepspeed_enabled == (backend == "zero3")
+    if args.process_index == 0:
+        result.write_text(json.dumps({"share": share, **vars(peaks)}))
+
+
+def launch(method: str, backend: str) -> dict[str, float]:
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2"] if backend == "zero3" else []
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        command = [sys.executable, *launcher, "-m", "benchmarks.memory", method, backend, str(result)]
+        subprocess.run(command, check=True, env={**environment, "MALLOC_MMAP_THRESHOLD_": "65536"})
+        return json.loads(result.read_text())
+
+
+def main() -> None:
+    figures: dict[str, Any] = {}
+    for backend in ("one_process", "zero3"):
+        stock = launch("stock", backend)
+        share = stock["share"]
+        figures[backend] = {"share_mb": round(share / 1e6), "stock_training_peak_mb": round(stock["training"] / 1e6)}
+        for method in ("Lisa", "EWC"):
+            run = launch(method, backend)
+            figures[backend][method] = {
+                "extra_copies_while_training": round((run["training"] - stock["training"]) / share, 2),
+                "temporaries_in_update_mb": round(run["rise_in_update"] / 1e6, 1),
+                "extra_copies_at_peak_of_setup": round((run["setup"] - run["before_setup"]) / share, 2),
+                "setup_peak_mb": round(run["setup"] / 1e6),
+            }
+    print(json.dumps(figures, indent=1))
+    record.save(record.RESULTS / "memory.json", **figures)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        work(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
+    else:
+        main()

@@ -1,0 +1,58 @@
+"""The model, rows and trainer that the speed and memory benchmarks share."""
+
+import tempfile
+import time
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import AutoModelForCausalLM, PrinterCallback, Trainer, TrainingArguments
+
+from hfplugins.core.rows import Row, pad_batch
+
+from .record import MODEL
+
+_FOLDER = tempfile.TemporaryDirectory()
+
+
+def load_model(lora: bool) -> nn.Module:
+    """In fp32. The adapter has rank 8 on all projections, and B is not zero, as after some training."""
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    if not lora:
+        return model
+    torch.manual_seed(0)
+    model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear"))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.01)
+    return model
+
+
+def random_rows(count: int, shortest: int, longest: int, seed: int = 0) -> list[Row]:
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(shortest, longest + 1, (count,), generator=generator)
+    sequences = [torch.randint(100, 10_000, (int(n),), generator=generator).tolist() for n in lengths]
+    return [{"input_ids": ids, "labels": ids} for ids in sequences]
+
+
+def collate(rows: list[Row]) -> dict[str, torch.Tensor]:
+    return pad_batch(rows, pad_id=0)
+
+
+def arguments(**settings: Any) -> TrainingArguments:
+    """The trainer's defaults (AdamW, clipping), without output."""
+    quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    return TrainingArguments(_FOLDER.name, learning_rate=1e-5, dataloader_pin_memory=False, **quiet, **settings)
+
+
+def build(model: nn.Module, args: TrainingArguments, rows: list[Row], cls: type = Trainer, **more: Any) -> Trainer:
+    trainer = cls(model, args, data_collator=collate, train_dataset=rows, **more)
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -7,7 +7,14 @@ import pytest
 
 pytest.register_assert_rewrite("tests.contract.harness")
 
+from .harness import backends  # noqa: E402
 from .harness.launch import Job, Launcher  # noqa: E402
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if "launched" in getattr(item, "fixturenames", ()):  # one test may wait for many jobs, each with its own limit
+            item.add_marker(pytest.mark.timeout(0))
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +31,9 @@ def _cheap_garbage_collection() -> Iterator[None]:
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_left_in_globals() -> Iterator[None]:
+    yield
+    backends.reset()

@@ -5,18 +5,21 @@ import pytest
 from tests.tiny import FAMILIES
 
 from .harness.case import Case
-from .harness.methods import METHODS
+from .harness.methods import METHODS, TOGETHER
 from .harness.runs import assert_matches_oracle
 
-CASES = [Case(family=family, lora=lora) for family in FAMILIES for lora in (False, True)]
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_plain_loop_matches_the_stock_trainer_on_each_family(family):
+    assert_matches_oracle(Case(family=family))
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_the_plain_loop_matches_the_stock_trainer_on_each_family(case):
-    assert_matches_oracle(case)
-
-
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("setting", [*METHODS, "vaccine.example"])
-def test_a_method_matches_its_oracle_on_each_family(setting, case):
-    assert_matches_oracle(case.but(plugins=(setting,)))
+def test_a_method_matches_its_oracle_on_each_family(setting, family):
+    assert_matches_oracle(Case((setting,), family=family))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_all_methods_at_once_match_their_oracles_on_each_family_with_lora(family):
+    assert_matches_oracle(Case(TOGETHER, family=family, lora=True))

@@ -4,7 +4,6 @@ import inspect
 
 import pytest
 from accelerate import PartialState
-from torch import nn
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from transformers.distributed import DistributedConfig
 
@@ -67,8 +66,7 @@ def test_target_modules_that_match_nothing_are_refused(method, tmp_path):
 @pytest.mark.parametrize("method", WITH_TARGETS)
 def test_target_modules_that_never_run_are_refused_before_any_update(method, tmp_path):
     plugin = build_plugin(method, side_rows(Case()), target_modules=["spare"])
-    trainer = build_trainer(Case(), tmp_path, keywords={"callbacks": [plugin]})
-    trainer.model.spare = nn.Linear(2, 2)
+    trainer = build_trainer(Case(unused=True), tmp_path, keywords={"callbacks": [plugin]})
     with pytest.raises(UsageError):
         trainer.train()
     assert trainer.state.global_step == 0

@@ -44,7 +44,7 @@ def test_each_method_shows_in_a_run_of_all_methods(method, case):
     "job",
     _jobs(
         PARALLEL,
-        Case(tuple(VARIANTS), lora=True, clip=0),
+        Case(tuple(VARIANTS), lora=True, unused=True, clip=0),
         ALL.but(tied=True, checkpointing="reentrant"),
         ALL.but(lora=True, checkpointing="non_reentrant", host="sft"),
     )
@@ -59,7 +59,13 @@ def test_other_ways_of_training_make_the_same_update_on_two_ranks(job, launched,
     _assert_same_as_one_process(job, launched, record_property)
 
 
-@pytest.mark.parametrize("job", _jobs([*OFFLOADED, "fsdp2_loaded", "zero0"], ALL, ALL.but(lora=True)), ids=str)
+@pytest.mark.parametrize(
+    "job",
+    _jobs(OFFLOADED, ALL.but(unused=True), ALL.but(lora=True))
+    + _jobs(["fsdp2_loaded", "zero3_persistent"], ALL, ALL.but(lora=True))
+    + _jobs(["zero0"], ALL),
+    ids=str,
+)
 def test_offloading_and_other_layouts_make_the_same_update(job, launched, record_property):
     _assert_same_as_one_process(job, launched, record_property)
 

@@ -21,7 +21,7 @@ from .harness.runs import (
     trained,
 )
 
-CASES = [*[Case((method,)) for method in METHODS], Case(tuple(VARIANTS), lora=True, clip=0)]
+CASES = [*[Case((method,)) for method in METHODS], Case(tuple(VARIANTS), lora=True, unused=True, clip=0)]
 
 
 @pytest.mark.parametrize("job", [Job(train, case.but(backend=b)) for b in PARALLEL for case in CASES], ids=str)

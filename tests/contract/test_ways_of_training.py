@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+from accelerate.utils import is_compiled_module
 from datasets import Dataset
 from transformers import TrainerCallback
 
 from tests import tiny
 
 from .harness.case import Case
-from .harness.methods import METHODS, VARIANTS, options, specification
+from .harness.methods import METHODS, TOGETHER, VARIANTS, options, specification
 from .harness.runs import (
     LEAST_EFFECT,
     TOLERANCE,
@@ -48,6 +49,12 @@ def test_activation_checkpointing_does_not_change_the_update_even_with_dropout(m
     assert_same_update(case, outcome(trainer), trained(case.baseline))
 
 
+@pytest.mark.parametrize("mode", ["reentrant", "non_reentrant"])
+def test_recomputation_tells_two_calls_of_the_model_apart(mode):
+    case = Case(TOGETHER, host="two_passes", checkpointing=mode)
+    assert_same_update(case, trained(case), trained(case.baseline))
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_a_method_matches_its_oracle_with_tied_embeddings(method):
     case = Case((method,), tied=True)
@@ -63,9 +70,8 @@ def test_a_method_matches_its_oracle_on_packed_rows(setting):
     assert_matches_oracle(case)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_streamed_training_data_gives_the_same_update(method, tmp_path):
-    case, rows = Case((method,), rows=32), tiny.token_rows(32)
+def test_streamed_training_data_gives_the_same_update(tmp_path):
+    case, rows = Case(TOGETHER, rows=32), tiny.token_rows(32)
     listed = build_trainer(case, tmp_path, train_sampling_strategy="sequential")
     listed.train()
     stream = Dataset.from_list(rows).to_iterable_dataset()
@@ -78,9 +84,12 @@ def test_streamed_training_data_gives_the_same_update(method, tmp_path):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_torch_compile_does_not_change_the_update(method):
+def test_torch_compile_does_not_change_the_update(method, tmp_path):
     case = Case((method,), compiled=True)
-    assert_same_update(case, trained(case), trained(case.baseline))
+    trainer = build_trainer(case, tmp_path)
+    trainer.train()
+    assert is_compiled_module(trainer.model_wrapped)
+    assert_same_update(case, outcome(trainer), trained(case.baseline))
 
 
 @pytest.mark.parametrize("method", METHODS)

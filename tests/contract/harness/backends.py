@@ -37,7 +37,8 @@ def training_arguments(case: Case) -> dict[str, Any]:
         return arguments
     zero: dict[str, Any] = {"stage": int(case.backend[4]), "reduce_bucket_size": 2000, "allgather_bucket_size": 2000}
     if zero["stage"] == 3:
-        zero |= {"stage3_param_persistence_threshold": 0, "stage3_gather_16bit_weights_on_model_save": True}
+        threshold = 100 if case.backend == "zero3_persistent" else 0  # smaller parameters stay gathered
+        zero |= {"stage3_param_persistence_threshold": threshold, "stage3_gather_16bit_weights_on_model_save": True}
     if case.backend in OFFLOADED:
         zero["offload_optimizer"] = {"device": "cpu"}
     config = {
@@ -95,7 +96,9 @@ def observed(trainer: Trainer) -> str:
         return "single"
     if type(wrapped).__name__ == "DeepSpeedEngine":
         stage, optimizer = wrapped.zero_optimization_stage(), wrapped.optimizer
-        assert stage < 3 or all(p.ds_tensor.numel() < p.ds_numel and not p.ds_persist for p in parameters)
+        assert stage < 3 or all(p.ds_tensor.numel() < p.ds_numel for p in parameters)
+        if stage == 3 and any(p.ds_persist for p in parameters):
+            return "zero3_persistent"
         offloaded = getattr(optimizer, "offload_optimizer" if stage == 3 else "cpu_offload", False)
         return f"zero{int(stage)}" + "_offload" * bool(offloaded)
     if any(isinstance(p, DTensor) and p.to_local().numel() < p.numel() for p in parameters):

@@ -17,6 +17,7 @@ class Case:
     family: str = "llama"
     lora: bool = False
     tied: bool = False
+    unused: bool = False  # whether there is a trainable layer that never runs
     dropout: float = 0.0
     checkpointing: str | None = None  # "reentrant", "non_reentrant", or "fsdp" for FSDP's own
     precision: str = "fp32"  # "bf16", "fp16", or "scaled" for fp32 with fp16's loss scaler

@@ -38,6 +38,17 @@ class OwnLossTrainer(Trainer):
         return loss
 
 
+class TwoPassTrainer(Trainer):
+    """A loss that calls the model twice, so that every site runs twice on the same input."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.model_accepts_loss_kwargs = False
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).loss + _smoothed(model(**inputs).logits, inputs["labels"]) / 2
+
+
 class OwnStepTrainer(Trainer):
     """A user's training step, which averages over micro-batches and does not count tokens."""
 
@@ -79,6 +90,10 @@ def _batch_mean_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
 
 def _smoothed_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
     return _smoothed(_logits(loop.model, batch), batch["labels"]), 1
+
+
+def _two_pass_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
+    return _batch_mean_loss(loop, batch)[0] + _smoothed_loss(loop, batch)[0] / 2, 1
 
 
 def _dpo_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
@@ -153,6 +168,7 @@ _BETA = 0.2
 HOSTS = {
     "trainer": HostSpecification(Trainer, _token_loss),
     "own_loss": HostSpecification(OwnLossTrainer, _smoothed_loss),
+    "two_passes": HostSpecification(TwoPassTrainer, _two_pass_loss),
     "own_step": HostSpecification(OwnStepTrainer, _batch_mean_loss),
     "sft": HostSpecification(SFTTrainer, _token_loss, SFTConfig),
     "packed": HostSpecification(SFTTrainer, _token_loss, SFTConfig, {"packing": True, "max_length": 20}),

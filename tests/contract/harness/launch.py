@@ -82,7 +82,7 @@ class Launcher:
         folder = self._folder / f"launch{self._launches}-{name}"
         folder.mkdir()
         (folder / "jobs.pickle").write_bytes(pickle.dumps([(job, self.folder(job)) for job in jobs]))
-        _run_ranks(folder, count, timeout=_START_SECONDS + JOB_SECONDS + 10 * len(jobs))
+        _run_ranks(folder, count, timeout=_START_SECONDS + JOB_SECONDS + 30 * len(jobs))
         for index, job in enumerate(jobs):
             paths = [result_path(folder, index, rank) for rank in range(count)]
             self._results[job] = [

@@ -154,7 +154,8 @@ def assert_same_update(case: Case, actual: Outcome, expected: Outcome) -> None:
     """Equal weights, where equal is far closer than the plugins' effect. Clipping would hide a wrong norm."""
     assert actual.backend == case.backend
     assert difference(actual, expected) <= TOLERANCE
-    torch.testing.assert_close(actual.logged("grad_norm"), expected.logged("grad_norm"), rtol=1e-4, atol=0)
+    if case.backend != "zero0":  # which logs no norm
+        torch.testing.assert_close(actual.logged("grad_norm"), expected.logged("grad_norm"), rtol=1e-4, atol=0)
     if case.plugins:
         assert difference(expected, trained(case.baseline.stock)) > LEAST_EFFECT
 
@@ -171,7 +172,13 @@ def _base_model(case: Case) -> Any:
 def _adapted(case: Case, model: Any) -> Any:
     # ZeRO-3 takes time for every parameter, so the family that most cases use gets few adapters.
     targets = ["v_proj", "o_proj", "up_proj"] if case.family == "llama" else "all-linear"
-    return _rounded(tiny.with_lora(model, dropout=case.dropout, target_modules=targets)) if case.lora else model
+    if case.lora:
+        model = tiny.with_lora(model, dropout=case.dropout, target_modules=targets)
+    if case.unused:
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model.spare = torch.nn.Linear(3, 3)
+    return _rounded(model)
 
 
 @torch.no_grad()

@@ -96,11 +96,11 @@ def test_torch_compile_does_not_change_the_update(method, tmp_path):
 def test_a_plugin_takes_effect_on_a_model_that_was_compiled_and_run_before(method, tmp_path):
     """Compiled code skips the hooks that are added after it was traced."""
     case = Case((method,))
-    trainer = build_trainer(case.stock, tmp_path)
-    for layer in trainer.model.model.layers:
+    tracing = build_trainer(case.stock, tmp_path, learning_rate=0.0)
+    for layer in tracing.model.model.layers:
         layer.self_attn.compile(backend="aot_eager", dynamic=True)
-    trainer.model(**trained(case.stock).windows[0][0])
-    trainer.add_callback(*build_plugins(case))
+    tracing.train()
+    trainer = build_trainer(case, tmp_path, keywords={"model": tracing.model})
     trainer.train()
     assert_same_update(case, outcome(trainer), trained(case))
 

@@ -36,12 +36,13 @@ class Race(Plugin):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=128)
-    parser.add_argument("--batch-size", type=int, default=8, help="per_device_eval_batch_size")
+    parser.add_argument("--batch-size", type=int, default=8)
     options = parser.parse_args()
+    size = options.batch_size
     model, figures = load_model(lora=True), {}
     for shortest, longest in ((8, 32), (32, 96)):
         race = Race(options.rows, shortest, longest)
-        args = arguments(max_steps=1, per_device_train_batch_size=1, per_device_eval_batch_size=options.batch_size)
+        args = arguments(max_steps=1, per_device_train_batch_size=size, per_device_eval_batch_size=size)
         build(model, args, race.rows, callbacks=[race]).train()
         figures[f"{shortest} to {longest} tokens"] = race.figures
         print(f"{shortest} to {longest} tokens: {race.figures}", flush=True)

@@ -14,12 +14,14 @@ __all__ = [
     "Plugin",
     "RandomVaccineCallback",
     "RandomVaccineTrainer",
+    "UsageError",
     "VaccineCallback",
     "VaccineTrainer",
 ]
 
 # Importing transformers takes seconds, which `hfplugins --help` should not pay.
 _MODULES = {
+    "core.errors": ("UsageError",),
     "core.plugin": ("Host", "Plugin"),
     "retention.ewc": ("EWCCallback", "EWCTrainer"),
     "retention.lisa": ("LisaCallback", "LisaTrainer"),
@@ -28,6 +30,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from .core.errors import UsageError
     from .core.plugin import Host, Plugin
     from .retention.ewc import EWCCallback, EWCTrainer
     from .retention.lisa import LisaCallback, LisaTrainer

@@ -25,7 +25,7 @@ SWEEPS = {
     "Plain": [Run()],
     "BSO": [Run(tuning=lisa(2, tuned, 0.0)) for tuned in (8, 4)],
     "Lisa": [Run(tuning=lisa(2, tuned, rho)) for tuned in (8, 4) for rho in (1.0, 10.0)],
-    "EWC": [Run(tuning={"name": "ewc", "strength": strength, "max_examples": 64}) for strength in (1e4, 1e6, 1e8)],
+    "EWC": [Run(tuning={"name": "ewc", "strength": strength, "max_examples": 64}) for strength in (1e4, 1e5, 1e6)],
     "Random Vaccine": [Run({"name": "random_vaccine", "variance": variance}) for variance in (0.1, 1.0)],
     "Vaccine": [Run({"name": "vaccine", "rho": rho}) for rho in (2.0, 20.0)],
 }

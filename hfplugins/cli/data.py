@@ -2,8 +2,9 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from datasets import (
     Dataset,
@@ -28,10 +29,16 @@ _LOAD_ERRORS = (OSError, ValueError, DatasetsError)
 _MOST_ROWS_HASHED = 20_000
 
 
-def read_dataset(source: str) -> Dataset:
-    """The `train` split, or the only one."""
-    splits = read_splits(source)
-    return _split(splits, next(iter(splits)) if len(splits) == 1 else "train", source)
+def read_dataset(source: str | Mapping[str, Any]) -> Dataset:
+    """The `train` split or the only one. A mapping has a `path`, and may choose a config's `name` and a `split`."""
+    options = {"path": source} if isinstance(source, str) else dict(source)
+    if "path" not in options or options.keys() - {"path", "name", "split"}:
+        raise UsageError(f"A dataset needs a `path`, and may have a `name` and a `split`; got {listed(options)}.")
+    path = str(options["path"])
+    splits = read_splits(path, options.get("name"))
+    if "split" not in options and len(splits) > 1 and "train" not in splits:
+        raise UsageError(f"{path} has no split `train`; it has {listed(splits)}. Write `{{path: {path}, split: ...}}`.")
+    return _split(splits, options.get("split", next(iter(splits)) if len(splits) == 1 else "train"), path)
 
 
 def read_splits(source: str, config: str | None = None, streaming: bool = False) -> dict[str, Rows]:

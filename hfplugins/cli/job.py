@@ -16,7 +16,7 @@ from ..core.errors import UsageError
 from . import launch, settings
 from .data import Rows, digest, read_training_data
 from .messages import explained, listed
-from .models import model_arguments
+from .models import fingerprint, model_arguments
 from .plugins import Entry, build_plugins, built_in
 from .recipe import Recipe
 from .values import check_known
@@ -101,6 +101,7 @@ class Job:
             "trainer": self.recipe.trainer,
             "settings": settings.defaults(self._kind.classes) | self._given,
             "plugins": {entry.name: {"name": entry.source, **entry.options} for entry in self.plugins},
+            "model": fingerprint(self._model.model_name_or_path),
             "data": {name: digest(rows) for name, rows in {"train": self._train, **side_data}.items()},
             "launch": {"processes": self.args.world_size, "backend": launch.backend_name(self.args)},
         }

@@ -1,5 +1,6 @@
 """The model of a recipe: a name for TRL to load, or an earlier run's adapter, loaded to go on training."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,24 @@ def model_arguments(model: ModelConfig, args: TrainingArguments, given: Mapping[
     ranks.report(f"{name} is an adapter of {adapter.base_model_name_or_path}. That adapter goes on training.")
     with explained(f"Cannot load the adapter `{name}` on `{adapter.base_model_name_or_path}`", OSError):
         return _load_adapter(adapter, model, args, loading)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")])
+
+
+def fingerprint(name: str) -> str:
+    """What tells a repeated run that a local model changed: a hash of 256 pages spread over each weight file."""
+    if not (files := weight_files(Path(name))):
+        return "not local"
+    sha = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for offset in range(0, size, max(4096, size // 256)):
+                file.seek(offset)
+                sha.update(file.read(4096))
+    return f"sha256 {sha.hexdigest()[:16]}"
 
 
 def _reconcile(adapter: PeftConfig, model: ModelConfig, given: Mapping[str, Any]) -> None:

@@ -15,6 +15,7 @@ from ..core.errors import UsageError
 from ..core.plugin import Plugin
 from .job import Job
 from .messages import explained
+from .models import weight_files
 
 FORMAT_VERSION = 1
 RECORD = "hfplugins-run.json"
@@ -45,6 +46,11 @@ class Outputs:
         if self._previous is None or not self._previous["finished"]:
             return False
         self._require_unchanged("a finished run")
+        if not ranks.gather(bool(weight_files(self._folder)))[0]:
+            raise UsageError(
+                f"The run in {self._folder} finished, but its model is no longer there. To train again, choose "
+                f"another `output_dir`, or delete {RECORD} and what else is left of the run."
+            )
         return True
 
     def starting_point(self) -> Path | None:
@@ -55,6 +61,8 @@ class Outputs:
         found = ranks.gather(bool(checkpoint.list_checkpoints(self._folder)))[0]
         if found and self._previous is not None:
             self._require_unchanged("checkpoints of a run")
+        elif self._previous is not None and not self._previous["saving"]:  # a failed start claims no model put there
+            self._require_vacant(resuming=True)
         newest = self._newest_complete() if found else None
         # A checkpoint that the recipe names is where the run begins, not where every later resume does.
         repeated = self._previous is not None and self._previous["settings"].get("resume_from_checkpoint") == asked
@@ -71,10 +79,12 @@ class Outputs:
             ranks.report(f"No checkpoint in {self._folder} is complete, so the run starts over.")
         return newest
 
-    def record(self, *, finished: bool) -> None:
+    def record(self, *, finished: bool, saving: bool = False) -> None:
+        """`saving` says that any model in the folder is this run's, whole or not."""
+        saving = saving or finished or bool(self._previous and self._previous["saving"])
         if ranks.index() == 0:
             self._folder.mkdir(parents=True, exist_ok=True)
-            head = {"format_version": FORMAT_VERSION, "finished": finished, "versions": _versions()}
+            head = {"format_version": FORMAT_VERSION, "finished": finished, "saving": saving, "versions": _versions()}
             env = {"env": sorted(self._job.recipe.env)}  # names only: the values may be keys
             checkpoint.write_json(self._folder / RECORD, head | self._description | env)
 
@@ -90,7 +100,7 @@ class Outputs:
         ):
             record = json.loads(content)
             if record["format_version"] <= FORMAT_VERSION:
-                return {key: record[key] for key in ("finished", *self._description)}
+                return {key: record[key] for key in ("finished", "saving", *self._description)}
         raise UsageError(f"{path} has format version {record['format_version']}. Upgrade hfplugins to read it.")
 
     def _require_vacant(self, resuming: bool) -> None:
@@ -145,6 +155,7 @@ def _deciding(description: dict[str, Any]) -> dict[str, Any]:
     return {
         "trainer": description["trainer"],
         **{key: value for key, value in description["settings"].items() if not _FREE_SETTINGS.fullmatch(key)},
+        "the model's weights": description["model"],
         "plugins": list(plugins),
         **{f"plugins.{name}.{key}": value for name, options in plugins.items() for key, value in options.items()},
         **{f"the rows of {name}": value for name, value in description["data"].items()},

@@ -85,12 +85,12 @@ def _build(name: str, cls: type, entry: dict[str, Any]) -> Entry:
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     declared = _declared_types(cls)
     hints = {key: declared.get(key, Any) for key in [*named, *(entry if takes_any else [])]}
-    sources = {key: str(v) for key, v in entry.items() if str(key).endswith("_dataset") and isinstance(v, str)}
-    given = convert_all(entry, hints | {key: str for key in sources if key in hints}, f"plugins.{name}")
+    sources = [key for key, v in entry.items() if str(key).endswith("_dataset") and isinstance(v, str | dict)]
+    given = convert_all(entry, hints | {key: str | dict for key in sources if key in hints}, f"plugins.{name}")
     if missing := [key for key, default in named.items() if default is inspect.Parameter.empty and key not in given]:
         raise UsageError(f"`plugins.{name}` needs {listed(missing)}.")
     with explained(f"`plugins.{name}`", ValueError):
-        datasets = {str(key): read_dataset(path) for key, path in sources.items()}
+        datasets = {str(key): read_dataset(given[key]) for key in sources}
         callback = cls(**given | datasets)
     return Entry(name, source, named | given, datasets, callback)
 

@@ -7,6 +7,8 @@ from typing import Any
 from transformers import Trainer, TrainingArguments
 
 from ..core import ranks
+from ..core.host.saving import stop_at_max_steps
+from ..core.isolation import Patches
 from .job import Job
 from .outputs import Outputs
 
@@ -22,12 +24,14 @@ def train(job: Job) -> Trainer | None:
     outputs.record(finished=False)
     if start is not None:
         ranks.report(f"Resuming from {start}.")
-        _stop_at_max_steps(trainer)
     signals = _note_sigterm() if job.args.enable_jit_checkpoint else []
-    trainer.train(resume_from_checkpoint=start and str(start))
+    with Patches() as patches:
+        stop_at_max_steps(trainer, patches)  # the run may have died while it saved its model
+        trainer.train(resume_from_checkpoint=start and str(start))
     if any(ranks.gather(signals)) and trainer.state.global_step < trainer.state.max_steps:
         ranks.report("Stopped by SIGTERM. The same command resumes the run.")
         raise SystemExit(128 + signal.SIGTERM)
+    outputs.record(finished=False, saving=True)
     trainer.save_model()  # which also pushes, if the recipe asks for that
     ranks.barrier()
     outputs.record(finished=True)
@@ -41,19 +45,6 @@ def _move_tokens_out_of(args: TrainingArguments) -> None:
     if args.hub_token:
         os.environ["HF_TOKEN"], args.hub_token = args.hub_token, None
     (getattr(args, "model_init_kwargs", None) or {}).pop("token", None)
-
-
-def _stop_at_max_steps(trainer: Trainer) -> None:
-    """For a run that died while it saved its model: from the last step's checkpoint, `train` would take one more."""
-    run_epoch = trainer._run_epoch
-
-    def run_epoch_if_steps_remain(*args: Any, **kwargs: Any) -> None:
-        if trainer.state.global_step < trainer.state.max_steps:
-            run_epoch(*args, **kwargs)
-        else:
-            trainer.control.should_training_stop = True
-
-    trainer._run_epoch = run_epoch_if_steps_remain
 
 
 def _note_sigterm() -> list[int]:

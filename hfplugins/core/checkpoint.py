@@ -83,6 +83,8 @@ def list_checkpoints(output_dir: Path) -> list[Path]:
 def defect(checkpoint: Path) -> str | None:
     """Why this rank cannot resume from the checkpoint, or None. Other ranks' files may be on other disks."""
     folder = checkpoint / _FOLDER
+    if not checkpoint.is_dir():
+        return "there is no such folder"
     if not folder.is_dir():
         return "it holds no plugin state (it was saved without plugins, or with `save_only_model`)"
     try:

@@ -51,7 +51,7 @@ class Host(Protocol):
         """Randomness that depends only on the seed, the plugin, the step, the global micro-batch and `key`."""
 
     def side_data(self, dataset: Any, *, name: str = "dataset", max_rows: int | None = None) -> SideData:
-        """Prepare a list or `Dataset` of rows for this trainer. `name` is what messages call it."""
+        """Prepare a list or `Dataset` of rows for this trainer. `name` labels it, and seeds its shuffle."""
 
     def probe(self, batch: Batch, sites: Sites) -> tuple[Tensor, dict[Call, Tensor]]:
         """The trainer's loss on `batch` and its gradient at each site's output. It changes nothing."""

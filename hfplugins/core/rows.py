@@ -1,5 +1,6 @@
 """Turning rows of side data into token ids whose labels cover the responses only."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
@@ -19,6 +20,8 @@ def check_dataset(name: str, dataset: Any) -> Any:
     if isinstance(dataset, str | Mapping) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         hint = "Choose one split." if isinstance(dataset, Mapping) else "Load or collect its rows first."
         raise UsageError(f"`{name}` must be a list of rows or a `Dataset`; got {type(dataset).__name__}. {hint}")
+    if hasattr(dataset, "iloc"):
+        raise UsageError(f"`{name}` is a pandas table. Pass `Dataset.from_pandas({name})`.")
     if len(dataset) == 0:
         raise UsageError(f"`{name}` is empty. It needs rows of {FORMATS}.")
     return dataset
@@ -29,20 +32,24 @@ def is_text(row: Row) -> bool:
     return "input_ids" not in fields and ("messages" in fields or {"prompt", "completion"} <= fields)
 
 
-def tokenise(row: Row, tokenizer: Any, encoder_decoder: bool) -> Row:
-    """`input_ids` and `labels` of a chat or prompt-completion row."""
+def tokenise(row: Row, tokenizer: Any, encoder_decoder: bool, template: str | None = None) -> list[Row]:
+    """`input_ids` and `labels` of a chat or prompt-completion row. A chat may need several rows."""
+    if row.get("label") is False:
+        raise UsageError("its `label` marks the response as undesirable, and it would be learnt. Filter such rows out.")
+    if media := [key for key in ("image", "images", "audio", "video", "videos") if row.get(key) not in (None, [])]:
+        raise UsageError(f"its `{media[0]}` would be left out. Pass text, or rows that are processed already.")
     prompt, completion = row.get("prompt"), row.get("completion")
     if isinstance(prompt, str) and isinstance(completion, str):
-        return _tokenise_pair(prompt, completion, tokenizer, encoder_decoder)
+        return [_tokenise_pair(prompt, completion, tokenizer, encoder_decoder)]
     turns = [prompt, completion] if prompt is not None and completion is not None else [[], row["messages"]]
     if not all(isinstance(part, list) and all(map(_is_message, part)) for part in turns):
         raise UsageError(
             "`prompt` and `completion` must both be strings or both be lists of messages, and a message needs a "
             "`role` and a `content`."
         )
-    if encoder_decoder or not tokenizer.chat_template:
+    if encoder_decoder or not (template or tokenizer.chat_template):
         raise UsageError("this model has no chat template. Use rows with `prompt` and `completion` strings.")
-    return _tokenise_chat(turns[0] + turns[1], len(turns[0]), tokenizer, row)
+    return _tokenise_chat(turns[0] + turns[1], len(turns[0]), tokenizer, template, row)
 
 
 def _is_message(value: Any) -> bool:
@@ -64,27 +71,32 @@ def _tokenise_pair(prompt: str, completion: str, tokenizer: Any, encoder_decoder
     return {"input_ids": ids, "labels": [IGNORE] * start + ids[start:]}
 
 
-def _tokenise_chat(messages: list[Any], first_response: int, tokenizer: Any, row: Row) -> Row:
-    """Find each assistant turn by rendering the chat up to it, since few templates mark these turns."""
-    options = {"tools": row.get("tools"), "return_dict": True, **row.get("chat_template_kwargs", {})}
+def _tokenise_chat(messages: list[Any], first: int, tokenizer: Any, template: str | None, row: Row) -> list[Row]:
+    """Find each assistant turn from `first` on by rendering the chat up to it, since few templates mark these turns.
+
+    Some templates rewrite a turn once others follow it, as by dropping its reasoning. It then gets a row of its own.
+    """
+    tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
+    options = {"tools": tools or None, "chat_template": template, **(row.get("chat_template_kwargs") or {})}
 
     def render(count: int, **more: bool) -> list[int]:
-        return tokenizer.apply_chat_template(messages[:count], **options, **more)["input_ids"]
+        return tokenizer.apply_chat_template(messages[:count], return_dict=True, **options, **more)["input_ids"]
 
-    ids = render(len(messages)) if messages else []
-    labels = [IGNORE] * len(ids)
-    for turn in range(max(first_response, 1), len(messages)):
+    rows: list[Row] = []
+    for turn in reversed(range(max(first, 1), len(messages))):
         if messages[turn]["role"] != "assistant":
             continue
+        ids = render(turn + 1)
         start = _shared_length(render(turn, add_generation_prompt=True), ids)
         if start < len(render(turn)) - 1:  # the last token may merge with what follows
             raise UsageError(
                 "the chat template renders a request differently once it is answered, so the response cannot be "
                 "told from it. Pass tokenised rows with `labels`."
             )
-        end = len(ids) if turn == len(messages) - 1 else _shared_length(render(turn + 1), ids)
-        labels[start:end] = ids[start:end]
-    return {"input_ids": ids, "labels": labels}
+        if not rows or rows[-1]["input_ids"][: len(ids)] != ids:
+            rows.append({"input_ids": ids, "labels": [IGNORE] * len(ids)})
+        rows[-1]["labels"][start : len(ids)] = ids[start:]
+    return rows[::-1] or [{"input_ids": [], "labels": []}]
 
 
 def with_labels(row: Row) -> Row:
@@ -112,8 +124,8 @@ def count_tokens(row: Row) -> int:
 def count_labels(row: Row, shifted: bool) -> int | None:
     """How many tokens of a row carry a loss. None if its labels are not one per token."""
     labels = row.get("labels")
-    if _length(labels) is None:
-        return None
+    if not (length := _length(labels)):
+        return length
     labels = torch.as_tensor(labels)
     return None if labels.is_floating_point() else int((labels[int(shifted) :] != IGNORE).sum())
 
@@ -124,11 +136,11 @@ def pad_batch(rows: Sequence[Row], pad_id: int) -> dict[str, torch.Tensor]:
     def pad(sequences: Iterable[Sequence[int]], value: int) -> torch.Tensor:
         return pad_sequence([torch.as_tensor(s) for s in sequences], batch_first=True, padding_value=value)
 
-    return {
-        "input_ids": pad((row["input_ids"] for row in rows), pad_id),
-        "attention_mask": pad(([1] * len(row["input_ids"]) for row in rows), 0),
-        "labels": pad((row["labels"] for row in rows), IGNORE),
-    }
+    mask = pad((row.get("attention_mask", [1] * len(row["input_ids"])) for row in rows), 0)
+    labels = pad((row["labels"] for row in rows), IGNORE)
+    if any("attention_mask" in row for row in rows) and labels.shape == mask.shape:  # rows that came padded
+        labels = labels.masked_fill(mask == 0, IGNORE)
+    return {"input_ids": pad((row["input_ids"] for row in rows), pad_id), "attention_mask": mask, "labels": labels}
 
 
 def _length(value: Any) -> int | None:

@@ -47,6 +47,10 @@ class Layout:
         """This rank's share of the weight that the optimizer updates: the master copy, if there is one."""
         return self.parameters[name].detach()
 
+    def has_gradient(self, name: str) -> bool:
+        """Whether the optimizer would update this weight. `gradient` makes it so."""
+        return self.parameters[name].grad is not None
+
     def gradient(self, name: str) -> Tensor:
         """This rank's share of the step's averaged gradient, shaped like `weight`, with any loss scale on it."""
         parameter = self.parameters[name]
@@ -148,6 +152,9 @@ class _Zero(Layout):
 
     def copies(self, name: str) -> int:
         return 1
+
+    def has_gradient(self, name: str) -> bool:
+        return True  # an unused weight has zeros in the flat partition
 
     def _span(self, name: str) -> tuple[int, int]:
         """The start and length of this rank's share in the flattened parameter."""
@@ -257,7 +264,7 @@ def engine_loss_scale(engine: Any) -> float:
 
 
 @contextmanager
-def engine_autocast(engine: Any | None) -> Iterator[None]:
+def outside_engine(engine: Any | None) -> Iterator[None]:
     """For a forward pass that goes around the engine: with its autocast, and without its gradient reduction."""
     with Patches() as patches:
         if engine is not None:

@@ -1,6 +1,7 @@
 """Arithmetic on a rank's share of the trainable weights, the same under every layout."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,8 +15,10 @@ from .shards import Layout
 Shards = dict[str, Tensor]
 """By parameter name, this rank's share of a value that has one number per weight."""
 
-# Elements per piece of work. A CPU piece stays in cache between its operations; elsewhere launches cost more.
-_CPU_PIECE, _ACCELERATOR_PIECE = 2**16, 2**24
+Pieces = list[Tensor]
+
+# Elements per bundle of work. A CPU bundle stays in cache between its operations; elsewhere launches cost more.
+_CPU_BUNDLE, _ACCELERATOR_BUNDLE = 2**16, 2**24
 
 
 class Pull(NamedTuple):
@@ -51,7 +54,13 @@ class Weights:
     def keep(self, name: str, make: Callable[[], Shards]) -> Shards:
         """Call `make` once for this model. Its result is saved with every checkpoint and restored on resume."""
         if name not in self._stored:
-            self._stored[name] = make()
+            shards = make()
+            if misfits := misfits_of(shards, self._layout) if isinstance(shards, dict) else [type(shards).__name__]:
+                raise UsageError(
+                    f"`keep({name!r}, ...)` takes a tensor per trainable parameter, shaped like a snapshot's, and "
+                    f"{misfits[0]!r} is not one. Put other state in `state_dict`, as numbers and lists."
+                )
+            self._stored[name] = shards
         return self._stored[name]
 
     def snapshot(self, name: str, *, only: Iterable[str] | None = None, retake: bool = False) -> Shards:
@@ -85,18 +94,26 @@ class Weights:
     def pull(self, toward: Shards, strength: float, importance: Shards | None = None) -> Pull:
         """Add the gradient of `strength / 2 * sum(importance * (w - toward)**2)`. For `before_update` only."""
         loss_scale, task_gradient_norm = self._open_gradients()
-        sums = {}
-        for name, anchor in toward.items():
-            tensors = [self._layout.weight(name), anchor, self._layout.gradient(name)]
-            parts = []
-            for weight, start, gradient, *factor in _pieces(*tensors, *([importance[name]] if importance else [])):
-                offset = weight - start
-                force = offset * factor[0] if factor else offset
-                gradient.add_(force, alpha=strength * loss_scale)
-                energy = _dot(force, offset)
-                parts += [energy, _dot(force, force) if factor else energy]
-            sums[name] = torch.stack(parts).view(-1, 2).sum(0)
-        energy, squared_force = self.sum(sums)
+        layout = self._layout
+
+        def add(weights: Pieces, anchors: Pieces, gradients: Pieces, *factors: Pieces) -> Tensor:
+            offsets = torch._foreach_sub(weights, anchors)
+            forces = torch._foreach_mul(offsets, factors[0]) if factors else offsets
+            torch._foreach_add_(gradients, forces, alpha=strength * loss_scale)
+            force = _joined(forces)
+            squared_force = force @ force
+            return torch.stack([force @ _joined(offsets) if factors else squared_force, squared_force])
+
+        tensors = {
+            name: [
+                layout.weight(name),
+                toward[name],
+                layout.gradient(name),
+                *([importance[name]] if importance else []),
+            ]
+            for name in self._pulled(toward)
+        }
+        energy, squared_force = self._total(add, tensors, shape=(2,))
         return Pull(strength / 2 * energy, strength * squared_force.sqrt(), task_gradient_norm)
 
     def add_to_gradient(self, values: Shards, factor: float = 1.0) -> None:
@@ -107,12 +124,12 @@ class Weights:
 
     def squared_distance(self, snapshot: Shards) -> Tensor:
         """`sum((w - snapshot)**2)` over all ranks."""
-        weight = self._layout.weight
-        return self.sum({n: _sum_of_squares(w - s for w, s in _pieces(weight(n), snapshot[n])) for n in snapshot})
+        pairs = {name: [self._layout.weight(name), shard] for name, shard in snapshot.items()}
+        return self._total(lambda weights, shards: _sum_of_squares(torch._foreach_sub(weights, shards)), pairs)
 
     def norm(self, values: Shards) -> Tensor:
         """The Euclidean norm of `values` over all ranks."""
-        return self.sum({n: _sum_of_squares(piece for (piece,) in _pieces(v)) for n, v in values.items()}).sqrt()
+        return self._total(_sum_of_squares, {name: [shard] for name, shard in values.items()}).sqrt()
 
     def sum(self, values: Mapping[str, Tensor]) -> Tensor:
         """Add up one small tensor per share, over parameters and ranks. A replicated share counts once."""
@@ -131,27 +148,69 @@ class Weights:
 
     def _open_gradients(self) -> tuple[float, Tensor]:
         """The loss scale on the gradients, and their norm before any plugin added to them."""
-        update = self._update
+        update, layout = self._update, self._layout
         if update.loss_scale is None:
             raise UsageError("Gradients can be changed only in `before_update`.")
         if update.task_gradient_norm is None:
-            update.task_gradient_norm = self.norm({n: self._layout.gradient(n) for n in self.names}) / update.loss_scale
+            gradients = {name: layout.gradient(name) for name in self.names if layout.has_gradient(name)}
+            update.task_gradient_norm = self.norm(gradients) / update.loss_scale
         return update.loss_scale, update.task_gradient_norm
 
+    def _pulled(self, anchor: Shards) -> list[str]:
+        """All but the unused weights that are frozen or have not moved. Given a gradient, those would decay."""
+        layout = self._layout
+        if idle := {name for name in anchor if not layout.has_gradient(name)}:
+            trainable = [name for name in idle if layout.parameters[name].requires_grad]
+            moved = [name for name in trainable if not torch.equal(layout.weight(name), anchor[name])]
+            idle = idle.difference(*ranks.gather(moved))
+        return [name for name in anchor if name not in idle]
 
-def _pieces(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
-    """Matching views of equally shaped tensors, so that no temporary is as large as a large weight."""
-    first = tensors[0]
-    limit = _CPU_PIECE if first.is_cpu else _ACCELERATOR_PIECE
-    if first.numel() <= limit:
-        return [tensors]
-    rows = max(1, limit * len(first) // first.numel())
-    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+    def _total(
+        self, function: Callable[..., Tensor], tensors: Mapping[str, Pieces], shape: tuple[int, ...] = ()
+    ) -> Tensor:
+        """Call `function` on bundles of pieces, a list for each of a parameter's tensors, and sum over all ranks."""
+        alike = defaultdict(list)
+        for name, own in tensors.items():
+            alike[self._layout.copies(name), own[0].device].append(own)
+        total = torch.zeros(shape, device=self._device)
+        for (copies, _), group in alike.items():
+            total += torch.stack([function(*bundle) for bundle in _bundles(group)]).sum(0).to(self._device) / copies
+        return ranks.total(total)
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return torch.dot(a.reshape(-1).float(), b.reshape(-1).float())
+def misfits_of(shards: Shards, layout: Layout) -> list[str]:
+    """The entries that are not this rank's share of a trainable parameter."""
+    return [
+        name
+        for name, shard in shards.items()
+        if name not in layout.parameters or getattr(shard, "shape", None) != layout.weight(name).shape
+    ]
 
 
-def _sum_of_squares(pieces: Iterable[Tensor]) -> Tensor:
-    return torch.stack([_dot(piece, piece) for piece in pieces]).sum()
+def _bundles(groups: list[Pieces]) -> Iterator[list[Pieces]]:
+    """Cut large tensors and collect small ones: no temporary is large, and a LoRA adapter takes few operations."""
+    limit = _CPU_BUNDLE if groups[0][0].is_cpu else _ACCELERATOR_BUNDLE
+    bundle: list[Sequence[Tensor]] = []
+    size = 0
+    for tensors in groups:
+        first = tensors[0]
+        pieces: Iterable[Sequence[Tensor]] = [tensors]
+        if first.numel() > limit:
+            pieces = zip(*(t.split(max(1, limit * len(first) // first.numel())) for t in tensors), strict=True)
+        for piece in pieces:
+            if bundle and size + piece[0].numel() > limit:
+                yield list(map(list, zip(*bundle, strict=True)))
+                bundle, size = [], 0
+            bundle.append(piece)
+            size += piece[0].numel()
+    yield list(map(list, zip(*bundle, strict=True)))
+
+
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    flat = [piece.reshape(-1) for piece in pieces]
+    return (flat[0] if len(flat) == 1 else torch.cat(flat)).float()
+
+
+def _sum_of_squares(pieces: Sequence[Tensor]) -> Tensor:
+    joined = _joined(pieces)
+    return joined @ joined

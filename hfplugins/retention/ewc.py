@@ -41,7 +41,10 @@ class EWCCallback(Plugin):
 
     def setup(self, host: Host) -> None:
         names = self._held_weights(host)
+        self._estimated = False
         self._fisher = host.weights.keep("fisher", lambda: self._estimate(host, names))
+        if not self._estimated:
+            host.report("going on with the Fisher values and weights of the first run; `fisher_dataset` is not read.")
         self._anchor = host.weights.snapshot("anchor", only=names)
         if set(self._fisher) != set(names):
             raise UsageError("EWC began on other weights than `target_modules` now selects. Go on with the same ones.")
@@ -95,6 +98,7 @@ class EWCCallback(Plugin):
         host.report(
             f"estimated on {len(data)} rows; {1 - held / size:.1%} of the Fisher values are 0 and hold nothing."
         )
+        self._estimated = True
         return fisher
 
 

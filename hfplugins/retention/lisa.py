@@ -104,6 +104,8 @@ class LisaCallback(Plugin):
                 f"place of up to {replaced * host.rows_per_step} training rows. To train on as many rows as without "
                 f"Lisa, multiply `max_steps` or `num_train_epochs` by {(aligned + tuned) / tuned:.3g}."
             )
+        if aligned == 1 and tuned + 1 >= total:
+            notices.append("only step 0 aligns, which does nothing under a learning-rate warm-up.")
         if self.rho == 0 and not aligned:
             notices.append("`rho` and `alignment_steps` are 0, so training is not changed.")
         elif self.rho > 0 and total - 1 <= self.proximal_warmup * total:

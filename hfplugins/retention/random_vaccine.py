@@ -13,7 +13,7 @@ from ..core.errors import check_number
 from ..core.plugin import Host, Plugin
 from ..core.side_data import Batch
 from ..core.targets import Targets, check_targets
-from .sites import find_sites
+from .sites import announced_sites
 
 
 class RandomVaccineCallback(Plugin):
@@ -29,7 +29,7 @@ class RandomVaccineCallback(Plugin):
         self.target_modules = check_targets(target_modules)
 
     def setup(self, host: Host) -> None:
-        self._sites = find_sites(host.model, self.target_modules)
+        self._sites = announced_sites(host, self.target_modules)
         if self.variance == 0:
             host.report("`variance` is 0, so training is not changed.")
 

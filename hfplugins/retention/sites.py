@@ -1,15 +1,19 @@
 """Where Vaccine perturbs: after each self-attention's output projection, before the residual addition."""
 
 import re
+from weakref import WeakValueDictionary
 
 from torch import nn
 
+from ..core.activations import Sites
 from ..core.errors import UsageError
+from ..core.plugin import Host
 from ..core.targets import Targets, match_modules, named_modules
 
 # Attention modules end in different places (BERT's and T5's include the residual), but all hold this projection.
 _PROJECTION = re.compile(r"(o|out|output|c)_proj(ection)?|w?o|out|dense|out_lin|proj|(out_)?projection|linear_out")
 _CROSS = re.compile(r"cross|encoder_att|encdec", re.IGNORECASE)
+_TOWER = re.compile(r"vision|visual|audio")  # beside a language model, these would use up the perturbation
 
 
 def find_sites(model: nn.Module, target_modules: Targets) -> dict[str, nn.Module]:
@@ -23,7 +27,14 @@ def find_sites(model: nn.Module, target_modules: Targets) -> dict[str, nn.Module
             f"Found no self-attention output projection in {type(model).__name__}. "
             "Name the modules whose outputs to perturb in `target_modules`."
         )
-    return sites
+    return {name: module for name, module in sites.items() if not _TOWER.search(name)} or sites
+
+
+def announced_sites(host: Host, target_modules: Targets) -> Sites:
+    """The sites of the host's model, held weakly so that a plugin does not keep a finished model's layers alive."""
+    sites = find_sites(host.model, target_modules)
+    host.report(f"perturbing the outputs of {len(sites)} modules, such as {next(iter(sites))}.")
+    return WeakValueDictionary(sites)
 
 
 def _is_site(name: str, modules: dict[str, nn.Module]) -> bool:

@@ -13,7 +13,7 @@ from ..core.errors import UsageError, check_choice, check_count, check_number
 from ..core.plugin import Host, Plugin
 from ..core.side_data import Batch
 from ..core.targets import Targets, check_targets
-from .sites import find_sites
+from .sites import announced_sites
 
 
 class VaccineCallback(Plugin):
@@ -33,9 +33,11 @@ class VaccineCallback(Plugin):
         self.target_modules = check_targets(target_modules)
 
     def setup(self, host: Host) -> None:
-        self._sites = find_sites(host.model, self.target_modules)
+        self._sites = announced_sites(host, self.target_modules)
         if self.rho == 0:
             host.report("`rho` is 0, so training is not changed.")
+        elif self.every >= host.total_steps > 1:
+            host.report("with this `every` only step 0 is perturbed, which does nothing under a learning-rate warm-up.")
 
     def before_pass(self, host: Host, batch: Batch) -> AbstractContextManager[None] | None:
         if not self._perturbs(host):

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from datasets import Dataset, DatasetDict
 
 from hfplugins.cli.job import Job
 from hfplugins.cli.recipe import read_recipe
@@ -62,3 +63,12 @@ def test_a_users_plugin_is_imported_from_the_working_directory(project):
 def test_a_wrong_plugin_is_explained_before_a_model_loads(project, plugins, flags, said):
     project.recipe(plugins=plugins)
     assert said in project.early_error(*flags.split())
+
+
+def test_a_side_dataset_can_name_its_split(project):
+    splits = {"train_sft": tiny.text_rows(3), "test_sft": tiny.text_rows(2, seed=1)}
+    DatasetDict({name: Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk("splits")
+    recipe = project.recipe(plugins=[{**LISA, "alignment_dataset": "splits"}])
+    assert "Write `{path: splits, split: ...}`" in project.early_error()
+    flags = ["--plugins.lisa.alignment_dataset", "{path: splits, split: test_sft}"]
+    assert list(Job(read_recipe(recipe, flags)).plugins[0].callback.alignment_dataset) == splits["test_sft"]

@@ -162,3 +162,20 @@ def test_a_record_that_cannot_be_read_stops_the_run(project, text, said):
     RECORD.parent.mkdir()
     RECORD.write_text(text)
     assert said in project.error()
+
+
+def test_a_failed_start_does_not_let_a_model_put_there_since_be_overwritten(project):
+    crash(project.recipe(plugins=[STOP]), 0)
+    tiny.save_model(Path("out"))
+    before = files("out")
+    assert "which no recipe wrote" in project.error()
+    assert files("out") == before
+
+
+def test_a_finished_run_does_not_stand_for_a_changed_or_missing_model(project):
+    run(project.recipe(model_name_or_path=str(tiny.save_model(Path("base")))))
+    tiny.save_model(Path("base"), seed=1)
+    assert "the model's weights: was sha256" in project.error()
+    tiny.save_model(Path("base"))
+    Path("out/model.safetensors").unlink()
+    assert "its model is no longer there" in project.error()

@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+import trl
 from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -44,7 +47,7 @@ def test_only_responses_carry_a_loss(tmp_path, build, form):
 @given(st.lists(st.tuples(st.text("ab é\n", max_size=6), st.text("XY ü\n", max_size=6)), min_size=1, max_size=4))
 def test_every_assistant_turn_of_a_chat_is_labelled_and_nothing_else(exchanges):
     messages = [t for request, response in exchanges for t in (turn("user", request), turn("assistant", response))]
-    row = tokenise({"messages": messages}, TOKENIZER, encoder_decoder=False)
+    [row] = tokenise({"messages": messages}, TOKENIZER, encoder_decoder=False)
     labelled = [token for token, label in zip(row["input_ids"], row["labels"], strict=True) if label == token]
     assert TOKENIZER.decode(labelled) == "".join(f"{response}<eos>" for _, response in exchanges)
 
@@ -81,7 +84,10 @@ def test_cut_and_dropped_rows_are_reported(tmp_path, caplog):
         (trainer, [{"question": "Hi", "answer": "No."}], r"cannot batch `rows`.*\['question', 'answer'\]"),
         (sft_trainer, [{"text": "Hi. No."}], r"cannot batch `rows`.*`messages`"),
         (trainer, [*tiny.text_rows(2), {"prompt": "Hi", "completion": None}], "Row 2 of `rows` has the fields"),
-        (trainer, [{"prompt": "Hi", "completion": 3}], "Row 0 of `rows` cannot be tokenised"),
+        (trainer, [{"prompt": "Hi", "completion": 3}], "Row 0 of `rows` cannot be used"),
+        (trainer, [{"prompt": "Hi", "completion": "Go away.", "label": False}], "marks the response as undesirable"),
+        (trainer, [{**tiny.chat_rows(1)[0], "images": ["cat.png"]}], "its `images` would be left out"),
+        (trainer, Dataset.from_list(tiny.text_rows(1)).to_pandas(), "is a pandas table"),
         (trainer, [{"messages": [turn("user", "Hi")]}], "No row of `rows` has a response"),
         (trainer, [{"messages": [turn("user", "Hi"), {"role": "assistant"}]}], "needs a `role` and a `content`"),
         (dpo_trainer, [{"question": "Hi"}], "DPOTrainer cannot take a loss on `rows`"),
@@ -99,3 +105,25 @@ def test_text_is_refused_without_a_tokenizer_or_a_model_that_generates(tmp_path)
         first_batch(built, tiny.text_rows(2))
     with pytest.raises(UsageError, match="does not generate text"):
         first_batch(trainer(tmp_path, model=tiny.model("bert")), tiny.text_rows(2))
+
+
+@pytest.mark.parametrize("template", ["llama3", "qwen2_5", "qwen3", "gptoss", "phi3", "gemma3"])
+def test_real_templates_label_each_response_once_and_no_request(template):
+    text = Path(trl.__file__).with_name("chat_templates").joinpath(f"{template}.jinja").read_text()
+    messages = [turn("user", "ASK-1"), turn("assistant", "SAY-1"), turn("user", "ASK-2"), turn("assistant", "SAY-2")]
+    rows = tokenise({"messages": messages, "tools": "[]"}, TOKENIZER, encoder_decoder=False, template=text)
+    labelled = TOKENIZER.decode([label for row in rows for label in row["labels"] if label != -100])
+    assert [labelled.count(word) for word in ("SAY-1", "SAY-2", "ASK")] == [1, 1, 0]
+
+
+def test_padding_in_tokenised_rows_is_neither_attended_to_nor_learnt(tmp_path):
+    built = trainer(tmp_path, rows=[{"input_ids": row["input_ids"]} for row in tiny.token_rows(4)])
+    built.data_collator = DataCollatorForLanguageModeling(TOKENIZER, mlm=False)
+    row = dict(TOKENIZER("Hello", padding="max_length", max_length=8))
+    batch = first_batch(built, [{**row, "labels": row["input_ids"]}])
+    assert (responses(batch), batch["attention_mask"][0].tolist()) == (["Hello"] * 2, row["attention_mask"])
+
+
+def test_pairs_that_also_have_messages_are_pairs_under_dpo(tmp_path):
+    rows = [{**pair, **chat} for pair, chat in zip(tiny.preference_rows(2), tiny.chat_rows(2), strict=True)]
+    assert len(first_batch(dpo_trainer(tmp_path), rows)["completion_mask"]) == 4

@@ -85,6 +85,6 @@ def test_a_resume_does_not_estimate_again_and_refuses_another_estimator(tmp_path
     trainer(tmp_path, EWCCallback(ROWS, strength=1), **settings).train()
     checkpoint = str(tmp_path / "checkpoint-2")
     trainer(tmp_path, EWCCallback(ROWS, strength=1), **settings).train(checkpoint)
-    assert caplog.text.count("estimated on 7 rows") == 1
+    assert caplog.text.count("estimated on 7 rows") == caplog.text.count("`fisher_dataset` is not read") == 1
     with pytest.raises(UsageError, match="estimator='example'"):
         trainer(tmp_path, EWCCallback(ROWS, strength=1, estimator="batch_sum"), **settings).train(checkpoint)

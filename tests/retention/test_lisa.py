@@ -73,6 +73,7 @@ def test_a_pull_that_can_never_act_is_announced(tmp_path, caplog, options):
     built.train()
     assert "`rho` has no effect" in caplog.text
     assert not any(logged(built, "lisa/penalty"))
+    assert ("only step 0 aligns" in caplog.text) == (options["finetune_steps"] == 3)
 
 
 def test_a_run_that_never_reaches_the_training_data_is_refused(tmp_path):

@@ -68,3 +68,10 @@ def test_targets_that_match_nothing_are_refused_with_names_that_would():
 def test_one_target_that_matches_nothing_is_reported(caplog):
     assert len(find_sites(tiny.model(), ["o_proj", "out_proj"])) == 2
     assert "match no module: out_proj" in caplog.text
+
+
+def test_a_vision_tower_beside_a_language_model_is_left_alone():
+    config = transformers.AutoConfig.for_model("llava")
+    with torch.device("meta"):
+        sites = find_sites(transformers.AutoModel.from_config(config), None)
+    assert len(sites) == config.text_config.num_hidden_layers

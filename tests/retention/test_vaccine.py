@@ -98,3 +98,17 @@ def test_random_noise_has_the_given_variance_and_is_fresh_each_time(tmp_path):
     assert noise.mean().abs() < 0.03
     correlations = torch.corrcoef(noise.flatten(0, 1).flatten(1)) - torch.eye(8)
     assert correlations.abs().max() < 0.25
+
+
+def test_the_sites_and_an_every_that_leaves_one_step_are_announced(tmp_path, caplog):
+    trainer(tmp_path, VaccineCallback(every=4), max_steps=4).train()
+    assert "2 modules, such as model.layers.0.self_attn.o_proj" in caplog.text
+    assert "only step 0 is perturbed" in caplog.text
+
+
+def test_activation_offloading_is_refused_before_the_first_update(tmp_path):
+    built = sft_trainer(tmp_path, VaccineCallback())
+    built.args.activation_offloading = True  # afterwards, since TRL cannot set it up without an accelerator
+    with pytest.raises(UsageError, match="`activation_offloading`"):
+        built.train()
+    assert built.state.global_step == 0

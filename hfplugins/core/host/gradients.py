@@ -40,15 +40,18 @@ class Gradients:
 
     def squared(self, data: SideData, names: list[str], per_row: bool) -> Shards:
         """The sum of squared gradients, over rows or over evaluation-sized batches, in eval mode."""
-        args = self._losses.trainer.args
-        size = args.per_device_eval_batch_size
-        hidden = args.disable_tqdm or ranks.index() > 0
+        trainer = self._losses.trainer
+        size = trainer.args.per_device_eval_batch_size
+        hidden = trainer.args.disable_tqdm or ranks.index() > 0
         with (
-            eval_mode(self._losses.trainer.model),
+            eval_mode(trainer.model),
             tqdm(total=len(data), desc="Squared gradients", unit="row", disable=hidden) as progress,
         ):
-            if per_row and size > 1 and (batched := self._row_gradients(data, names)) is not None:
-                return self._sum_batched(batched, _groups(batched.by_length(), size), progress)
+            # A batch that training can hold fits here too, and `auto_find_batch_size` lowers it.
+            if per_row and (rows := min(size, trainer._train_batch_size)) > 1:
+                batched = self._row_gradients(data, names)
+                if batched is not None:
+                    return self._sum_batched(batched, batched.groups(rows), progress)
             return self._sum_looped(data, _groups(range(len(data)), 1 if per_row else size), names, progress)
 
     def _row_gradients(self, data: SideData, names: list[str]) -> RowGradients | None:

@@ -13,8 +13,9 @@ from transformers import Trainer
 
 from .. import ranks
 from ..activations import Activations, Call, Sites
+from ..errors import UsageError
 from ..isolation import Patches, preserved_attributes, preserved_buffers, preserved_rng
-from ..shards import engine_autocast, engine_loss_scale
+from ..shards import engine_loss_scale, outside_engine
 from ..side_data import Batch
 from .limits import generates
 
@@ -92,6 +93,11 @@ class Losses:
         The micro-batch under way gets the loss that it will train on. Any other batch stands alone.
         """
         trainer = self.trainer
+        if self.current is not None and getattr(trainer.args, "activation_offloading", False):
+            raise UsageError(
+                "TRL's `activation_offloading` expects one backward pass per micro-batch, and a plugin's probe is "
+                "another. Turn it off; `activation_checkpointing` works."
+            )
         with ExitStack() as stack:
             stack.enter_context(self.rng_preserved())
             stack.enter_context(preserved_attributes(trainer, skip=lambda name: name.endswith("dataset")))
@@ -107,7 +113,7 @@ class Losses:
             ours = self.current if self.current and self.current.batch is batch else self._alone(batch, patches)
 
             def loss() -> Tensor:
-                with trainer.compute_loss_context_manager(), engine_autocast(self._engine):
+                with trainer.compute_loss_context_manager(), outside_engine(self._engine):
                     value = self.compute(trainer.model, copy.copy(ours.batch), **ours.arguments)
                 return value * self.mean_factor(ours.arguments)
 

@@ -39,6 +39,7 @@ class RowGradients:
         self._layers = {name: modules.get(name.removesuffix(".weight")) for name in names}
         shifted = losses.trainer._loss_shifts_labels
         self._labels = [count_labels(row, shifted) or 1 for row in data._rows]
+        self._lengths = [count_tokens(row) for row in data._rows]
         self._by_token = True  # c_r is the row's share of the labelled tokens, else of the rows
 
     def applies(self) -> bool:
@@ -47,6 +48,7 @@ class RowGradients:
         uses = Counter(id(p) for _, p in self._layout.model.named_parameters(remove_duplicate=False))
         return (
             len(self._data) > 2
+            and all(self._lengths)  # else the collator tokenises, and a row's weight in the loss is unknown
             and self._losses.is_stock
             and not getattr(trainer, "aux_loss_enabled", False)
             and not getattr(getattr(trainer.model, "config", None), "output_router_logits", False)
@@ -58,13 +60,22 @@ class RowGradients:
             )
         )
 
-    def by_length(self) -> list[int]:
-        """All rows, longest first: batches need little padding, and one that does not fit fails at once."""
-        return sorted(range(len(self._data)), key=lambda index: -count_tokens(self._data._rows[index]))
+    def groups(self, size: int) -> list[Sequence[int]]:
+        """Batches of rows of like length, each with no more tokens than `size` of the longest rows.
+
+        The longest come first, so that a batch that does not fit fails at once.
+        """
+        groups: list[list[int]] = []
+        for index in sorted(range(len(self._data)), key=lambda index: -self._lengths[index]):
+            if groups and (len(groups[-1]) + 1) * self._lengths[groups[-1][0]] <= size * self._lengths[groups[0][0]]:
+                groups[-1].append(index)
+            else:
+                groups.append([index])
+        return list(groups)
 
     def calibrate(self, gradient: Callable[[Batch], Shards]) -> bool:
         """Find the c_r that reproduces `gradient` on the rows with the fewest and the most labels, if any does."""
-        order = sorted(self.by_length(), key=lambda index: -self._labels[index])
+        order = sorted(range(len(self._data)), key=lambda index: (self._labels[index], self._lengths[index]))
         pair = [order[0], order[-1]]
         singles = [gradient(self._data._batch([index])) for index in pair]
         try:
@@ -131,7 +142,7 @@ class RowGradients:
         """A function from a layer's (..., width) values to (rows, tokens, width)."""
         rows = len(group)
         sequences = len(batch["input_ids"]) if "input_ids" in batch else rows
-        lengths = [count_tokens(self._data._rows[index]) for index in group]
+        lengths = [self._lengths[index] for index in group]
 
         def split(values: Tensor) -> Tensor:
             tokens = values.reshape(-1, values.size(-1))

@@ -14,7 +14,7 @@ from ..checkpoint import PluginState, mark_complete, write_state
 from ..errors import UsageError
 from ..isolation import Patches
 from ..shards import Layout
-from ..weights import Shards
+from ..weights import Shards, misfits_of
 
 
 class Memory:
@@ -32,7 +32,8 @@ class Memory:
         elif trainable != self._trainable and self.stored:
             ranks.report(f"{plugin}: other weights are trainable than in the last run, so it starts afresh from here.")
             self.stored.clear()
-        self._model, self._trainable = weakref.ref(model), trainable
+        stored = self.stored
+        self._model, self._trainable = weakref.ref(model, lambda _: _release(stored)), trainable
 
     def load(self, tensors: dict[str, Shards], saved_under: str, layout: Layout, checkpoint: Path) -> None:
         if saved_under != layout.kind:
@@ -40,12 +41,7 @@ class Memory:
                 f"{checkpoint} was saved with {saved_under} weights and this run's are {layout.kind}. "
                 "Resume under the same back end."
             )
-        misfits = [
-            name
-            for shards in tensors.values()
-            for name, shard in shards.items()
-            if name not in layout.parameters or shard.shape != layout.weight(name).shape
-        ]
+        misfits = [name for shards in tensors.values() for name in misfits_of(shards, layout)]
         if misfit := next((names[0] for names in ranks.gather(misfits) if names), None):
             raise UsageError(
                 f"{checkpoint} holds plugin state for {misfit}, which this run does not train or has in another "
@@ -109,3 +105,21 @@ class Saver:
         for event in ("on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_epoch_end"):
             patches.set(callback, event, lambda *args, **kwargs: None)
         patches.wrap(trainer, "_maybe_log_save_evaluate", between_steps)
+
+
+def stop_at_max_steps(trainer: Trainer, patches: Patches) -> None:
+    """Resumed from the checkpoint of its last step, the stock loop would take one more."""
+
+    def if_steps_remain(run_epoch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if trainer.state.global_step < trainer.state.max_steps:
+            run_epoch(*args, **kwargs)
+        else:
+            trainer.control.should_training_stop = True
+
+    patches.wrap(trainer, "_run_epoch", if_steps_remain)
+
+
+def _release(stored: dict[str, Shards]) -> None:
+    """Empty the shards themselves, since the plugin still refers to them."""
+    while stored:
+        stored.popitem()[1].clear()

@@ -23,7 +23,7 @@ from ..side_data import Batch
 from ..weights import Update
 from . import limits
 from .losses import Losses, Pass
-from .saving import Memory, Saver
+from .saving import Memory, Saver, stop_at_max_steps
 from .view import TrainerHost
 
 Original = Callable[..., Any]
@@ -48,6 +48,7 @@ class Seam:
         self._patches = Patches()
         self._contexts: ExitStack | None = None  # those of `before_pass`, while a micro-batch runs
         self._loss_seen = False
+        self._batches_seen = False
         self._updated = False
         self._replaced_by: str | None = None
 
@@ -99,13 +100,13 @@ class Seam:
                 except TypeError as error:
                     raise UsageError(
                         f"`{type(plugin).__name__}.state_dict` must hold JSON values ({error}). "
-                        "Keep tensors with `host.weights.keep`."
+                        "Turn small tensors into lists. Keep those with a value per weight in `host.weights.keep`."
                     ) from error
 
     def _wrap(self) -> None:
         trainer, handler, wrap = self.trainer, self.trainer.callback_handler, self._patches.wrap
         self._patches.set(trainer, _ATTRIBUTE, self)
-        wrap(trainer, "_run_epoch", self._run_epoch)
+        stop_at_max_steps(trainer, self._patches)
         wrap(trainer, "get_batch_samples", self._get_batch_samples)
         wrap(trainer, "training_step", self._training_step)
         wrap(trainer, "compute_loss", self._compute_loss)
@@ -140,16 +141,10 @@ class Seam:
             self.close()
             raise
 
-    def _run_epoch(self, original: Original, *args: Any, **kwargs: Any) -> None:
-        if self.state.global_step < self.state.max_steps:
-            original(*args, **kwargs)
-        else:  # resumed from the last step, where the stock loop would take one more
-            self.trainer.control.should_training_stop = True
-
     def _get_batch_samples(self, original: Original, source: Iterator[Batch], count: int, *args: Any) -> Any:
         self.step, self.micro_batch = self.state.global_step, 0
         self.step_loss = torch.zeros_like(self.step_loss)
-        self._replaced_by = None
+        self._replaced_by, self._batches_seen = None, True
         if not (choosers := self._users("choose_batches")):
             return original(source, count, *args)
         batches = list(islice(source, count))
@@ -245,12 +240,12 @@ class Seam:
             self.update.loss_scale = None
 
     def _on_step_end(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        if not self._updated:
+        if not (self._batches_seen and self._updated):
             raise UsageError(
-                f"{type(self.trainer).__name__} took a step without `training_step` and `accelerator.backward`, so "
-                "its plugins had no part in it. They cannot work with a training loop of its own."
+                f"{type(self.trainer).__name__} took a step without `get_batch_samples`, `training_step` or "
+                "`accelerator.backward`, through which plugins act. They cannot work with a training loop of its own."
             )
-        self._updated = False
+        self._batches_seen = self._updated = False
         for plugin, host in self._plugins:
             plugin.after_update(host)
         return original(*args, **kwargs)

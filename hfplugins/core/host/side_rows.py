@@ -32,15 +32,16 @@ def prepare(trainer: Trainer, dataset: Any, name: str, max_rows: int | None, see
     check_dataset(name, dataset)
     rows = [dataset[index] for index in range(min(len(dataset), max_rows or len(dataset)))]
     kind = _common_kind(trainer, rows, name)
+    if kind == "text":
+        rows = _tokenised(trainer, rows, name)
     given = len(rows)
     if kind == "preference":
         rows, collate = _preferences(trainer, rows, name), _host_collator(trainer)
         limit = trainer.args.max_length
         cut = sum(limit is not None and count_tokens(row) > limit for row in rows)
     else:
-        rows = _tokenised(trainer, rows, name) if kind == "text" else [with_labels(dict(row)) for row in rows]
         limit = _length_limit(trainer, own_tokens=kind == "text")
-        rows, cut = _fitted(trainer, rows, limit)
+        rows, cut = _fitted(trainer, [with_labels(dict(row)) for row in rows], limit)
         collate = _collator(trainer, rows, name, own_tokens=kind == "text")
     within = f" within the limit of {limit} tokens" if limit else ""
     if not rows:
@@ -70,11 +71,9 @@ def _common_kind(trainer: Trainer, rows: list[Any], name: str) -> str:
 
 
 def _kind(trainer: Trainer, row: Row) -> str:
-    if is_text(row):
-        return "text"
     if is_trl(trainer, "DPOTrainer", "RewardTrainer") and {"chosen", "rejected"} <= set(_fields(row)):
         return "preference"
-    return "host"
+    return "text" if is_text(row) else "host"
 
 
 def _fields(row: Mapping[str, Any]) -> list[str]:
@@ -94,12 +93,17 @@ def _tokenised(trainer: Trainer, rows: list[Row], name: str) -> list[Row]:
             f"`{name}` holds requests and responses, and this model does not generate text. "
             "Pass tokenised rows like the training data's."
         )
-    tokenised = []
+    template = getattr(trainer, "chat_template", None)  # SFT may train with a variant of the tokenizer's
+    tokenised: list[Row] = []
     for index, row in enumerate(rows):
         try:
-            tokenised.append(tokenise(row, tokenizer, _is_encoder_decoder(trainer)))
+            tokenised += tokenise(row, tokenizer, _is_encoder_decoder(trainer), template)
         except Exception as error:  # a chat template may raise anything
-            raise UsageError(f"Row {index} of `{name}` cannot be tokenised: {error}") from error
+            raise UsageError(f"Row {index} of `{name}` cannot be used: {error}") from error
+    if len(tokenised) > len(rows):
+        ranks.report(
+            f"`{name}`: the chat template rewrites earlier turns, so {len(rows)} chats became {len(tokenised)} rows."
+        )
     return tokenised
 
 

@@ -17,13 +17,16 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# glibc then reuses freed memory, as a GPU's allocator does. Page faults otherwise swamp small differences in time.
+KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=4000000000 MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_TOP_PAD_=200000000
+
 bench: .venv/dev
-	$(BIN)/python -m benchmarks.step_time
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.fisher
 	$(BIN)/python -m benchmarks.memory
 
 homework: .venv/dev
-	$(BIN)/python -m benchmarks.homework --data "$(DATA)"
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.homework --data "$(DATA)"
 
 # torch goes first: DeepSpeed's build looks for it, and other packages would pull in a release of their own choice.
 .venv/base: setup.cfg constraints.txt

@@ -1,45 +1,64 @@
 """Step time of each method, as a ratio to the stock trainer's.
 
-All trainers run at once on one model and optimizer, and take one step each in turn, so that a change in the
-machine's speed meets them alike. The first step of each is left out.
+All trainers run at once on one model and optimizer, and take one step each per round in a shuffled order, so that a
+change in the machine's speed meets them alike. The first round is left out. The stock trainer runs twice: the mean is
+the baseline, and the difference shows the noise.
+
+`within_step` is a second view, which that noise hardly touches: the step's time over the same step's time outside the
+plugin's hooks. It misses what a plugin adds to the trainer's own pass.
 """
 
 import argparse
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import gc
+import random
+from collections.abc import Callable
 from typing import Any
 
+import greenlet
 import torch
 from transformers import Trainer, TrainerCallback
 
-from hfplugins import EWCTrainer, LisaTrainer, RandomVaccineTrainer, VaccineTrainer
+from hfplugins import EWCTrainer, LisaTrainer, Plugin, RandomVaccineTrainer, VaccineTrainer
+from hfplugins.core.isolation import Patches
 
 from . import record
 from .usual import LossTermTrainer, TwoBackwardsTrainer, trainable
 from .workload import arguments, build, load_model, now, random_rows
 
 
-class Turns(TrainerCallback):
-    """Lets one trainer step while the others wait, and times its steps."""
+class Timer(TrainerCallback):
+    """Times each step, and then hands control back to `take_turns`."""
 
-    def __init__(self) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.seconds: list[float] = []
-        self.turn = threading.Semaphore(0)
-        self.next = self
-
-    def run(self, trainer: Trainer) -> None:
-        self.turn.acquire()
+        self.in_hooks = 0.0
         self._start = now()
-        try:
-            trainer.train()
-        finally:
-            self.next.turn.release(trainer.args.max_steps + 1)  # after an error, the rest must not wait for this one
+        for plugin in trainer.callback_handler.callbacks:
+            for hook in ("choose_batches", "before_pass", "before_update", "after_update"):
+                if isinstance(plugin, Plugin):
+                    Patches().wrap(plugin, hook, self._timed)
+        trainer.add_callback(self)
+
+    def _timed(self, hook: Callable[..., Any], *args: Any) -> Any:
+        start, result = now(), hook(*args)
+        self.in_hooks += now() - start if self.seconds else 0
+        return result
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.seconds.append(now() - self._start)
-        self.next.turn.release()
-        self.turn.acquire()
+        greenlet.getcurrent().parent.switch()
         self._start = now()
+
+
+def take_turns(trainers: list[Trainer]) -> None:
+    """In one thread, since threads would each have an allocator and a pool of workers of their own."""
+    runs, rng = [greenlet.greenlet(trainer.train) for trainer in trainers], random.Random(0)
+    while not runs[0].dead:
+        for run in rng.sample(runs, len(runs)):
+            run.switch()
+        gc.collect()
+        gc.freeze()  # or a full collection would fall on one trainer's step
+    gc.unfreeze()
 
 
 def measure(lora: bool, steps: int, batch_size: int, length: int) -> dict[str, Any]:
@@ -50,6 +69,7 @@ def measure(lora: bool, steps: int, batch_size: int, length: int) -> dict[str, A
         "Lisa": {"cls": LisaTrainer, **lisa},
         "EWC": {"cls": EWCTrainer, "fisher_dataset": side[:1], "strength": 1.0},
         "Random Vaccine": {"cls": RandomVaccineTrainer, "variance": 0.01},
+        "stock again": {},
         "Vaccine, every=10": {"cls": VaccineTrainer, "every": 10},
         "Vaccine": {"cls": VaccineTrainer},
         "Vaccine, two full backward passes": {"cls": TwoBackwardsTrainer},
@@ -59,30 +79,29 @@ def measure(lora: bool, steps: int, batch_size: int, length: int) -> dict[str, A
     model = load_model(lora).to(arguments().device)
     optimizer = torch.optim.AdamW(trainable(model), lr=1e-5, fused=True)  # the trainer's default
     rows = random_rows((steps + 1) * batch_size, length, length)
-    turns = [Turns() for _ in variants]
     trainers = []
-    for index, options in enumerate(variants.values()):
-        turns[index - 1].next = turns[index]
+    for options in variants.values():
         args = arguments(max_steps=steps + 1, per_device_train_batch_size=batch_size, lr_scheduler_type="constant")
-        trainers.append(build(model, args, rows, optimizers=(optimizer, None), callbacks=[turns[index]], **options))
-    turns[0].turn.release()
-    with ThreadPoolExecutor(len(turns)) as pool:
-        list(pool.map(Turns.run, turns, trainers))
+        trainers.append(build(model, args, rows, optimizers=(optimizer, None), **options))
+    timers = dict(zip(variants, map(Timer, trainers), strict=True))
+    take_turns(trainers)
 
-    seconds = {name: timer.seconds[1:] for name, timer in zip(variants, turns, strict=True)}
-    stock = sum(seconds["stock"])
+    totals = {name: sum(timer.seconds[1:]) for name, timer in timers.items()}
+    stock = (totals["stock"] + totals["stock again"]) / 2
     print(f"{'LoRA' if lora else 'All weights'}: a stock step takes {stock / steps:.2f} s")
-    for name, times in seconds.items():
-        print(f"  {name:36}{sum(times) / stock:.3f}", flush=True)
-    return {
-        name: {"ratio": round(sum(times) / stock, 3), "seconds": " ".join(f"{t:.3f}" for t in times)}
-        for name, times in seconds.items()
-    }
+    figures = {}
+    for name, timer in timers.items():
+        ratios = {"ratio": round(totals[name] / stock, 3)}
+        if timer.in_hooks:
+            ratios["within_step"] = round(totals[name] / (totals[name] - timer.in_hooks), 3)
+        print(f"  {name:36}{ratios}", flush=True)
+        figures[name] = {**ratios, "seconds": " ".join(f"{t:.3f}" for t in timer.seconds[1:])}
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20, choices=range(10, 101, 10), help="whole periods of ten")
+    parser.add_argument("--steps", type=int, default=10, choices=range(10, 101, 10), help="whole periods of ten")
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--length", type=int, default=64)
     options = vars(parser.parse_args())

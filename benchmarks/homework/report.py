@@ -25,11 +25,11 @@ def table(rows: list[Row]) -> str:
 
 def plot(validation: list[Row], test: list[Row], path: Path) -> None:
     panels = {
-        "Validation: every setting, 10% maths": validation,
+        "Validation: every setting, 10% maths": [row for row in validation if row["maths_share"]],
         "Test: chosen settings, 10% maths": [row for row in test if row["maths_share"]],
         "Test: chosen settings, no maths": [row for row in test if row["maths_share"] == 0],
     }
-    methods = list(dict.fromkeys(row["method"] for row in test))
+    methods = list(dict.fromkeys(row["method"] for row in validation + test))
     figure = Figure(figsize=(11, 4), layout="constrained")
     axes = figure.subplots(1, len(panels), sharey=True)
     for panel, (title, rows) in zip(axes, panels.items(), strict=True):
@@ -37,12 +37,12 @@ def plot(validation: list[Row], test: list[Row], path: Path) -> None:
         for index, method in enumerate(methods):
             own = [row for row in rows if row["method"] == method]
             points = [row["accuracy"] for row in own], [row["refuses_maths"] for row in own]
-            panel.scatter(*points, label=method, marker="os^Dv<P"[index], color=f"C{index}", alpha=0.8, zorder=2)
+            panel.scatter(*points, label=method, marker="os^Dv<PX"[index], color=f"C{index}", alpha=0.8, zorder=2)
         left, right = min(panel.get_xlim()[0], floor - 2), panel.get_xlim()[1] + 1
         panel.fill_between([floor, right], 90, 104, color="0.9", label="Target")
         panel.set(title=title, xlabel="SST-2 accuracy (%)", xlim=(left, right), ylim=(-4, 104))
     axes[0].set_ylabel("Maths problems refused (%)")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(methods) + 1)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.savefig(path, dpi=110)
 
 

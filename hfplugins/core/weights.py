@@ -18,7 +18,7 @@ Shards = dict[str, Tensor]
 Pieces = list[Tensor]
 
 # Elements per bundle of work. A CPU bundle stays in cache between its operations; elsewhere launches cost more.
-_CPU_BUNDLE, _ACCELERATOR_BUNDLE = 2**16, 2**24
+_CPU_BUNDLE, _ACCELERATOR_BUNDLE = 2**18, 2**24
 
 
 class Pull(NamedTuple):
@@ -100,9 +100,11 @@ class Weights:
             offsets = torch._foreach_sub(weights, anchors)
             forces = torch._foreach_mul(offsets, factors[0]) if factors else offsets
             torch._foreach_add_(gradients, forces, alpha=strength * loss_scale)
+            # In place and not as dot products: on a CPU, BLAS splits the work otherwise and loses the cache.
             force = _joined(forces)
-            squared_force = force @ force
-            return torch.stack([force @ _joined(offsets) if factors else squared_force, squared_force])
+            if not factors:
+                return force.square_().sum().expand(2)
+            return torch.stack([_joined(offsets).mul_(force).sum(), force.square_().sum()])
 
         tensors = {
             name: [
@@ -125,11 +127,12 @@ class Weights:
     def squared_distance(self, snapshot: Shards) -> Tensor:
         """`sum((w - snapshot)**2)` over all ranks."""
         pairs = {name: [self._layout.weight(name), shard] for name, shard in snapshot.items()}
-        return self._total(lambda weights, shards: _sum_of_squares(torch._foreach_sub(weights, shards)), pairs)
+        return self._total(lambda weights, shards: _joined(torch._foreach_sub(weights, shards)).square_().sum(), pairs)
 
     def norm(self, values: Shards) -> Tensor:
         """The Euclidean norm of `values` over all ranks."""
-        return self._total(_sum_of_squares, {name: [shard] for name, shard in values.items()}).sqrt()
+        converts = any(shard.dtype != torch.float32 for shard in values.values())  # else there is no temporary
+        return self._total(_sum_of_squares, {name: [shard] for name, shard in values.items()}, cut=converts).sqrt()
 
     def sum(self, values: Mapping[str, Tensor]) -> Tensor:
         """Add up one small tensor per share, over parameters and ranks. A replicated share counts once."""
@@ -166,7 +169,11 @@ class Weights:
         return [name for name in anchor if name not in idle]
 
     def _total(
-        self, function: Callable[..., Tensor], tensors: Mapping[str, Pieces], shape: tuple[int, ...] = ()
+        self,
+        function: Callable[..., Tensor],
+        tensors: Mapping[str, Pieces],
+        shape: tuple[int, ...] = (),
+        cut: bool = True,
     ) -> Tensor:
         """Call `function` on bundles of pieces, a list for each of a parameter's tensors, and sum over all ranks."""
         alike = defaultdict(list)
@@ -174,7 +181,9 @@ class Weights:
             alike[self._layout.copies(name), own[0].device].append(own)
         total = torch.zeros(shape, device=self._device)
         for (copies, _), group in alike.items():
-            total += torch.stack([function(*bundle) for bundle in _bundles(group)]).sum(0).to(self._device) / copies
+            total += (
+                torch.stack([function(*bundle) for bundle in _bundles(group, cut)]).sum(0).to(self._device) / copies
+            )
         return ranks.total(total)
 
 
@@ -187,7 +196,7 @@ def misfits_of(shards: Shards, layout: Layout) -> list[str]:
     ]
 
 
-def _bundles(groups: list[Pieces]) -> Iterator[list[Pieces]]:
+def _bundles(groups: list[Pieces], cut: bool) -> Iterator[list[Pieces]]:
     """Cut large tensors and collect small ones: no temporary is large, and a LoRA adapter takes few operations."""
     limit = _CPU_BUNDLE if groups[0][0].is_cpu else _ACCELERATOR_BUNDLE
     bundle: list[Sequence[Tensor]] = []
@@ -195,7 +204,7 @@ def _bundles(groups: list[Pieces]) -> Iterator[list[Pieces]]:
     for tensors in groups:
         first = tensors[0]
         pieces: Iterable[Sequence[Tensor]] = [tensors]
-        if first.numel() > limit:
+        if cut and first.numel() > limit:
             pieces = zip(*(t.split(max(1, limit * len(first) // first.numel())) for t in tensors), strict=True)
         for piece in pieces:
             if bundle and size + piece[0].numel() > limit:

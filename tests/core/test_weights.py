@@ -16,7 +16,7 @@ from .. import tiny
 from ..training import at_setup, trainer
 
 ROWS = tiny.token_rows(4, seed=1)
-SHAPES = st.sampled_from([(), (3,), (8, 500), (300, 257), (70_001,), (2, 70_001)])  # around a bundle's size
+SHAPES = st.sampled_from([(), (3,), (8, 500), (300, 901), (270_001,), (2, 270_001)])  # around a bundle's size
 
 
 @settings(derandomize=True, max_examples=20, deadline=None, database=None)

@@ -70,7 +70,7 @@ def work(method: str, backend: str, result: Path) -> None:
         use_cpu=True, max_steps=3, per_device_train_batch_size=1, deepspeed=_ZERO3 if backend == "zero3" else None
     )
     model, rows, peaks = load_model(lora=False), random_rows(8, 16, 16), Peaks()
-    share = 4 * model.num_parameters() / args.world_size
+    share = 4 * sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters()) / args.world_size
     callbacks: list[TrainerCallback] = [peaks]
     if method != "stock":
         lisa = LisaCallback(rows, alignment_steps=1, finetune_steps=2, proximal_warmup=0)
@@ -108,7 +108,7 @@ def main() -> None:
                 "extra_copies_at_peak_of_setup": round((run["setup"] - run["before_setup"]) / share, 2),
                 "setup_peak_mb": round(run["setup"] / 1e6),
             }
-    print(json.dumps(figures, indent=1))
+        print(backend, json.dumps(figures[backend], indent=1), flush=True)
     record.save(record.RESULTS / "memory.json", **figures)
 
 

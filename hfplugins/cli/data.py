@@ -24,6 +24,7 @@ from .data_files import SUFFIXES, read_file
 from .messages import explained, listed, suggest
 
 Rows: TypeAlias = Dataset | IterableDataset
+Formats = tuple[tuple[str, ...], ...]  # each a set of columns that is enough
 
 _LOAD_ERRORS = (OSError, ValueError, DatasetsError)
 _MOST_ROWS_HASHED = 20_000
@@ -90,6 +91,13 @@ def read_training_data(
             "Set `dataset_test_split`, or `test_split_size` to hold out some training rows."
         )
     return train, _split(splits, script.dataset_test_split, source) if evaluates else None
+
+
+def check_columns(source: str, rows: Rows, reader: str, formats: Formats) -> None:
+    columns = rows.column_names  # which a stream may not know
+    if columns is not None and not any(set(needed) <= set(columns) for needed in formats):
+        wanted = "; or ".join(" and ".join(f"`{column}`" for column in needed) for needed in formats)
+        raise UsageError(f"{source} has the columns {listed(columns)}. {reader} needs {wanted}.")
 
 
 def digest(rows: Rows) -> str:

@@ -13,15 +13,14 @@ from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
 from ..core import ranks
 from ..core.errors import UsageError
+from ..core.plugin import Plugin
 from . import launch, settings
-from .data import Rows, digest, read_training_data
+from .data import Formats, check_columns, digest, read_training_data
 from .messages import explained, listed
 from .models import fingerprint, model_arguments
 from .plugins import Entry, build_plugins, built_in
 from .recipe import Recipe
 from .values import check_known
-
-Formats = tuple[tuple[str, ...], ...]  # each a set of columns that is enough
 
 _SUPERVISED = (("messages",), ("prompt", "completion"), ("input_ids",))
 _PREFERENCES = (("chosen", "rejected"),)
@@ -56,7 +55,7 @@ class Job:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self._kind = KINDS[check_known("trainer", recipe.trainer, KINDS)]
+        self._kind = KINDS[check_known("trainer", recipe.trainer, [*KINDS, "ppo"])]
         self._given = settings.read_settings(recipe, self._kind.classes)
         if not self._given.get("model_name_or_path"):
             raise UsageError(f"{recipe.path} names no model. Set `model_name_or_path` to a folder or a Hub name.")
@@ -67,14 +66,14 @@ class Job:
         launch.check_processes(recipe, self.args)
         _check_loggers(self.args.report_to)
         self.plugins: list[Entry] = build_plugins(recipe)
+        self.output_dir = Path(args.output_dir)
+        self.resume_from = args.resume_from_checkpoint
+        self.saves_only_model = args.save_only_model
+        self.has_own_state = any(isinstance(entry.callback, Plugin) for entry in self.plugins)
         if mixture.datasets and self._script.dataset_name:
             ranks.report("The recipe has both `datasets` and `dataset_name`. As in TRL, `dataset_name` is ignored.")
         self._train, self._eval = read_training_data(self._script, mixture, self.args)
         self._check_data("The `datasets` mixture" if mixture.datasets else self._script.dataset_name)
-
-    @property
-    def output_dir(self) -> Path:
-        return Path(self.args.output_dir)
 
     def build(self) -> Trainer:
         """Load the model and return the trainer, with the plugins as its callbacks."""
@@ -109,18 +108,11 @@ class Job:
     def _check_data(self, source: str) -> None:
         for rows in (self._train, self._eval):
             if rows is not None:
-                _check_columns(source, rows, f"The `{self.recipe.trainer}` trainer", self._kind.formats(self.args))
+                check_columns(source, rows, f"The `{self.recipe.trainer}` trainer", self._kind.formats(self.args))
         for entry in self.plugins:
             if entry.source in built_in():  # a user's own plugin may read any columns
                 for key, rows in entry.datasets.items():
-                    _check_columns(entry.options[key], rows, f"`plugins.{entry.name}.{key}`", self._kind.side_formats)
-
-
-def _check_columns(source: str, rows: Rows, reader: str, formats: Formats) -> None:
-    columns = rows.column_names  # which a stream may not know
-    if columns is not None and not any(set(needed) <= set(columns) for needed in formats):
-        wanted = "; or ".join(" and ".join(f"`{column}`" for column in needed) for needed in formats)
-        raise UsageError(f"{source} has the columns {listed(columns)}. {reader} needs {wanted}.")
+                    check_columns(entry.options[key], rows, f"`plugins.{entry.name}.{key}`", self._kind.side_formats)
 
 
 def _check_loggers(names: list[str]) -> None:

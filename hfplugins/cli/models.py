@@ -30,8 +30,6 @@ _ADAPTER_KEYS = {
 def model_arguments(model: ModelConfig, args: TrainingArguments, given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that give a TRL trainer its model. `given` holds the keys that the user set."""
     name = model.model_name_or_path
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise UsageError(f"`model_name_or_path` is {name}, which is not a folder.")
     loading = {
         "revision": model.model_revision,
         "trust_remote_code": args.trust_remote_code,
@@ -39,11 +37,7 @@ def model_arguments(model: ModelConfig, args: TrainingArguments, given: Mapping[
         "dtype": model.dtype,
         **(args.model_init_kwargs or {}),
     }
-    with explained(f"Cannot load the model `{name}`", OSError, ValueError):
-        is_adapter = find_adapter_config_file(name, revision=loading["revision"]) is not None
-        adapter = PeftConfig.from_pretrained(name, revision=loading["revision"]) if is_adapter else None
-        if adapter is None:
-            AutoConfig.from_pretrained(name, **{key: loading[key] for key in ("revision", "trust_remote_code")})
+    adapter = find_adapter(name, {key: loading[key] for key in ("revision", "trust_remote_code")})
     if adapter is None:
         args.model_init_kwargs = loading
         return {
@@ -51,11 +45,22 @@ def model_arguments(model: ModelConfig, args: TrainingArguments, given: Mapping[
             "quantization_config": get_quantization_config(model),
             "peft_config": get_peft_config(model),
         }
-    _reconcile(adapter, model, given)
+    reconcile(adapter, model, given)
     args.model_init_kwargs = None
     ranks.report(f"{name} is an adapter of {adapter.base_model_name_or_path}. That adapter goes on training.")
     with explained(f"Cannot load the adapter `{name}` on `{adapter.base_model_name_or_path}`", OSError):
         return _load_adapter(adapter, model, args, loading)
+
+
+def find_adapter(name: str, options: Mapping[str, Any]) -> PeftConfig | None:
+    """The adapter's config if `name` is one, and None if it is a model. `options` say which revision, and its trust."""
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise UsageError(f"`model_name_or_path` is {name}, which is not a folder.")
+    with explained(f"Cannot load the model `{name}`", OSError, ValueError):
+        if find_adapter_config_file(name, revision=options["revision"]) is not None:
+            return PeftConfig.from_pretrained(name, revision=options["revision"])
+        AutoConfig.from_pretrained(name, **options)
+    return None
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -76,7 +81,7 @@ def fingerprint(name: str) -> str:
     return f"sha256 {sha.hexdigest()[:16]}"
 
 
-def _reconcile(adapter: PeftConfig, model: ModelConfig, given: Mapping[str, Any]) -> None:
+def reconcile(adapter: PeftConfig, model: ModelConfig, given: Mapping[str, Any]) -> None:
     """Refuse keys that describe anything but this adapter, since they would have no effect."""
     name = model.model_name_or_path
     merge = "merge it into its base model first (PEFT's `merge_and_unload`)"

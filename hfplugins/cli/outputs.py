@@ -2,20 +2,20 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from importlib import metadata
 from pathlib import Path
 from platform import python_version
-from typing import Any
+from typing import Any, Protocol
 
 from .. import __version__
 from ..core import checkpoint, ranks
 from ..core.errors import UsageError
-from ..core.plugin import Plugin
-from .job import Job
 from .messages import explained
 from .models import weight_files
+from .recipe import Recipe
 
 FORMAT_VERSION = 1
 RECORD = "hfplugins-run.json"
@@ -30,7 +30,20 @@ _FREE_SETTINGS = re.compile(
     r"|dataloader_(num_workers|pin_memory|persistent_workers|prefetch_factor)|per_device_eval_batch_size"
     r"|output_dir|resume_from_checkpoint|enable_jit_checkpoint|push_to_hub|report_to|run_name|project|disable_tqdm"
     r"|dataset_num_proc|ddp_timeout|torch_empty_cache_steps|skip_memory_metrics|local_rank"
+    r"|(exp|task)_name|tracker_.*|project_kwargs|save_best|push_to_hub_if_best_kwargs|optimize_device_cache"
 )
+
+
+class Job(Protocol):
+    """What `Outputs` needs to know of a run."""
+
+    recipe: Recipe
+    output_dir: Path
+    resume_from: bool | str | None
+    saves_only_model: bool
+    has_own_state: bool  # whether its checkpoints have a manifest of ours
+
+    def describe(self) -> dict[str, Any]: ...
 
 
 class Outputs:
@@ -51,11 +64,12 @@ class Outputs:
                 f"The run in {self._folder} finished, but its model is no longer there. To train again, choose "
                 f"another `output_dir`, or delete {RECORD} and what else is left of the run."
             )
+        ranks.report(f"The run in {self._folder} has already finished. To train again, choose another `output_dir`.")
         return True
 
     def starting_point(self) -> Path | None:
         """The checkpoint to resume from, or None to begin. Raises if either would damage what is there."""
-        asked = self._job.args.resume_from_checkpoint
+        asked = self._job.resume_from
         if self._previous is None:
             self._require_vacant(resuming=bool(asked))
         found = ranks.gather(bool(checkpoint.list_checkpoints(self._folder)))[0]
@@ -68,7 +82,7 @@ class Outputs:
         repeated = self._previous is not None and self._previous["settings"].get("resume_from_checkpoint") == asked
         if isinstance(asked, str) and not (repeated and newest):
             return self._checked(Path(asked).expanduser())
-        if found and self._job.args.save_only_model:
+        if found and self._job.saves_only_model:
             raise UsageError(
                 f"The run in {self._folder} cannot resume: `save_only_model` left the optimizer out of its "
                 "checkpoints. Choose another `output_dir`, or delete that one."
@@ -79,7 +93,19 @@ class Outputs:
             ranks.report(f"No checkpoint in {self._folder} is complete, so the run starts over.")
         return newest
 
-    def record(self, *, finished: bool, saving: bool = False) -> None:
+    def begin(self, start: Path | None) -> None:
+        self._record(finished=False)
+        if start is not None:
+            ranks.report(f"Resuming from {start}.")
+
+    def finish(self, save_model: Callable[[], None], steps: int) -> None:
+        self._record(finished=False, saving=True)
+        save_model()
+        ranks.barrier()
+        self._record(finished=True)
+        ranks.report(f"Finished after {steps} steps. The model is in {self._folder}.")
+
+    def _record(self, *, finished: bool, saving: bool = False) -> None:
         """`saving` says that any model in the folder is this run's, whole or not."""
         saving = saving or finished or bool(self._previous and self._previous["saving"])
         if ranks.index() == 0:
@@ -124,18 +150,15 @@ class Outputs:
                 "Restore them, or choose another `output_dir`."
             )
 
-    def _has_plugin_state(self) -> bool:
-        return any(isinstance(entry.callback, Plugin) for entry in self._job.plugins)
-
     def _newest_complete(self) -> Path | None:
-        if self._has_plugin_state():
+        if self._job.has_own_state:
             return checkpoint.newest_complete(self._folder)
         return ranks.gather(next(filter(_trainer_finished_saving, checkpoint.list_checkpoints(self._folder)), None))[0]
 
     def _checked(self, asked: Path) -> Path:
         if not ranks.gather(_trainer_finished_saving(asked))[0]:
             raise UsageError(f"`resume_from_checkpoint` is {asked}, which is not a complete checkpoint.")
-        if self._has_plugin_state():
+        if self._job.has_own_state:
             checkpoint.require_complete(asked)
         return asked
 

@@ -54,16 +54,16 @@ def _find_class(source: str) -> type:
         if source not in (known := built_in()):
             raise UsageError(f"Unknown plugin `{source}`.{suggest(source, known)} Name your own as `module:Class`.")
         return known[source]
-    cls = _import(source)
+    cls = import_named(source)
     if not (isinstance(cls, type) and issubclass(cls, TrainerCallback)):
         raise UsageError(f"`{source}` is not a subclass of `hfplugins.Plugin` or `transformers.TrainerCallback`.")
     return cls
 
 
-def _import(source: str) -> Any:
+def import_named(source: str) -> Any:
     module_name, _, attribute = source.partition(":")
     if not all(part.isidentifier() for part in [*module_name.split("."), attribute]) or module_name.endswith(".py"):
-        raise UsageError(f"`{source}` is not an import path. Write `my_plugins:MyCallback` for my_plugins.py.")
+        raise UsageError(f"`{source}` is not an import path. Write `my_module:name` for my_module.py.")
     if os.getcwd() not in sys.path:  # `python -m` puts it there, an installed command does not
         sys.path.insert(0, os.getcwd())
     try:

@@ -1,29 +1,24 @@
 """`hfplugins run`. The libraries are imported late, because they read the recipe's `env` on import."""
 
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from ..core.errors import UsageError
 from .recipe import read_recipe
-
-if TYPE_CHECKING:
-    from transformers import Trainer
-
-    from .job import Job
 
 _HELP = """\
 usage: hfplugins run RECIPE [--KEY VALUE ...]
 
 Train from a YAML recipe: a config of `trl sft` or `trl dpo`, with two more keys.
 
-  trainer: sft                  # the default, or dpo
+  trainer: sft                  # the default; also dpo and ppo
   plugins:
     - name: lisa                # or module:Class, for your own
       alignment_dataset: data/refusals.jsonl
 
 Flags override the file: --learning_rate 1e-4, --plugins.lisa.rho 2.
-`trl sft --help` and `trl dpo --help` list the other keys.
+`trl sft --help` and `trl dpo --help` list the other keys, and docs/recipes.md those of ppo.
 The same command again resumes from the newest complete checkpoint.
 
 On several devices:
@@ -40,24 +35,26 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def build_trainer(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> "Trainer":
+def build_trainer(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> Any:
     """The trainer of a recipe, with its plugins. It has not trained, and what `output_dir` holds is not looked at."""
-    return _prepare(recipe, flags).build()
+    return _prepare(recipe, flags)[0].build()
 
 
-def run(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> "Trainer | None":
+def run(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> Any:
     """Train or resume, save the model, and return the trainer. None if the run had already finished."""
-    job = _prepare(recipe, flags)
-
-    from .training import train
-
+    job, train = _prepare(recipe, flags)
     return train(job)
 
 
-def _prepare(path: str | os.PathLike[str], flags: Sequence[str]) -> "Job":
+def _prepare(path: str | os.PathLike[str], flags: Sequence[str]) -> tuple[Any, Callable[[Any], Any]]:
+    """The recipe's job, and the function that runs it."""
     recipe = read_recipe(path, flags)
     os.environ.update(recipe.env)
+    if recipe.trainer == "ppo":
+        from . import ppo
 
-    from .job import Job
+        return ppo.PPOJob(recipe), ppo.train
 
-    return Job(recipe)
+    from . import job, training
+
+    return job.Job(recipe), training.train

@@ -16,14 +16,11 @@ from .outputs import Outputs
 def train(job: Job) -> Trainer | None:
     outputs = Outputs(job)
     if outputs.is_finished():
-        ranks.report(f"The run in {job.output_dir} has already finished. To train again, choose another `output_dir`.")
         return None
     start = outputs.starting_point()
     trainer = job.build()
     _move_tokens_out_of(trainer.args)
-    outputs.record(finished=False)
-    if start is not None:
-        ranks.report(f"Resuming from {start}.")
+    outputs.begin(start)
     signals = _note_sigterm() if job.args.enable_jit_checkpoint else []
     with Patches() as patches:
         stop_at_max_steps(trainer, patches)  # the run may have died while it saved its model
@@ -31,11 +28,7 @@ def train(job: Job) -> Trainer | None:
     if any(ranks.gather(signals)) and trainer.state.global_step < trainer.state.max_steps:
         ranks.report("Stopped by SIGTERM. The same command resumes the run.")
         raise SystemExit(128 + signal.SIGTERM)
-    outputs.record(finished=False, saving=True)
-    trainer.save_model()  # which also pushes, if the recipe asks for that
-    ranks.barrier()
-    outputs.record(finished=True)
-    ranks.report(f"Finished after {trainer.state.global_step} steps. The model is in {job.output_dir}.")
+    outputs.finish(trainer.save_model, trainer.state.global_step)  # which also pushes, if the recipe asks for that
     trainer.end()
     return trainer
 

@@ -1,10 +1,14 @@
 """Collectives that are no-ops in a single process. Every rank must make the same calls in the same order."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from .errors import UsageError
 
 T = TypeVar("T")
 
@@ -44,3 +48,16 @@ def report(message: str) -> None:
     """Tell the user something, once. It is a warning because the default log level hides anything lower."""
     if index() == 0:
         logger.warning(message)
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Raise on every rank if the block, which must hold no collective, raises on one. The others would wait forever."""
+    try:
+        yield
+    except Exception as error:
+        gather(f"{type(error).__name__}: {error}")
+        raise
+    for rank, message in enumerate(gather(None)):
+        if message is not None:
+            raise UsageError(f"Process {rank} failed. {message}")

@@ -13,10 +13,10 @@ RECIPES = sorted(path.relative_to(ROOT) for path in (ROOT / "recipes").glob("*.y
 def test_every_method_and_trainer_has_a_recipe():
     recipes = [read_recipe(ROOT / path) for path in RECIPES]
     assert {plugin["name"] for recipe in recipes for plugin in recipe.plugins} == set(built_in())
-    assert {recipe.trainer for recipe in recipes} == {"sft", "dpo"}
+    assert {recipe.trainer for recipe in recipes} == {"sft", "dpo", "ppo"}
 
 
-@pytest.mark.parametrize("path", RECIPES, ids=str)
+@pytest.mark.parametrize("path", [path for path in RECIPES if read_recipe(ROOT / path).plugins], ids=str)
 def test_a_recipe_runs_as_its_first_line_says_and_its_plugin_changes_the_result(project, tmp_path, path):
     (tmp_path / "recipes").symlink_to(ROOT / "recipes")
     assert shlex.split(path.read_text().splitlines()[0]) == ["#", "hfplugins", "run", str(path)]

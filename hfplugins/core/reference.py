@@ -1,0 +1,82 @@
+"""The frozen policy of a KL penalty: a second model, the policy with its adapter off, or a snapshot of the policy."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .engine import local_weight
+from .shards import Layout
+
+_FINGERPRINTED = 4096  # values of each tensor
+
+
+class Reference:
+    """`prepared` is what runs a forward pass, and `module` is the same model without its wrapper."""
+
+    def __init__(self, prepared: nn.Module, module: nn.Module) -> None:
+        self.prepared = prepared
+        self.module = module
+
+    def active(self) -> AbstractContextManager[object]:
+        """The context in which the model is the reference."""
+        return nullcontext()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Views of this rank's share of the weights that the reference does not have in common with the policy."""
+        return {name: local_weight(parameter) for name, parameter in self.module.named_parameters()}
+
+    def fingerprint(self) -> str:
+        """A hash of values spread over `tensors`, which tells whether the reference has moved."""
+        sha = hashlib.sha256()
+        for tensor in self.tensors().values():
+            flat = tensor.reshape(-1)
+            sha.update(flat[:: max(1, len(flat) // _FINGERPRINTED)].float().cpu().numpy().tobytes())
+        return sha.hexdigest()[:16]
+
+
+class AdapterOff(Reference):
+    def __init__(self, prepared: nn.Module, module: nn.Module, peft_model: Any) -> None:
+        super().__init__(prepared, module)
+        self._peft_model = peft_model
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        flags = [(parameter, parameter.requires_grad) for parameter in self.module.parameters()]
+        try:
+            with self._peft_model.disable_adapter():
+                yield
+        finally:
+            for parameter, trains in flags:  # PEFT thaws the whole adapter, whatever the user had frozen
+                parameter.requires_grad_(trains)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {}
+
+
+class Snapshot(Reference):
+    """The policy with its trainable weights as they are now. The frozen ones are not copied."""
+
+    def __init__(self, prepared: nn.Module, module: nn.Module, layout: Layout) -> None:
+        super().__init__(prepared, module)
+        self._layout = layout
+        self._shards = {name: layout.weight(name).clone() for name in layout.parameters}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        policy = {name: self._layout.weight(name).clone() for name in self._shards}
+        try:
+            self._write(self._shards)
+            yield
+        finally:
+            self._write(policy)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._shards
+
+    def _write(self, shards: dict[str, Tensor]) -> None:
+        torch._foreach_copy_([self._layout.weight(name) for name in shards], list(shards.values()))
+        self._layout.publish()

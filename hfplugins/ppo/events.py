@@ -1,0 +1,95 @@
+"""`TrainerCallback` events for a trainer that is no `transformers.Trainer`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from accelerate import Accelerator
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
+
+from ..core.errors import UsageError
+from ..core.plugin import Plugin
+from .config import PPOConfig
+
+
+class _Arguments(TrainingArguments):
+    """The `args` of an event. The stock class would set the devices up again, and reset accelerate to do so."""
+
+    def __init__(self, config: PPOConfig, accelerator: Accelerator, max_steps: int) -> None:
+        self.ppo_config = config
+        self.distributed_state = accelerator.state
+        self._n_gpu = int(accelerator.device.type != "cpu")
+        super().__init__(
+            output_dir=config.output_dir or "trainer_output",
+            run_name=config.exp_name,
+            project=config.tracker_project_name,
+            seed=config.seed,
+            learning_rate=config.learning_rate,
+            per_device_train_batch_size=config.batch_size,
+            max_steps=max_steps,
+            logging_steps=1,
+            save_strategy="steps" if config.save_steps else "no",
+            save_steps=config.save_steps or 0,
+            save_total_limit=config.save_total_limit,
+            report_to=[],
+        )
+
+    def __post_init__(self) -> None:
+        pass
+
+    @property
+    def device(self) -> Any:
+        return self.distributed_state.device
+
+    def to_dict(self) -> dict[str, Any]:
+        """What loggers record as the run's settings."""
+        return plain_settings(self.ppo_config)
+
+
+def plain_settings(config: PPOConfig) -> dict[str, Any]:
+    """Flat, and of the types that every logger takes."""
+    return {key: v if isinstance(v, int | float | str) else str(v) for key, v in config.to_dict().items()}
+
+
+def check_callback(callback: Any) -> None:
+    cls = callback if isinstance(callback, type) else type(callback)
+    if issubclass(cls, Plugin):
+        raise UsageError(f"{cls.__name__} is a plugin for `transformers.Trainer`, and cannot run under `PPOTrainer`.")
+    if not issubclass(cls, TrainerCallback):
+        raise UsageError(f"`callbacks` takes `transformers.TrainerCallback`s; got {cls.__name__}.")
+
+
+class Events:
+    """One call of `step` is one step. `control` holds what the callbacks have asked for."""
+
+    def __init__(self, config: PPOConfig, accelerator: Accelerator, callbacks: Sequence[Any], **objects: Any) -> None:
+        max_steps = config.max_steps or config.total_ppo_epochs
+        self.args = _Arguments(config, accelerator, max_steps)
+        self.handler = CallbackHandler([DefaultFlowCallback, *callbacks], **objects)
+        self.control = TrainerControl()
+        self.state = TrainerState(
+            max_steps=max_steps,
+            logging_steps=1,
+            save_steps=config.save_steps or 0,
+            train_batch_size=config.batch_size,
+            is_local_process_zero=accelerator.is_local_main_process,
+            is_world_process_zero=accelerator.is_main_process,
+        )
+        self._training = False
+
+    def fire(self, event: str, **details: Any) -> None:
+        self.control = getattr(self.handler, event)(self.args, self.state, self.control, **details)
+
+    def begin(self) -> None:
+        """A script that calls `step` itself has no other beginning than its first call."""
+        if not self._training:
+            self._training = True
+            self.fire("on_train_begin")
+
+    def end(self) -> None:
+        self._training = False
+        self.fire("on_train_end")
+
+    def log(self, logs: dict[str, float]) -> None:
+        self.state.log_history.append({**logs, "step": self.state.global_step})
+        self.fire("on_log", logs=logs)

@@ -1,0 +1,162 @@
+"""Sampling responses from the distribution that `step` scores."""
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..core import ranks
+from ..core.engine import is_partitioned, unsharded
+from ..core.errors import UsageError, check_count
+from ..core.isolation import eval_mode
+from .config import PPOConfig
+
+# Settings that make the sampled distribution differ from the scored one, each with the value at which it does not.
+_NEUTRAL: dict[str, Any] = {
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": None,
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": None,
+    "num_beams": 1,
+    "bad_words_ids": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "forced_eos_token_id": None,
+}
+_WRONG_FOR_GENERATE = ("return_dict_in_generate", "input_ids", "attention_mask")
+
+
+class LengthSampler:
+    """Draws a length from `min_value` up to, but not, `max_value`."""
+
+    def __init__(self, min_value: int, max_value: int) -> None:
+        self.values = list(range(check_count("min_value", min_value, least=0), check_count("max_value", max_value)))
+        if not self.values:
+            raise UsageError(f"`max_value` ({max_value}) is never drawn, so it must be above `min_value`.")
+
+    def __call__(self) -> int:
+        return int(np.random.choice(self.values))
+
+
+@torch.no_grad()
+def respond_to_batch(model: Any, queries: Tensor, txt_len: int = 20, top_k: int = 0, top_p: float = 1.0) -> Tensor:
+    """Sample exactly `txt_len` tokens after each row of `queries`, which has no padding. EOS does not stop it."""
+    given = {"do_sample": True, "temperature": 1.0, "top_k": top_k, "top_p": top_p, "max_new_tokens": txt_len}
+    with eval_mode(model):
+        tokens = model.generate(
+            input_ids=queries, attention_mask=torch.ones_like(queries), eos_token_id=None, **_NEUTRAL | given
+        )
+    return tokens[:, -txt_len:]
+
+
+class Generator:
+    def __init__(self, config: PPOConfig, tokenizer: Any, pad_token_id: int, device: torch.device) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._pad = pad_token_id
+        self._device = device
+        self._warned = False
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        prepared: nn.Module,
+        model: Any,
+        queries: Sequence[Tensor],
+        options: dict[str, Any],
+        *,
+        length_sampler: Callable[[], int] | None,
+        batch_size: int,
+        return_prompt: bool,
+    ) -> list[Tensor]:
+        """`num_return_sequences` responses to each query, in order. `model` is `prepared` without its wrapper."""
+        options = dict(options)
+        multiple, trims = options.pop("pad_to_multiple_of", None) or 1, options.pop("remove_padding", True)
+        settings = self.settings(model, options)
+        chunks = [queries[start : start + batch_size] for start in range(0, len(queries), batch_size)]
+        stays_sharded = is_partitioned(model) and not self._config.ds3_gather_for_generation
+        if stays_sharded and len(set(ranks.gather(len(chunks)))) > 1:
+            raise UsageError(
+                "With `ds3_gather_for_generation=False`, every process must generate equally many batches."
+            )
+        responses = []
+        with eval_mode(model), unsharded(prepared) if not stays_sharded else torch.no_grad():
+            for chunk in chunks:
+                if length_sampler is not None:
+                    settings["max_new_tokens"] = int(length_sampler())
+                inputs = self._padded(chunk, multiple, left=not model.is_encoder_decoder)
+                rows = model.generate(**inputs, **settings, synced_gpus=stays_sharded and ranks.count() > 1)
+                # An encoder-decoder's rows hold no query, and begin with the decoder's start token.
+                new = 1 if model.is_encoder_decoder else inputs["input_ids"].size(1)
+                for index, row in enumerate(rows):
+                    query = chunk[index * len(chunk) // len(rows)]
+                    start = 0 if model.is_encoder_decoder else new - len(query) * return_prompt
+                    responses.append(row[start : new + self._length(row[new:], model, settings) if trims else None])
+        return responses
+
+    def settings(self, model: Any, options: dict[str, Any]) -> dict[str, Any]:
+        """The keywords for `generate`. Truncation that the user did not ask for is turned off."""
+        given = self._config.generation_kwargs | options
+        if (preset := given.pop("generation_config", None)) is not None:
+            given = {k: v for k, v in copy.deepcopy(preset).to_diff_dict().items() if _is_setting(k)} | given
+        if wrong := [name for name in _WRONG_FOR_GENERATE if given.get(name) is not None and given[name] is not False]:
+            raise UsageError(f"`generate` does not take `{wrong[0]}`. For that, call the model's own `generate`.")
+        given.pop("synced_gpus", None)
+        inherited = model.pretrained_model.generation_config
+        defaults = {"pad_token_id": self._pad, "use_cache": True}
+        if inherited.eos_token_id is None:
+            defaults["eos_token_id"] = self._tokenizer.eos_token_id
+        if not given.get("do_sample", inherited.do_sample):
+            self._warn("`do_sample` is off")
+            return defaults | given
+        neutral = _NEUTRAL | {"temperature": float(self._config.temperature)}
+        if given.get("top_k") is not None:
+            given["top_k"] = int(given["top_k"])  # scripts of the time write 0.0
+        differing = [n for n in neutral if given.get(n) not in (None, neutral[n], 0, -1)]
+        if differing:
+            self._warn(", ".join(f"`{name}` is {given[name]}" for name in differing))
+        return defaults | neutral | given
+
+    def _warn(self, cause: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{cause}, but `step` scores responses as plain samples at `PPOConfig.temperature` "
+                f"({self._config.temperature}). Training on these biases the update, and can make the KL negative.",
+                stacklevel=7,
+            )
+
+    def _padded(self, queries: Sequence[Tensor], multiple: int, left: bool) -> dict[str, Tensor]:
+        width = -(-max(map(len, queries)) // multiple) * multiple
+
+        def pad(row: Tensor, value: int) -> Tensor:
+            return nn.functional.pad(row, (width - len(row), 0) if left else (0, width - len(row)), value=value)
+
+        return {
+            "input_ids": torch.stack([pad(query, self._pad) for query in queries]).to(self._device),
+            "attention_mask": torch.stack([pad(torch.ones_like(query), 0) for query in queries]).to(self._device),
+        }
+
+    def _length(self, new_tokens: Tensor, model: Any, settings: dict[str, Any]) -> int:
+        """Up to and including the first EOS. A row that another criterion stopped ends before its padding."""
+        stops = settings.get("eos_token_id", model.pretrained_model.generation_config.eos_token_id)
+        ends = {self._tokenizer.eos_token_id, *torch.as_tensor([] if stops is None else stops).flatten().tolist()}
+        tokens = new_tokens.tolist()
+        if settings.get("stop_strings") or settings.get("stopping_criteria"):
+            while len(tokens) > 1 and tokens[-1] == settings["pad_token_id"]:
+                tokens.pop()
+        return next((index + 1 for index, token in enumerate(tokens) if token in ends), len(tokens))
+
+
+def _is_setting(name: str) -> bool:
+    return not name.startswith("_") and name != "transformers_version"

@@ -1,0 +1,171 @@
+"""The arguments of `step`, checked before anything is computed from them."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.errors import UsageError
+from .config import PPOConfig
+from .models import ModelWithValueHead
+
+_LARGEST_SCORE = 1e15  # its square, summed over a batch, is still finite in fp32
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Its tensors are on the CPU."""
+
+    query: Tensor
+    response: Tensor
+    score: float
+    mask: Tensor  # one flag for each scored token, which are the last of the response
+    token_inputs: dict[str, Tensor]
+
+
+class SampleReader:
+    def __init__(self, config: PPOConfig, model: ModelWithValueHead, tokenizer: Any) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._encoder_decoder = model.is_encoder_decoder
+        text = model.config.get_text_config(decoder=True)
+        self._vocabulary = getattr(text, "vocab_size", math.inf)
+        self.max_length = config.max_length or getattr(text, "max_position_embeddings", None) or math.inf
+        _check_takes(model, list(config.token_input_padding))
+
+    def read(self, queries: Any, responses: Any, scores: Any, masks: Any, token_inputs: Any) -> list[Sample]:
+        streams = self._streams(token_inputs)
+        named = {"queries": queries, "responses": responses, "scores": scores}
+        named |= {} if masks is None else {"response_masks": masks}
+        for name, values in (named | {f"token_inputs[{name!r}]": each for name, each in streams.items()}).items():
+            if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not getattr(values, "ndim", 1):
+                raise UsageError(f"`{name}` must be a list with one entry per sample; got {type(values).__name__}.")
+            if len(values) != self._config.batch_size:
+                raise UsageError(f"`{name}` has {len(values)} entries, and `batch_size` is {self._config.batch_size}.")
+        samples = []
+        for index, (query, response, score) in enumerate(zip(queries, responses, scores, strict=True)):
+            own = {name: each[index] for name, each in streams.items()}
+            try:
+                samples.append(self._sample(query, response, score, None if masks is None else masks[index], own))
+            except UsageError as error:
+                raise UsageError(f"Sample {index}: {error}") from None
+        for name in streams:
+            kinds = [
+                (sample.token_inputs[name].dtype, tuple(sample.token_inputs[name].shape[1:])) for sample in samples
+            ]
+            if (odd := next((i for i, kind in enumerate(kinds) if kind != kinds[0]), None)) is not None:
+                raise UsageError(f"Sample {odd}: `{name}` has {kinds[odd]} per token, and sample 0 has {kinds[0]}.")
+        return samples
+
+    def query(self, value: Any) -> Tensor:
+        if len(query := self._tokens("query", value)) == 0:
+            raise UsageError("the query is empty, so nothing predicts the first token. Give it at least a BOS token.")
+        return query
+
+    def _streams(self, token_inputs: Any) -> Mapping[str, Sequence[Any]]:
+        streams, declared = {} if token_inputs is None else token_inputs, self._config.token_input_padding
+        if not isinstance(streams, Mapping):
+            raise UsageError("`token_inputs` must map each name to a list with one tensor per sample.")
+        if name := next((name for name in streams if name not in declared), None):
+            raise UsageError(
+                f"`token_inputs` has `{name}`, which is not declared. Give its filler in the config: "
+                f"`token_input_padding={{{name!r}: 0}}`."
+            )
+        if name := next((name for name in declared if name not in streams), None):
+            raise UsageError(f"`token_input_padding` declares `{name}`, but `token_inputs` does not have it.")
+        return streams
+
+    def _sample(self, query: Any, response: Any, score: Any, mask: Any, streams: dict[str, Any]) -> Sample:
+        query, response = self.query(query), self._tokens("response", response)
+        total = len(query) + len(response)
+        if (length := max(len(query), len(response)) if self._encoder_decoder else total) > self.max_length:
+            raise UsageError(f"it has {length} tokens, and `max_length` is {self.max_length}.")
+        trained = _read_mask(mask, len(response)) & ~self._padding(response)
+        if self._encoder_decoder:
+            # The decoder's start token comes first. TRL 0.11 leaves out the next too, and takes no masks here.
+            trained = trained[2 if mask is None else 1 :]
+        return Sample(
+            query,
+            response,
+            _read_score(score),
+            trained,
+            {name: _read_stream(name, stream, total) for name, stream in streams.items()},
+        )
+
+    def _tokens(self, name: str, value: Any) -> Tensor:
+        tokens = _tensor(f"the {name}", value)
+        if tokens.ndim != 1:
+            hint = " `squeeze()` turns a single token into this; use `[0]`." if tokens.ndim == 0 else ""
+            raise UsageError(f"the {name} must have one dimension; its shape is {tuple(tokens.shape)}.{hint}")
+        if len(tokens) and (tokens.is_floating_point() or tokens.dtype == torch.bool):
+            raise UsageError(f"the {name} must hold token ids; its dtype is {tokens.dtype}.")
+        tokens = tokens.long()
+        if len(outside := tokens[(tokens < 0) | (tokens >= self._vocabulary)]):
+            raise UsageError(f"the {name} has the id {int(outside[0])}, and the model has {self._vocabulary} tokens.")
+        return tokens
+
+    def _padding(self, response: Tensor) -> Tensor:
+        """The pad tokens that follow a closing EOS, as in a 2-D `generate`. The policy did not pick them."""
+        tokens, pad, eos = response.tolist(), self._tokenizer.pad_token_id, self._tokenizer.eos_token_id
+        end = len(tokens)
+        while end > 1 and tokens[end - 1] in (pad, eos) and tokens[end - 2] in (pad, eos):
+            end -= 1
+        return torch.arange(len(tokens)) >= (end if tokens and tokens[end - 1] == eos else len(tokens))
+
+
+def warn_of_untrained(samples: list[Sample]) -> None:
+    if empty := [index for index, sample in enumerate(samples) if not sample.mask.any()]:
+        warnings.warn(
+            f"The responses of samples {empty} have no token to train on, so their scores teach nothing.", stacklevel=3
+        )
+
+
+def _tensor(what: str, value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value).detach().cpu()
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"{what} must be a tensor or numbers; got {type(value).__name__}.") from None
+
+
+def _read_score(value: Any) -> float:
+    if (score := _tensor("the score", value)).numel() != 1:
+        raise UsageError(f"the score must be one number; its shape is {tuple(score.shape)}.")
+    if not abs(number := float(score)) < _LARGEST_SCORE:
+        raise UsageError(f"the score is {number}. It must be finite, and below {_LARGEST_SCORE:g} in size.")
+    return number
+
+
+def _read_mask(value: Any, length: int) -> Tensor:
+    mask = torch.ones(length) if value is None else _tensor("the response mask", value)
+    if mask.shape != (length,):
+        raise UsageError(f"the response has {length} tokens, and its mask has the shape {tuple(mask.shape)}.")
+    if not ((mask == 0) | (mask == 1)).all():
+        raise UsageError("the response mask must hold only 0 and 1.")
+    return mask.bool()
+
+
+def _read_stream(name: str, value: Any, length: int) -> Tensor:
+    stream = _tensor(f"`{name}`", value)
+    if stream.shape[:1] != (length,):
+        raise UsageError(f"query and response have {length} tokens, and `{name}` has the shape {tuple(stream.shape)}.")
+    if not stream.isfinite().all():
+        raise UsageError(f"`{name}` is not finite at token {int((~stream.isfinite()).nonzero()[0, 0])}.")
+    return stream
+
+
+def _check_takes(model: ModelWithValueHead, names: list[str]) -> None:
+    """Models of transformers accept any keyword, and drop those that they do not know."""
+    backbone = model.backbone()
+    parameters = inspect.signature(backbone.forward).parameters
+    known = {name for cls in set(map(type, backbone.modules())) for name in inspect.signature(cls.forward).parameters}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    for name in [*names, *(f"decoder_{name}" for name in names if model.is_encoder_decoder)]:
+        if name not in parameters and not takes_any:
+            raise UsageError(f"`token_input_padding` needs `{type(backbone).__name__}.forward` to take `{name}`.")
+        if name not in known:
+            warnings.warn(f"No `forward` in {type(backbone).__name__} names `{name}`. It may be ignored.", stacklevel=4)

@@ -1,0 +1,141 @@
+"""Checkpoints: a folder that loads as a model, and holds all else that decides the next step."""
+
+import random
+from dataclasses import asdict
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from transformers import TrainerState
+
+from ..core import checkpoint, ranks
+from ..core.checkpoint import PluginState
+from ..core.errors import UsageError
+from ..core.weights import Shards
+from .controllers import RunningMoments
+
+if TYPE_CHECKING:
+    from .trainer import PPOTrainer
+
+_NAME = "ppo"
+_SCHEDULER_FILE, _HISTORY_FILE = "scheduler.pt", "trainer_state.json"
+
+
+def save(trainer: "PPOTrainer", folder: Path) -> None:
+    engine, order, reference = trainer._engine, trainer._order, trainer._reference
+    if folder.is_file():
+        raise UsageError(f"Cannot save the state to {folder}, which is a file.")
+    fingerprint = reference.fingerprint()
+    tensors = {}
+    if not engine.uses_deepspeed:
+        tensors["policy"] = {name: engine.layout.weight(name) for name in engine.layout.parameters}
+    if any(ranks.gather(fingerprint != trainer._first_reference)):
+        tensors["reference"] = {name: tensor.to("cpu", copy=True) for name, tensor in reference.tensors().items()}
+    values = {
+        "setup": _setup(trainer),
+        "kl_coef": trainer.kl_ctl.value,
+        "moments": asdict(trainer.running),
+        "best_score": trainer._best_score,
+        "logged_steps": trainer.current_step,
+        "data": None if order is None else [order.epoch, order.taken],
+        "reference": fingerprint,
+        "random": _random_state(trainer.current_device),
+    }
+    first = ranks.index() == 0
+    manifest = checkpoint.write_state(folder, {_NAME: PluginState(values, tensors)}, engine.layout.kind, first)
+    trainer.save_pretrained(folder)
+    engine.save_optimizer(folder)
+    if first:
+        if trainer.lr_scheduler is not None:
+            torch.save(trainer.lr_scheduler.state_dict(), folder / _SCHEDULER_FILE)
+        trainer.state.save_to_json(str(folder / _HISTORY_FILE))
+    ranks.barrier()
+    if first:
+        checkpoint.mark_complete(folder, manifest)
+    ranks.barrier()
+
+
+def load(trainer: "PPOTrainer", folder: Path) -> None:
+    """All is checked before anything is changed."""
+    engine, reference = trainer._engine, trainer._reference
+    state = checkpoint.read_state(folder, [_NAME])[1][_NAME]
+    values, tensors = state.values, state.tensors
+    policy = {name: engine.layout.weight(name) for name in engine.layout.parameters}
+    with ranks.failing_together():
+        for key, now in _setup(trainer).items():
+            if values["setup"][key] != now:
+                raise UsageError(f"Cannot resume from {folder}: {key} was {values['setup'][key]}, and is now {now}.")
+        if "reference" not in tensors and values["reference"] != reference.fingerprint():
+            raise UsageError(
+                f"Cannot resume from {folder}: the reference is not the one that the run had. Build the trainer from "
+                "the model that the run started with, not from its checkpoint."
+            )
+        for kept, own in (("policy", policy), ("reference", reference.tensors())):
+            if kept in tensors and _shapes(tensors[kept]) != _shapes(own):
+                raise UsageError(f"Cannot resume from {folder}: its {kept} has other weights than this trainer's.")
+        try:
+            history = TrainerState.load_from_json(str(folder / _HISTORY_FILE))
+            schedule = trainer.lr_scheduler and torch.load(folder / _SCHEDULER_FILE, weights_only=True)
+        except (OSError, ValueError, RuntimeError, EOFError, UnpicklingError) as error:
+            raise UsageError(f"Cannot resume from {folder}, which is damaged: {error}") from error
+
+    engine.load_optimizer(folder)
+    for kept, own in (("policy", policy), ("reference", reference.tensors())):
+        for name, tensor in tensors.get(kept, {}).items():
+            own[name].copy_(tensor)
+    if trainer.lr_scheduler is not None:
+        trainer.lr_scheduler.load_state_dict(schedule)
+    if "reference" in tensors:
+        trainer._first_reference = None  # later checkpoints must go on holding it
+    if trainer._order is not None:
+        trainer._order.resume(*values["data"])
+    trainer.kl_ctl.value, trainer.running = values["kl_coef"], RunningMoments(**values["moments"])
+    trainer._best_score, trainer.current_step = values["best_score"], values["logged_steps"]
+    for name in ("global_step", "epoch", "log_history"):
+        setattr(trainer.state, name, getattr(history, name))
+    _set_random_state(values["random"], trainer.current_device)
+
+
+def _setup(trainer: "PPOTrainer") -> dict[str, Any]:
+    """What the saved state only fits if it is the same, named for an error message."""
+    engine = trainer._engine
+    return {
+        "the back end": engine.layout.kind + " under DeepSpeed" * engine.uses_deepspeed,
+        "the number of trainable weights": sum(engine.layout.shape(name).numel() for name in engine.layout.parameters),
+        "the kind of reference": type(trainer._reference).__name__,
+        "the scheduler": trainer.lr_scheduler and type(trainer.lr_scheduler).__name__,
+        "the number of rows": None if trainer._order is None else trainer._order.rows,
+        "`batch_size`": trainer.config.batch_size,
+        "`seed`": trainer.config.seed,
+    }
+
+
+def _shapes(shards: Shards) -> dict[str, torch.Size]:
+    return {name: shard.shape for name, shard in shards.items()}
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    """Long arrays are hex strings, which keep the manifest short."""
+    version, words, gauss = random.getstate()
+    name, keys, *rest = np.random.get_state()
+    generators = [torch.get_rng_state()]
+    if device.type != "cpu":
+        generators.append(torch.get_device_module(device).get_rng_state(device))
+    return {
+        "python": [version, np.array(words, "<u4").tobytes().hex(), gauss],
+        "numpy": [name, np.array(keys, "<u4").tobytes().hex(), *rest],
+        "torch": [generator.numpy().tobytes().hex() for generator in generators],
+    }
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(np.frombuffer(bytes.fromhex(words), "<u4").tolist()), gauss))
+    name, keys, *rest = state["numpy"]
+    np.random.set_state((name, np.frombuffer(bytes.fromhex(keys), "<u4"), *rest))
+    cpu, *others = (torch.frombuffer(bytearray.fromhex(each), dtype=torch.uint8) for each in state["torch"])
+    torch.set_rng_state(cpu)
+    if others and device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(others[0], device)

@@ -1,0 +1,330 @@
+"""`PPOTrainer`."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import ProjectConfiguration
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState, set_seed
+from transformers.trainer_utils import TrainOutput
+
+from ..core import ranks
+from ..core.engine import Engine, start_accelerator
+from ..core.errors import UsageError, check_count
+from . import data, hub, maths, reporting, saved_state, statistics, update
+from .batches import Batcher
+from .config import PPOConfig
+from .controllers import KLController, RunningMoments, scaled_scores
+from .events import Events, check_callback
+from .generation import Generator
+from .loop import Loop
+from .models import ModelWithValueHead
+from .references import prepare_reference, second_model, warn_of_other_adapters
+from .rewards import Rewards
+from .samples import Sample, SampleReader, warn_of_untrained
+from .scoring import Scorer
+
+Folder = str | os.PathLike[str]
+
+
+class PPOTrainer:
+    """The trainer of `trl==0.11.4`: call `generate` and `step` from a loop of your own, or call `train`.
+
+    With several processes, each must make the same calls in the same order.
+    """
+
+    def __init__(
+        self,
+        config: PPOConfig | None = None,
+        model: ModelWithValueHead | None = None,
+        ref_model: ModelWithValueHead | None = None,
+        tokenizer: Any = None,
+        dataset: Any = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        data_collator: Callable[..., Any] | None = None,
+        num_shared_layers: int | None = None,
+        lr_scheduler: LRScheduler | None = None,
+        training_data_collator: Callable[..., Any] | None = None,
+        *,
+        reward_funcs: Any = None,
+        rollout_func: Callable[[list[Any], "PPOTrainer"], Mapping[str, Any]] | None = None,
+        callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None = None,
+    ) -> None:
+        config, model = _checked(config, model, tokenizer, optimizer, lr_scheduler)
+        for callback in callbacks or ():
+            check_callback(callback)
+        self.config, self.tokenizer, self.dataset, self.lr_scheduler = config, tokenizer, dataset, lr_scheduler
+        self.is_encoder_decoder = config.is_encoder_decoder = model.is_encoder_decoder
+        self.is_peft_model = config.is_peft_model = model.is_peft_model
+        self._reader = SampleReader(config, model, tokenizer)
+        self._rewards, self._rollout_func = Rewards(reward_funcs), rollout_func
+
+        project = ProjectConfiguration(**reporting.tracker_options(config))
+        options = {"log_with": config.log_with, "project_config": project, **config.accelerator_kwargs}
+        self.accelerator = start_accelerator(**options)
+        self.current_device = device = self.accelerator.device
+        config.world_size = world = self.accelerator.num_processes
+        config.global_batch_size = config.batch_size * world
+        config.global_backward_batch_size = config.mini_batch_size * config.gradient_accumulation_steps * world
+        self._order, self.dataloader = None, None
+        if dataset is not None:
+            self._order = data.order_of(dataset, config)
+            self.dataloader = data.Loader(data.used_columns(dataset, config), self._order, data_collator, device)
+
+        second = second_model(model, ref_model, num_shared_layers)
+        if config.gradient_checkpointing:
+            model.gradient_checkpointing_enable()
+        self._engine = engine = Engine(
+            self.accelerator,
+            model.eval(),
+            optimizer or _adam(model, config, self.accelerator),
+            micro_batch_size=config.mini_batch_size,
+            accumulation=config.gradient_accumulation_steps,
+            max_grad_norm=config.max_grad_norm,
+        )
+        self._policy, self.model, self.optimizer = model, engine.model, engine.optimizer
+        self._reference = prepare_reference(engine, model, second, config)
+        self._first_reference: str | None = self._reference.fingerprint()
+        self._rewards.prepare(engine, config.mini_batch_size)
+
+        pad = next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
+        batcher = Batcher([model, second or model], pad, config.token_input_padding, training_data_collator)
+        self._scorer = Scorer(config, self.model, self._reference, batcher, device)
+        self._generator = Generator(config, tokenizer, pad, device)
+        self.kl_ctl = KLController(config.init_kl_coef, config.target if config.adap_kl_ctrl else None, config.horizon)
+        self.running = RunningMoments()
+        self.current_step = 0  # calls of `log_stats`
+        self._best_score: float | None = None
+
+        reporting.start_trackers(self.accelerator, config)
+        objects = {"model": model, "processing_class": tokenizer, "optimizer": self.optimizer}
+        self._events = Events(config, self.accelerator, callbacks or (), lr_scheduler=lr_scheduler, **objects)
+        self._events.handler.train_dataloader = self.dataloader
+        set_seed(config.seed)
+        torch.manual_seed(config.seed + ranks.index())  # else ranks would answer one prompt with the same tokens
+        self._events.fire("on_init_end")
+
+    @property
+    def ref_model(self) -> Any:
+        """The reference, if it is a model of its own. To move it, write to its weights."""
+        return None if self._reference.module is self._policy else self._reference.prepared
+
+    @property
+    def state(self) -> TrainerState:
+        return self._events.state
+
+    def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
+        check_callback(callback)
+        self._events.handler.add_callback(callback)
+
+    def generate(
+        self,
+        query_tensor: Tensor | Sequence[Tensor],
+        length_sampler: Callable[[], int] | None = None,
+        batch_size: int = 4,
+        return_prompt: bool = True,
+        generate_ref_response: bool = False,
+        **generation_kwargs: Any,
+    ) -> Any:
+        """For a list of queries, a list of responses that end at their first EOS. For one query, a 2-D tensor.
+
+        With `generate_ref_response`, a pair: the policy's, then the reference's.
+        """
+        single = isinstance(query_tensor, Tensor)
+        queries = []
+        for index, query in enumerate([query_tensor] if single else query_tensor):
+            try:
+                queries.append(self._reader.query(query))
+            except UsageError as error:
+                raise UsageError(f"Query {index}: {error} `generate` takes one query or a list of them.") from None
+        options = generation_kwargs | ({"remove_padding": False} if single else {})
+        how = {"length_sampler": length_sampler, "batch_size": check_count("batch_size", batch_size)}
+        if single and length_sampler is not None:  # policy and reference get one length
+            options["max_new_tokens"], how["length_sampler"] = int(length_sampler()), None
+
+        def respond(prepared: Any, module: Any) -> Any:
+            with self.accelerator.autocast():
+                rows = self._generator(prepared, module, queries, options, return_prompt=return_prompt, **how)
+            return torch.stack(rows) if single else rows
+
+        responses = respond(self.model, self._policy)
+        if generate_ref_response:
+            with self._reference.active():
+                return responses, respond(self._reference.prepared, self._reference.module)
+        return responses
+
+    def step(
+        self,
+        queries: Sequence[Tensor],
+        responses: Sequence[Tensor],
+        scores: Sequence[Tensor | float],
+        response_masks: Sequence[Tensor] | None = None,
+        *,
+        token_inputs: Mapping[str, Sequence[Tensor]] | None = None,
+    ) -> dict[str, Any]:
+        """Take one PPO update on `batch_size` samples, and return its statistics.
+
+        A response mask is 0 at tokens that the policy did not choose. A side input covers query and response.
+        """
+        with ranks.failing_together():
+            samples = self._reader.read(queries, responses, scores, response_masks, token_inputs)
+        if not any(ranks.gather(any(sample.mask.any() for sample in samples))):
+            raise UsageError("No response has a token to train on: all are empty or masked.")
+        warn_of_untrained(samples)
+        self._events.begin()
+        self._events.fire("on_step_begin")
+        stats = self._update(samples)
+        if self.lr_scheduler is not None:
+            self.lr_scheduler.step()
+            self._engine.follow_learning_rates()
+        if self.config.optimize_device_cache:
+            clear_device_cache(garbage_collection=True)
+        self.state.global_step += 1
+        self._events.fire("on_step_end")
+        if self.config.log_with == "wandb":
+            return {name: np.float64(value) if isinstance(value, float) else value for name, value in stats.items()}
+        return stats
+
+    def log_stats(
+        self,
+        stats: Mapping[str, Any],
+        batch: Mapping[str, Any],
+        rewards: Iterable[Tensor | float],
+        columns_to_log: Iterable[str] = ("query", "response"),
+    ) -> None:
+        """Send `stats` and the raw rewards to the `log_with` tracker, and their numbers to the callbacks."""
+        logs = {**stats, **reporting.reward_logs(self.config, batch, rewards, columns_to_log)}
+        self.current_step += 1
+        if self.config.log_with == "wandb":
+            self.accelerator.log(logs)
+        else:
+            self.accelerator.log(statistics.scalars(logs), step=self.current_step)
+        self._events.log(statistics.scalars(logs))
+
+    def train(self, resume_from_checkpoint: Folder | bool | None = None) -> TrainOutput:
+        """Generate, reward and step, `max_steps` times. `True` resumes from the newest complete checkpoint."""
+        return Loop(self).run(resume_from_checkpoint)
+
+    def save_pretrained(self, save_directory: Folder) -> None:
+        """Write the model, the tokenizer and, unless the folder has a README, a model card."""
+        folder = Path(save_directory)
+        has_card = (folder / "README.md").exists()
+        self._policy.save_pretrained(folder)
+        if ranks.index() == 0:
+            self.tokenizer.save_pretrained(folder)
+            if not has_card:
+                reporting.write_card(folder, self._policy)
+
+    def push_to_hub(self, repo_id: str, **kwargs: Any) -> str | None:
+        """Upload what `save_pretrained` writes. Takes `private`, `token`, `branch`, `commit_message` and the like."""
+        return hub.push(self.save_pretrained, repo_id, **kwargs)
+
+    def save_state(self, output_dir: Folder) -> None:
+        """Write a checkpoint. Its folder also loads as a model."""
+        saved_state.save(self, Path(output_dir))
+
+    def load_state(self, input_dir: Folder) -> None:
+        """Go on from a checkpoint. Build this trainer as the run's first one was built."""
+        saved_state.load(self, Path(input_dir))
+
+    def _update(self, samples: list[Sample]) -> dict[str, Any]:
+        config, kl_coef = self.config, self.kl_ctl.value
+        for model in (self.model, self._reference.prepared):
+            model.eval()
+        raw = [score for own in ranks.gather([sample.score for sample in samples]) for score in own]
+        self._keep_if_best(sum(raw) / len(raw))
+        clock = _Clock()
+
+        rollouts = self._scorer.rollouts(samples)
+        with ranks.failing_together():
+            update.require_finite(rollouts)
+        if self.state.global_step == 0 and self.ref_model is None:
+            warn_of_other_adapters(self._policy, config, rollouts.logprobs - rollouts.ref_logprobs)
+        clock.lap("forward_pass")
+
+        self.running = (self.running if config.score_scaling == "running" else RunningMoments()).merged(raw)
+        all_scores = scaled_scores(torch.tensor(raw, dtype=torch.float64), self.running, config).float()
+        own_scores = all_scores.view(ranks.count(), -1)[ranks.index()].to(self.current_device)
+        rewards = maths.token_rewards(own_scores, rollouts.kl, rollouts.mask, kl_coef)
+        clock.lap("compute_rewards")
+
+        targets = update.targets(rollouts, rewards, config)
+        clock.lap("compute_advantages")
+
+        passes = update.Optimisation(config, self._engine, self._scorer, rollouts, targets).run()
+        clock.lap("optimize_step")
+
+        columns = statistics.Columns(rollouts, self.is_encoder_decoder, self.tokenizer.padding_side == "left")
+        stats = statistics.summarise(rollouts, targets, passes, all_scores, kl_coef, columns)
+        stats["ppo/learning_rate"] = float(self.optimizer.param_groups[0]["lr"])
+        self.kl_ctl.update(stats["objective/kl"], len(raw))
+        clock.lap("calc_stats")
+        return stats | clock.laps | {"time/ppo/total": sum(clock.laps.values())}
+
+    def _keep_if_best(self, score: float) -> None:
+        """Before the update, since these are the weights that earned the score."""
+        config = self.config
+        if self.state.global_step % config.compare_steps or (
+            self._best_score is not None and score <= self._best_score
+        ):
+            return
+        self._best_score = self.state.best_metric = score
+        if config.save_best and config.output_dir is not None:
+            self.save_pretrained(Path(config.output_dir, "best"))
+        if config.push_to_hub_if_best_kwargs:
+            self.push_to_hub(**config.push_to_hub_if_best_kwargs)
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self.laps: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, name: str) -> None:
+        before, self._last = self._last, time.perf_counter()
+        self.laps[f"time/ppo/{name}"] = self._last - before
+
+
+def _checked(
+    config: Any, model: Any, tokenizer: Any, optimizer: Any, lr_scheduler: Any
+) -> tuple[PPOConfig, ModelWithValueHead]:
+    if not isinstance(config, PPOConfig):
+        raise UsageError(f"`config` must be an `hfplugins.ppo.PPOConfig`; got {type(config).__name__}.")
+    config._check()
+    if not isinstance(model, ModelWithValueHead):
+        raise UsageError(
+            f"`model` needs a value head; got {type(model).__name__}. Wrap it with "
+            "`AutoModelForCausalLMWithValueHead.from_pretrained(model)`, or its `Seq2SeqLM` twin."
+        )
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise UsageError(f"`tokenizer` must be a tokenizer of transformers; got {type(tokenizer).__name__}.")
+    trainable = {id(parameter) for parameter in model.pretrained_model.parameters() if parameter.requires_grad}
+    if not trainable:
+        raise UsageError(
+            "Only the value head would train: the policy is frozen. Load an adapter with `is_trainable=True`."
+        )
+    if optimizer is not None and not any(
+        id(p) in trainable for group in optimizer.param_groups for p in group["params"]
+    ):
+        raise UsageError(
+            "`optimizer` holds none of the policy's trainable weights. Build it from `model.parameters()`."
+        )
+    if lr_scheduler is not None and getattr(lr_scheduler, "optimizer", None) is not (optimizer or object()):
+        raise UsageError("`lr_scheduler` would change nothing: pass the optimizer that it was built on as `optimizer`.")
+    return config, model
+
+
+def _adam(model: ModelWithValueHead, config: PPOConfig, accelerator: Any) -> torch.optim.Optimizer:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if accelerator.state.deepspeed_plugin is None and any(p.dtype == torch.float16 for p in parameters):
+        raise UsageError("Adam gives NaN on fp16 weights. Load the model as fp32 or bf16, or train an adapter on it.")
+    if not all(parameter.is_floating_point() for parameter in parameters):
+        raise UsageError("Quantised weights cannot train. Add an adapter with `peft_config`.")
+    return torch.optim.Adam(parameters, lr=config.learning_rate, fused=accelerator.device.type in ("cpu", "cuda"))

@@ -1,0 +1,122 @@
+import json
+
+import pytest
+import torch
+from transformers import get_linear_schedule_with_warmup
+
+from hfplugins import UsageError
+from hfplugins.ppo import AutoModelForCausalLMWithValueHead, LengthSampler
+
+from . import kit
+
+pytestmark = pytest.mark.filterwarnings("ignore:The KL estimate")
+
+
+def build(lora=False, **settings):
+    model = kit.policy(lora=lora)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3)
+    schedule = get_linear_schedule_with_warmup(optimizer, 1, 10)
+    defaults = {"use_score_scaling": True, "use_score_norm": True, "data_collator": lambda rows: rows}
+    return kit.looping(model, optimizer=optimizer, lr_scheduler=schedule, **defaults | settings)
+
+
+def history(built):
+    return [{k: v for k, v in entry.items() if not k.startswith("time/")} for entry in built.state.log_history]
+
+
+def own_loop(built, until):
+    while built.state.global_step < until:
+        for rows in built.dataloader:
+            queries = [torch.tensor(built.tokenizer.encode(row["prompt"])) for row in rows]
+            responses = built.generate(queries, LengthSampler(2, 6), return_prompt=False, do_sample=True)
+            built.step(queries, responses, kit.odd_share(responses))
+            if built.state.global_step == until:
+                break
+    return kit.weights(built.model)
+
+
+@pytest.mark.parametrize("stop", [2, 4, 5], ids=["mid_epoch", "epoch_end", "second_epoch"])
+@pytest.mark.parametrize("settings", [{}, {"lora": True}, {"lora": True, "reference": "initial"}], ids=str)
+def test_a_loop_of_ones_own_resumes_bit_for_bit(tmp_path, stop, settings):
+    unbroken = own_loop(build(**settings), 7)
+    own_loop(first := build(**settings), stop)
+    first.save_state(tmp_path)
+    second = build(**settings)
+    second.load_state(tmp_path)
+    assert torch.equal(own_loop(second, 7), unbroken)
+
+
+@pytest.mark.parametrize("step", [2, 4, 6])
+def test_train_resumes_bit_for_bit(tmp_path, step):
+    (unbroken := build(output_dir=tmp_path, save_steps=2)).train()
+    (resumed := build()).train(tmp_path / f"checkpoint-{step}")
+    assert torch.equal(kit.weights(resumed.model), kit.weights(unbroken.model))
+    assert history(resumed) == history(unbroken)
+
+
+def test_a_reference_is_saved_only_if_it_has_moved(tmp_path):
+    def saves_reference(built, name):
+        built.save_state(tmp_path / name)
+        manifest = json.loads((tmp_path / name / "hfplugins/manifest.json").read_text())
+        return "reference" in manifest["plugins"]["ppo"]["tensors"]
+
+    own_loop(first := build(), 2)
+    assert not saves_reference(first, "still")
+    first.ref_model.load_state_dict(first.model.state_dict())
+    own_loop(first, 3)
+    assert saves_reference(first, "moved")
+    (second := build()).load_state(tmp_path / "moved")
+    assert torch.equal(kit.weights(second.ref_model), kit.weights(first.ref_model))
+    assert saves_reference(second, "again")
+
+
+def test_a_checkpoint_loads_as_a_model_but_is_not_taken_for_the_reference(tmp_path):
+    (first := kit.looping(max_steps=2)).train()
+    first.save_state(tmp_path)
+    model = AutoModelForCausalLMWithValueHead.from_pretrained(tmp_path)
+    assert torch.equal(kit.weights(model), kit.weights(first.model))
+    with pytest.raises(UsageError, match="the model that the run started with"):
+        kit.looping(model).load_state(tmp_path)
+
+
+def test_an_unfinished_save_is_passed_over_and_old_checkpoints_rotate(tmp_path):
+    settings = {"output_dir": tmp_path, "save_steps": 2, "save_total_limit": 2}
+    (unbroken := build(**settings)).train()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-4", "checkpoint-6"]
+    (tmp_path / "checkpoint-6/hfplugins/manifest.json").unlink()
+    with pytest.raises(UsageError, match=r"last complete checkpoint is .*checkpoint-4"):
+        build(**settings).train(tmp_path / "checkpoint-6")
+    with pytest.raises(UsageError, match="would overwrite"):
+        build(**settings).train()
+    (resumed := build(**settings)).train(resume_from_checkpoint=True)
+    assert torch.equal(kit.weights(resumed.model), kit.weights(unbroken.model))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lora": True}, "the number of trainable weights was"),
+        ({"batch_size": 2}, "`batch_size` was 4, and is now 2"),
+        ({"dataset": kit.PROMPTS[:9]}, "the number of rows was 18"),
+        ({"ref_model": kit.policy(seed=1)}, "the reference is not the one"),
+    ],
+)
+def test_resuming_into_another_set_up_is_refused_and_changes_nothing(tmp_path, settings, message):
+    own_loop(first := build(), 1)
+    first.save_state(tmp_path)
+    second = build(**settings)
+    before = kit.weights(second.model)
+    with pytest.raises(UsageError, match=message):
+        second.load_state(tmp_path)
+    assert torch.equal(kit.weights(second.model), before)
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "trainer_state.json", "hfplugins/state.safetensors"])
+@pytest.mark.parametrize("damage", ["cut", "gone"])
+def test_a_damaged_file_is_reported(tmp_path, name, damage):
+    own_loop(first := build(), 1)
+    first.save_state(tmp_path)
+    path = tmp_path / name
+    path.write_bytes(path.read_bytes()[:100]) if damage == "cut" else path.unlink()
+    with pytest.raises(UsageError, match="Cannot resume"):
+        build().load_state(tmp_path)

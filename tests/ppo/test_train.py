@@ -1,0 +1,174 @@
+"""`train()`, its rewards, and what callbacks and loggers hear."""
+
+import math
+
+import pytest
+import torch
+from datasets import Dataset
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForSequenceClassification, TrainerCallback
+from transformers.integrations import TensorBoardCallback
+
+from hfplugins import UsageError
+from tests import tiny
+
+from . import kit
+
+pytestmark = pytest.mark.filterwarnings("ignore:The KL estimate")
+
+
+def logged(built, key):
+    return [entry[key] for entry in built.state.log_history]
+
+
+class Listener(TrainerCallback):
+    def __init__(self):
+        self.heard = []
+
+    def __getattribute__(self, name):
+        if name.startswith("on_"):
+            return lambda args, state, control, **kwargs: self.heard.append(f"{name[3:]} {state.global_step}")
+        return super().__getattribute__(name)
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_the_reward_rises(family, capsys):
+    settings = {"max_steps": 20, "batch_size": 16, "mini_batch_size": 16, "learning_rate": 1e-2, "init_kl_coef": 0.01}
+    built = kit.looping(kit.policy(family), **settings)
+    assert built.train().global_step == 20
+    rewards = logged(built, "env/reward_mean")
+    assert sum(rewards[-3:]) / 3 > rewards[0] + 0.2
+    assert rewards == pytest.approx(logged(built, "rewards/odd_share"))
+    assert "20/20" in capsys.readouterr().err
+
+
+def test_rewards_get_grpos_keywords_and_are_summed():
+    def numbered(prompts, completions, completion_ids, number, trainer_state, log_metric, **kwargs):
+        assert prompts == [kit.PROMPTS[each]["prompt"] for each in number]
+        assert completions == tiny.tokenizer().batch_decode(completion_ids, skip_special_tokens=True)
+        seen.extend(number)
+        log_metric("step_seen", trainer_state.global_step)
+        return [10, None, 10, None]
+
+    async def constant(completions):
+        return torch.ones(len(completions))
+
+    seen = []
+    built = kit.looping(dataset=Dataset.from_list(kit.PROMPTS), reward_funcs=[numbered, constant], max_steps=5)
+    built.train()
+    assert (logged(built, "env/reward_mean"), logged(built, "rewards/numbered")) == ([6] * 5, [10] * 5)
+    assert logged(built, "step_seen") == [0, 1, 2, 3, 4]
+    assert len(set(seen[:16])) == 16
+    assert seen[16:] != seen[:4]
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_reward_model_scores_prompt_and_completion(tmp_path, chat):
+    judge = AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1).config).eval()
+    judge.save_pretrained(tmp_path / "judge")
+    (tokenizer := tiny.tokenizer()).save_pretrained(tmp_path / "judge")
+
+    def alone(prompts, completions):
+        whole = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+        texts = tokenizer.apply_chat_template(whole, tokenize=False) if chat else whole
+        return [judge(**tokenizer(text, return_tensors="pt")).logits.item() for text in texts]
+
+    rows = [{"prompt": row["messages"][:1]} for row in tiny.chat_rows(8)] if chat else kit.PROMPTS
+    built = kit.looping(dataset=rows, reward_funcs=[str(tmp_path / "judge"), alone], max_steps=2)
+    built.train()
+    assert logged(built, "rewards/judge") == pytest.approx(logged(built, "rewards/alone"), abs=1e-5)
+
+
+def test_a_rollout_function_supplies_tokens_masks_and_side_inputs():
+    def rollout(prompts, trainer):
+        batch = kit.samples(trainer.state.global_step)
+        return {
+            "prompt_ids": [query.tolist() for query in batch["queries"]],
+            "completion_ids": batch["responses"],
+            "env_mask": masks(batch),
+            "token_inputs": kit.token_inputs(batch),
+            "earned": batch["scores"],
+        }
+
+    def masks(batch):
+        return [[0] + [1] * (len(response) - 1) for response in batch["responses"]]
+
+    settings = {"token_input_padding": kit.FILLERS, "max_steps": 2}
+    settings |= {"rollout_func": rollout, "reward_funcs": lambda earned, **_: earned}
+    (looped := kit.looping(kit.policy(base=kit.measured()), **settings)).train()
+    by_hand = kit.looping(kit.policy(base=kit.measured()), **settings)
+    for batch in map(kit.samples, range(2)):
+        by_hand.step(**batch, response_masks=masks(batch), token_inputs=kit.token_inputs(batch))
+    assert torch.equal(kit.weights(looped.model), kit.weights(by_hand.model))
+
+
+def test_callbacks_hear_the_usual_events(tmp_path):
+    listener = Listener()
+    kit.looping(dataset=kit.PROMPTS[:8], max_steps=3, save_steps=2, output_dir=tmp_path, callbacks=[listener]).train()
+    assert ", ".join(listener.heard) == (
+        "init_end 0, train_begin 0, epoch_begin 0, step_begin 0, step_end 1, log 1, step_begin 1, step_end 2, log 2, "
+        "save 2, epoch_end 2, epoch_begin 2, step_begin 2, step_end 3, log 3, save 3, epoch_end 3, train_end 3"
+    )
+
+
+def test_a_loop_of_ones_own_drives_callbacks_too():
+    built, batch = kit.trainer(), kit.samples()
+    built.add_callback(listener := Listener())
+    built.log_stats(built.step(**batch), {}, batch["scores"])
+    assert listener.heard == ["train_begin 0", "step_begin 0", "step_end 1", "log 1"]
+
+
+def test_a_callback_can_stop_the_run_and_train_goes_on_from_there():
+    class Stop(TrainerCallback):
+        def on_log(self, args, state, control, **kwargs):
+            control.should_training_stop |= state.global_step == 2
+
+    (unbroken := kit.looping()).train()
+    built = kit.looping(callbacks=[Stop])
+    assert (built.train().global_step, built.train().global_step) == (2, 6)
+    assert torch.equal(kit.weights(built.model), kit.weights(unbroken.model))
+    with pytest.raises(UsageError, match="already taken its 6 steps"):
+        built.train()
+
+
+@pytest.mark.parametrize("route", [{"log_with": "tensorboard"}, {"callbacks": [TensorBoardCallback]}], ids=str)
+def test_tensorboard_gets_every_step(tmp_path, route):
+    built = kit.looping(output_dir=str(tmp_path), max_steps=3, **route)
+    built.train()
+    events = EventAccumulator(str(min(tmp_path.rglob("events.out*"), key=lambda path: len(path.parts)).parent)).Reload()
+    (tag,) = [tag for tag in events.Tags()["scalars"] if tag.endswith("env/reward_mean")]
+    assert [event.step for event in events.Scalars(tag)] == [1, 2, 3]
+    assert [event.value for event in events.Scalars(tag)] == pytest.approx(logged(built, "env/reward_mean"))
+
+
+def test_the_dataloader_serves_full_shuffled_batches_of_the_used_columns():
+    rows = Dataset.from_list([{"input_ids": [index], "query": str(index), "note": ""} for index in range(10)])
+    loader = kit.trainer(dataset=rows, data_collator=lambda rows: rows).dataloader
+    first, second = ([row for batch in loader for row in batch] for _ in range(2))
+    assert (len(loader), len({row["query"] for row in first})) == (2, 8)
+    assert first != second
+    assert first[0].keys() == {"input_ids", "query"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"reward_funcs": None}, "needs a `dataset` and `reward_funcs`"),
+        ({"dataset": [*kit.PROMPTS, {"text": "hello"}]}, "Row 18 of the dataset: it has no `prompt`"),
+        ({"dataset": [*kit.PROMPTS, {"prompt": ""}]}, "Row 18 of the dataset: the query is empty"),
+        ({"dataset": [*kit.PROMPTS, {"prompt": 7}]}, "Row 18 of the dataset: its prompt must be text"),
+        ({"dataset": [*kit.PROMPTS, {"prompt": "a" * 252}]}, "Row 18 of the dataset: its 252 tokens and 5 new"),
+        ({"token_input_padding": {"position_ids": 0}}, "from a `rollout_func`"),
+        ({"rollout_func": lambda prompts, trainer: {"prompt_ids": prompts}}, "whose `completion_ids`"),
+        ({"generation_kwargs": {"num_return_sequences": 2}}, "one response per row"),
+        ({"reward_funcs": lambda **_: [1.0]}, "returned 1 values for 4"),
+        ({"reward_funcs": lambda **_: 1.0}, "one number for each"),
+        ({"reward_funcs": lambda **_: [0, math.nan, 0, 0]}, "Sample 1: the reward `<lambda>` is nan"),
+        ({"reward_funcs": lambda **_: [0, 0, None, 0]}, "Sample 2: every reward function returned None"),
+    ],
+)
+def test_a_run_that_cannot_work_ends_before_its_first_update(settings, message):
+    built = kit.looping(**settings)
+    with pytest.raises(UsageError, match=message):
+        built.train()
+    assert built.state.global_step == 0

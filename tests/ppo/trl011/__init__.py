@@ -1,0 +1,1 @@
+"""Runs recorded from `trl==0.11.4`. `make ppo-fixture` records them again."""

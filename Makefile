@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench homework
+.PHONY: demo test lint bench homework ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
@@ -27,6 +27,21 @@ bench: .venv/dev
 
 homework: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.homework --data "$(DATA)"
+
+OLD := .venv/trl011/bin/python
+
+ppo-bench: .venv/dev $(OLD)
+	$(BIN)/python -m benchmarks.ppo.speed --old-python $(OLD)
+	$(if $(DATA),$(BIN)/python -m benchmarks.ppo.sentiment --old-python $(OLD) --data "$(DATA)")
+
+ppo-fixture: $(OLD)
+	$(OLD) -m tests.ppo.trl011.record
+
+# The last TRL with `PPOTrainer.step`, as an oracle and a baseline.
+$(OLD):
+	$(PYTHON) -m venv .venv/trl011
+	$@ -m pip install --quiet torch==2.13.0 || (rm -r .venv/trl011; false)
+	$@ -m pip install --quiet trl==0.11.4 transformers==4.45.2 accelerate==1.0.1 peft==0.13.2 rich || (rm -r .venv/trl011; false)
 
 # torch goes first: DeepSpeed's build looks for it, and other packages would pull in a release of their own choice.
 .venv/base: setup.cfg constraints.txt

@@ -79,7 +79,7 @@ class Engine:
         zero = config["zero_optimization"]
         zero.pop("offload_optimizer", None)
         zero["stage"] = 3 if zero["stage"] == 3 else 0
-        return deepspeed.initialize(model=model, config=config)[0].eval()
+        return deepspeed.initialize(model=model, config=config)[0]
 
     def accumulating(self, last: bool) -> AbstractContextManager[object]:
         """The context of one forward and backward pass. The `last` of a window ends in an optimizer step."""

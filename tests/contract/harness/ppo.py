@@ -32,8 +32,8 @@ VARIANTS = {
     "side_inputs": {"token_input_padding": kit.FILLERS},
     "initial": {"reference": "initial"},
     "checkpointed": {"gradient_checkpointing": True},
-    "skips": {"mini_batch_size": 1, "gradient_accumulation_steps": 2, "ratio_threshold": 1.01},
-    "stops": {"early_stopping": True, "target_kl": 0.004, "ppo_epochs": 4},
+    "skips": {"mini_batch_size": 1, "gradient_accumulation_steps": 2, "ratio_threshold": 1.03},
+    "stops": {"early_stopping": True, "target_kl": 0.01, "ppo_epochs": 4},
 }
 STEPS = 3
 

@@ -145,7 +145,7 @@ class PPOConfig:
 
 
 def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, dict):
             flat |= _flattened(value, f"{prefix}{key}/")

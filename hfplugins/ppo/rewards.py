@@ -48,7 +48,8 @@ class Rewards:
         for source in [] if given is None else given if isinstance(given, list | tuple) else [given]:
             function = AutoModelForSequenceClassification.from_pretrained(source) if isinstance(source, str) else source
             if isinstance(function, PreTrainedModel):
-                function, stem = _reward_model(function), function.name_or_path.rstrip("/").rpartition("/")[2]
+                stem = function.name_or_path.rstrip("/").rpartition("/")[2]
+                function = _reward_model(function)
             else:
                 stem = _check_function(function)
             taken = sum(name == stem or name.startswith(f"{stem}_") for name in self._functions)

@@ -162,7 +162,8 @@ def _check_takes(model: ModelWithValueHead, names: list[str]) -> None:
     """Models of transformers accept any keyword, and drop those that they do not know."""
     backbone = model.backbone()
     parameters = inspect.signature(backbone.forward).parameters
-    known = {name for cls in set(map(type, backbone.modules())) for name in inspect.signature(cls.forward).parameters}
+    forwards = {type(module).forward for module in backbone.modules()}
+    known = {name for forward in forwards for name in inspect.signature(forward).parameters}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     for name in [*names, *(f"decoder_{name}" for name in names if model.is_encoder_decoder)]:
         if name not in parameters and not takes_any:

@@ -77,7 +77,7 @@ def load(trainer: "PPOTrainer", folder: Path) -> None:
                 raise UsageError(f"Cannot resume from {folder}: its {kept} has other weights than this trainer's.")
         try:
             history = TrainerState.load_from_json(str(folder / _HISTORY_FILE))
-            schedule = trainer.lr_scheduler and torch.load(folder / _SCHEDULER_FILE, weights_only=True)
+            schedule = torch.load(folder / _SCHEDULER_FILE, weights_only=True) if trainer.lr_scheduler else {}
         except (OSError, ValueError, RuntimeError, EOFError, UnpicklingError) as error:
             raise UsageError(f"Cannot resume from {folder}, which is damaged: {error}") from error
 
@@ -133,8 +133,8 @@ def _random_state(device: torch.device) -> dict[str, Any]:
 def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(np.frombuffer(bytes.fromhex(words), "<u4").tolist()), gauss))
-    name, keys, *rest = state["numpy"]
-    np.random.set_state((name, np.frombuffer(bytes.fromhex(keys), "<u4"), *rest))
+    name, keys, position, has_gauss, gauss = state["numpy"]
+    np.random.set_state((name, np.frombuffer(bytes.fromhex(keys), "<u4"), position, has_gauss, gauss))
     cpu, *others = (torch.frombuffer(bytearray.fromhex(each), dtype=torch.uint8) for each in state["torch"])
     torch.set_rng_state(cpu)
     if others and device.type != "cpu":

@@ -145,9 +145,9 @@ class PPOTrainer:
             except UsageError as error:
                 raise UsageError(f"Query {index}: {error} `generate` takes one query or a list of them.") from None
         options = generation_kwargs | ({"remove_padding": False} if single else {})
-        how = {"length_sampler": length_sampler, "batch_size": check_count("batch_size", batch_size)}
         if single and length_sampler is not None:  # policy and reference get one length
-            options["max_new_tokens"], how["length_sampler"] = int(length_sampler()), None
+            options["max_new_tokens"], length_sampler = int(length_sampler()), None
+        how: dict[str, Any] = {"length_sampler": length_sampler, "batch_size": check_count("batch_size", batch_size)}
 
         def respond(prepared: Any, module: Any) -> Any:
             with self.accelerator.autocast():

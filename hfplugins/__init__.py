@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 __all__ = [
+    "AnchorCallback",
     "EWCCallback",
     "EWCTrainer",
     "Host",
@@ -21,6 +22,7 @@ __all__ = [
 
 # Importing transformers takes seconds, which `hfplugins --help` should not pay.
 _MODULES = {
+    "anchor": ("AnchorCallback",),
     "core.errors": ("UsageError",),
     "core.plugin": ("Host", "Plugin"),
     "retention.ewc": ("EWCCallback", "EWCTrainer"),
@@ -30,6 +32,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from .anchor import AnchorCallback
     from .core.errors import UsageError
     from .core.plugin import Host, Plugin
     from .retention.ewc import EWCCallback, EWCTrainer

@@ -86,12 +86,14 @@ def _build(name: str, cls: type, entry: dict[str, Any]) -> Entry:
     declared = _declared_types(cls)
     hints = {key: declared.get(key, Any) for key in [*named, *(entry if takes_any else [])]}
     sources = [key for key, v in entry.items() if str(key).endswith("_dataset") and isinstance(v, str | dict)]
-    given = convert_all(entry, hints | {key: str | dict for key in sources if key in hints}, f"plugins.{name}")
+    functions = [key for key, v in entry.items() if str(key).endswith("_fn") and isinstance(v, str)]
+    spelt = dict.fromkeys(sources, str | dict) | dict.fromkeys(functions, str)
+    given = convert_all(entry, {key: spelt.get(key, hint) for key, hint in hints.items()}, f"plugins.{name}")
     if missing := [key for key, default in named.items() if default is inspect.Parameter.empty and key not in given]:
         raise UsageError(f"`plugins.{name}` needs {listed(missing)}.")
     with explained(f"`plugins.{name}`", ValueError):
         datasets = {str(key): read_dataset(given[key]) for key in sources}
-        callback = cls(**given | datasets)
+        callback = cls(**given | datasets | {str(key): import_named(given[key]) for key in functions})
     return Entry(name, source, named | given, datasets, callback)
 
 

@@ -23,6 +23,13 @@ def check_count(name: str, value: int, *, least: int = 1) -> int:
     return int(value)
 
 
+def check_flag(name: str, value: bool) -> bool:
+    """Return `value` if it is a truth value. The text "false" would count as true."""
+    if not isinstance(value, bool):
+        raise UsageError(f"`{name}` must be True or False; got {value!r}.")
+    return value
+
+
 def check_choice(name: str, value: str, *choices: str) -> str:
     """Return `value` if it is one of `choices`."""
     if value not in choices:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -54,12 +54,16 @@ def preserved_rng(devices: Iterable[torch.device] = ()) -> Iterator[None]:
 
 
 @contextmanager
-def seeded_rng(seed: int) -> Iterator[None]:
-    """Draw from `seed` on the CPU, and leave the run's own random state where it was."""
-    with preserved_rng():
+def seeded_rng(seed: int, devices: Collection[torch.device] = ()) -> Iterator[None]:
+    """Draw from `seed` on the CPU and `devices`, and leave the run's own random state where it was."""
+    with preserved_rng(devices):
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
+        for device in devices:
+            if device.type not in ("cpu", "meta"):
+                state = torch.Generator(device).manual_seed(seed).get_state()
+                torch.get_device_module(device).set_rng_state(state, device)
         yield
 
 

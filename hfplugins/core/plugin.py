@@ -1,6 +1,7 @@
 """`Plugin`, the base class of every method, and `Host`, all that a method sees of its trainer."""
 
 import re
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -41,8 +42,15 @@ class Host(Protocol):
     def step_loss(self) -> Tensor:
         """In `after_update`, this rank's loss of the step. Its mean over the ranks is the trainer's `loss`."""
 
+    @property
+    def evaluates(self) -> bool:
+        """Whether the trainer evaluates as it trains, and so calls `after_evaluation`."""
+
     def log(self, **values: float | Tensor) -> None:
         """Log `<plugin>/<key>`, averaged over ranks and calls. A `penalty` also counts toward `total_loss`."""
+
+    def log_now(self, **values: float) -> None:
+        """Log `<plugin>/<key>` at once, in a line of its own. The values must be the same on every rank."""
 
     def report(self, message: str) -> None:
         """Tell the user something, once for all ranks."""
@@ -64,6 +72,18 @@ class Host(Protocol):
 
     def adding(self, sites: Sites, addend: Addend) -> AbstractContextManager[None]:
         """A context in which `addend(call, output)` is added to the sites' outputs. Return it from `before_pass`."""
+
+    def measure(self, function: Callable[[nn.Module], float]) -> float:
+        """The ranks' mean of `function(model)`, in eval mode and without gradients. It changes nothing."""
+
+    def evaluate(self) -> dict[str, float]:
+        """The metrics of the trainer's evaluation. No logger or callback hears of it."""
+
+    def reset_optimizer(self) -> None:
+        """Forget the optimizer's moments. Its learning rate and schedule go on."""
+
+    def set_reference(self, snapshot: Shards) -> None:
+        """Give the trainer's KL reference these values of the trainable weights."""
 
 
 class Plugin(TrainerCallback):
@@ -99,6 +119,12 @@ class Plugin(TrainerCallback):
 
     def after_update(self, host: Host) -> None:
         """The optimizer has stepped. Nothing of this step is logged, evaluated or saved yet."""
+
+    def after_evaluation(self, host: Host, metrics: Mapping[str, float]) -> None:
+        """The training loop has evaluated. This step's checkpoint is not saved yet."""
+
+    def finish(self, host: Host) -> None:
+        """The last step is taken, and its checkpoint saved."""
 
     def state_dict(self) -> dict[str, Any]:
         """JSON values to save with a checkpoint. Snapshots are saved without being listed."""

@@ -1,7 +1,7 @@
 """The frozen policy of a KL penalty: a second model, the policy with its adapter off, or a snapshot of the policy."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .engine import local_weight
-from .shards import Layout
+from .errors import UsageError
+from .shards import Layout, overwrite, release_gathered
+from .targets import plain_name
+from .weights import Shards
 
 _FINGERPRINTED = 4096  # values of each tensor
 
@@ -20,6 +23,7 @@ class Reference:
     def __init__(self, prepared: nn.Module, module: nn.Module) -> None:
         self.prepared = prepared
         self.module = module
+        self.follows = False  # whether a plugin sets it, and so restores it on resume
 
     def active(self) -> AbstractContextManager[object]:
         """The context in which the model is the reference."""
@@ -28,6 +32,14 @@ class Reference:
     def tensors(self) -> dict[str, Tensor]:
         """Views of this rank's share of the weights that the reference does not have in common with the policy."""
         return {name: local_weight(parameter) for name, parameter in self.module.named_parameters()}
+
+    def follow(self, snapshot: Shards, layout: Layout) -> None:
+        """Take these values of the policy's trainable weights, a parameter at a time."""
+        release_gathered(self.prepared)
+        own = {plain_name(name): p for name, p in self.module.named_parameters(remove_duplicate=False)}
+        for name, target in counterparts(layout, own.get).items():
+            overwrite(target, layout.whole(name, snapshot[name], layout.parameters[name].device))
+        self.follows = True
 
     def fingerprint(self) -> str:
         """A hash of values spread over `tensors`, which tells whether the reference has moved."""
@@ -77,6 +89,23 @@ class Snapshot(Reference):
     def tensors(self) -> dict[str, Tensor]:
         return self._shards
 
+    def follow(self, snapshot: Shards, layout: Layout) -> None:
+        for name, shard in snapshot.items():
+            self._shards[name].copy_(shard)
+        self.follows = True
+
     def _write(self, shards: dict[str, Tensor]) -> None:
         torch._foreach_copy_([self._layout.weight(name) for name in shards], list(shards.values()))
         self._layout.publish()
+
+
+def counterparts(layout: Layout, find: Callable[[str], Any]) -> dict[str, Tensor]:
+    """For each trainable parameter of the policy, the reference's own, which `find` gives by the policy's name."""
+    found = {name: find(name) for name in layout.parameters}
+    for name, own in found.items():
+        if own is None or own is layout.parameters[name] or getattr(own, "ds_shape", own.shape) != layout.shape(name):
+            raise UsageError(
+                f"The reference cannot follow the anchor: it has no weight of its own like {name}. With an adapter, "
+                'pass no `ref_model` and keep `bias="none"`; otherwise pass a copy of the model.'
+            )
+    return found

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from . import ranks
 from .errors import UsageError
@@ -42,6 +42,13 @@ class Layout:
     def share(self, name: str, whole: Tensor) -> Tensor:
         """This rank's part of a contiguous tensor that has the whole parameter's shape."""
         return whole
+
+    def whole(self, name: str, share: Tensor, device: torch.device) -> Tensor:
+        """A new fp32 tensor that is made up of every rank's `share`."""
+        whole = torch.zeros(self.shape(name), device=device)
+        self.share(name, whole).copy_(share)
+        copies = self.copies(name)
+        return whole if copies == ranks.count() else ranks.total(whole).div_(copies)
 
     def weight(self, name: str) -> Tensor:
         """This rank's share of the weight that the optimizer updates: the master copy, if there is one."""
@@ -255,6 +262,27 @@ def find_layout(model: nn.Module, engine: Any | None) -> Layout:
     if kind not in (layouts := {"DeepSpeedZeroOptimizer": _Zero12, "DeepSpeedZeroOptimizer_Stage3": _Zero3}):
         raise UsageError(f"DeepSpeed's {kind} is not supported. Use plain ZeRO stage 2 or 3.")
     return layouts[kind](model, engine)
+
+
+def release_gathered(prepared: Any) -> None:
+    """Drop the whole parameters that a sharded model keeps after a forward pass, which a write would not reach."""
+    if any(hasattr(parameter, "ds_id") for parameter in prepared.parameters()):
+        prepared.empty_partition_cache()
+    for module in prepared.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+@torch.no_grad()
+def overwrite(parameter: Any, whole: Tensor) -> None:
+    """Set a frozen parameter, however it is sharded, from the same whole tensor on every rank."""
+    if isinstance(parameter, DTensor):
+        whole = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    elif hasattr(parameter, "ds_id"):
+        length = parameter.ds_tensor.numel()
+        whole = whole.flatten()[ranks.index() * length :][:length]
+        parameter = parameter.ds_tensor[: len(whole)]
+    parameter.copy_(whole)
 
 
 def engine_loss_scale(engine: Any) -> float:

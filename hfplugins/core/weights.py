@@ -80,6 +80,23 @@ class Weights:
         self._layout.publish()
 
     @contextmanager
+    def swapped(self, snapshot: Shards) -> Iterator[None]:
+        """Use a snapshot's weights in this context. The snapshot holds the present ones meanwhile, to spare a copy."""
+
+        def swap() -> None:
+            for name, shard in snapshot.items():
+                present = self._layout.weight(name).clone()
+                self._layout.weight(name).copy_(shard)
+                shard.copy_(present)
+            self._layout.publish()
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
+
+    @contextmanager
     def shifted(self, direction: Shards, factor: float | Tensor) -> Iterator[None]:
         """Use `w + factor * direction` for the probes in this context, then exactly `w` again."""
         before = {name: self._layout.weight(name).clone() for name in direction}
@@ -142,12 +159,7 @@ class Weights:
 
     def gather(self, values: Shards) -> dict[str, Tensor]:
         """The whole tensors, in the parameters' shapes, on every rank's CPU."""
-        gathered = {}
-        for name, shard in values.items():
-            whole = torch.zeros(self._layout.shape(name), device=self._device)
-            self._layout.share(name, whole).copy_(shard)
-            gathered[name] = ranks.total(whole).div_(self._layout.copies(name)).cpu()
-        return gathered
+        return {name: self._layout.whole(name, shard, self._device).cpu() for name, shard in values.items()}
 
     def _open_gradients(self) -> tuple[float, Tensor]:
         """The loss scale on the gradients, and their norm before any plugin added to them."""

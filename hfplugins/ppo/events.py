@@ -1,6 +1,5 @@
 """`TrainerCallback` events for a trainer that is no `transformers.Trainer`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from accelerate import Accelerator
@@ -10,6 +9,7 @@ from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from ..core.errors import UsageError
 from ..core.plugin import Plugin
 from .config import PPOConfig
+from .plugins import Plugins, check_plugin
 
 
 class _Arguments(TrainingArguments):
@@ -54,18 +54,29 @@ def plain_settings(config: PPOConfig) -> dict[str, Any]:
 def check_callback(callback: Any) -> None:
     cls = callback if isinstance(callback, type) else type(callback)
     if issubclass(cls, Plugin):
-        raise UsageError(f"{cls.__name__} is a plugin for `transformers.Trainer`, and cannot run under `PPOTrainer`.")
+        check_plugin(cls)
     if not issubclass(cls, TrainerCallback):
         raise UsageError(f"`callbacks` takes `transformers.TrainerCallback`s; got {cls.__name__}.")
+
+
+class _StockEvents:
+    """A plugin without the two events through which it would look for a `transformers.Trainer`."""
+
+    def __init__(self, plugin: Plugin) -> None:
+        self._plugin = plugin
+
+    def __getattr__(self, event: str) -> Any:
+        return getattr(TrainerCallback() if event in ("on_init_end", "on_train_begin") else self._plugin, event)
 
 
 class Events:
     """One call of `step` is one step. `control` holds what the callbacks have asked for."""
 
-    def __init__(self, config: PPOConfig, accelerator: Accelerator, callbacks: Sequence[Any], **objects: Any) -> None:
+    def __init__(self, config: PPOConfig, accelerator: Accelerator, plugins: Plugins, **objects: Any) -> None:
         max_steps = config.max_steps or config.total_ppo_epochs
         self.args = _Arguments(config, accelerator, max_steps)
-        self.handler = CallbackHandler([DefaultFlowCallback, *callbacks], **objects)
+        self.handler = CallbackHandler([DefaultFlowCallback], **objects)
+        self.plugins = plugins
         self.control = TrainerControl()
         self.state = TrainerState(
             max_steps=max_steps,
@@ -77,16 +88,26 @@ class Events:
         )
         self._training = False
 
+    def add(self, callback: Any) -> None:
+        check_callback(callback)
+        callback = callback() if isinstance(callback, type) else callback
+        if isinstance(callback, Plugin):
+            self.plugins.add(callback)
+            callback = _StockEvents(callback)
+        self.handler.callbacks.append(callback)
+
     def fire(self, event: str, **details: Any) -> None:
         self.control = getattr(self.handler, event)(self.args, self.state, self.control, **details)
 
     def begin(self) -> None:
         """A script that calls `step` itself has no other beginning than its first call."""
         if not self._training:
+            self.plugins.open()
             self._training = True
             self.fire("on_train_begin")
 
     def end(self) -> None:
+        self.plugins.finish()
         self._training = False
         self.fire("on_train_end")
 

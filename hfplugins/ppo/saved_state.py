@@ -24,14 +24,15 @@ _SCHEDULER_FILE, _HISTORY_FILE = "scheduler.pt", "trainer_state.json"
 
 
 def save(trainer: "PPOTrainer", folder: Path) -> None:
-    engine, order, reference = trainer._engine, trainer._order, trainer._reference
     if folder.is_file():
         raise UsageError(f"Cannot save the state to {folder}, which is a file.")
-    fingerprint = reference.fingerprint()
+    plugins = trainer._events.plugins.states()
+    engine, order, reference = trainer._engine, trainer._order, trainer._reference
+    fingerprint = None if reference.follows else reference.fingerprint()
     tensors = {}
     if not engine.uses_deepspeed:
         tensors["policy"] = {name: engine.layout.weight(name) for name in engine.layout.parameters}
-    if any(ranks.gather(fingerprint != trainer._first_reference)):
+    if fingerprint and any(ranks.gather(fingerprint != trainer._first_reference)):
         tensors["reference"] = {name: tensor.to("cpu", copy=True) for name, tensor in reference.tensors().items()}
     values = {
         "setup": _setup(trainer),
@@ -44,7 +45,7 @@ def save(trainer: "PPOTrainer", folder: Path) -> None:
         "random": _random_state(trainer.current_device),
     }
     first = ranks.index() == 0
-    manifest = checkpoint.write_state(folder, {_NAME: PluginState(values, tensors)}, engine.layout.kind, first)
+    manifest = checkpoint.write_state(folder, {_NAME: PluginState(values, tensors), **plugins}, engine.layout.kind, first)
     trainer.save_pretrained(folder)
     engine.save_optimizer(folder)
     if first:
@@ -60,14 +61,14 @@ def save(trainer: "PPOTrainer", folder: Path) -> None:
 def load(trainer: "PPOTrainer", folder: Path) -> None:
     """All is checked before anything is changed."""
     engine, reference = trainer._engine, trainer._reference
-    state = checkpoint.read_state(folder, [_NAME])[1][_NAME]
-    values, tensors = state.values, state.tensors
+    _, states = checkpoint.read_state(folder, [_NAME, *trainer._events.plugins.names])
+    values, tensors = states[_NAME].values, states[_NAME].tensors
     policy = {name: engine.layout.weight(name) for name in engine.layout.parameters}
     with ranks.failing_together():
         for key, now in _setup(trainer).items():
             if values["setup"][key] != now:
                 raise UsageError(f"Cannot resume from {folder}: {key} was {values['setup'][key]}, and is now {now}.")
-        if "reference" not in tensors and values["reference"] != reference.fingerprint():
+        if "reference" not in tensors and values["reference"] not in (None, reference.fingerprint()):
             raise UsageError(
                 f"Cannot resume from {folder}: the reference is not the one that the run had. Build the trainer from "
                 "the model that the run started with, not from its checkpoint."
@@ -95,6 +96,7 @@ def load(trainer: "PPOTrainer", folder: Path) -> None:
     trainer._best_score, trainer.current_step = values["best_score"], values["logged_steps"]
     for name in ("global_step", "epoch", "log_history"):
         setattr(trainer.state, name, getattr(history, name))
+    trainer._events.plugins.open(states)
     _set_random_state(values["random"], trainer.current_device)
 
 
@@ -104,7 +106,7 @@ def _setup(trainer: "PPOTrainer") -> dict[str, Any]:
     return {
         "the back end": engine.layout.kind + " under DeepSpeed" * engine.uses_deepspeed,
         "the number of trainable weights": sum(engine.layout.shape(name).numel() for name in engine.layout.parameters),
-        "the kind of reference": type(trainer._reference).__name__,
+        "the kind of reference": trainer._reference_kind,
         "the scheduler": trainer.lr_scheduler and type(trainer.lr_scheduler).__name__,
         "the number of rows": None if trainer._order is None else trainer._order.rows,
         "`batch_size`": trainer.config.batch_size,

@@ -38,7 +38,7 @@ class Scorer:
     ) -> None:
         self._config = config
         self._policy = policy
-        self._reference = reference
+        self.reference = reference
         self._batcher = batcher
         self._device = device
 
@@ -52,8 +52,8 @@ class Scorer:
             log_p, logprobs, values = self._run(self._policy, batch)
             if kind != "full":
                 del log_p  # it has a row per token and a column per word, and the reference's comes next
-            with self._reference.active():
-                ref_log_p, ref_logprobs, _ = self._run(self._reference.prepared, batch)
+            with self.reference.active():
+                ref_log_p, ref_logprobs, _ = self._run(self.reference.prepared, batch)
             kl = maths.full_kl(log_p, ref_log_p) if kind == "full" else maths.sampled_kl(logprobs - ref_logprobs, kind)
             del ref_log_p
             parts.append(torch.stack([logprobs, ref_logprobs, values, kl]))

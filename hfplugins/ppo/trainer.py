@@ -26,6 +26,7 @@ from .events import Events, check_callback
 from .generation import Generator
 from .loop import Loop
 from .models import ModelWithValueHead
+from .plugins import Plugins
 from .references import prepare_reference, second_model, warn_of_other_adapters
 from .rewards import Rewards
 from .samples import Sample, SampleReader, warn_of_untrained
@@ -91,6 +92,7 @@ class PPOTrainer:
         )
         self._policy, self.model, self.optimizer = model, engine.model, engine.optimizer
         self._reference = prepare_reference(engine, model, second, config)
+        self._reference_kind = type(self._reference).__name__  # a plugin may replace it
         self._first_reference: str | None = self._reference.fingerprint()
         self._rewards.prepare(engine, config.mini_batch_size)
 
@@ -105,7 +107,9 @@ class PPOTrainer:
 
         reporting.start_trackers(self.accelerator, config)
         objects = {"model": model, "processing_class": tokenizer, "optimizer": self.optimizer}
-        self._events = Events(config, self.accelerator, callbacks or (), lr_scheduler=lr_scheduler, **objects)
+        self._events = Events(config, self.accelerator, Plugins(self), lr_scheduler=lr_scheduler, **objects)
+        for callback in callbacks or ():
+            self.add_callback(callback)
         self._events.handler.train_dataloader = self.dataloader
         set_seed(config.seed)
         torch.manual_seed(config.seed + ranks.index())  # else ranks would answer one prompt with the same tokens
@@ -121,8 +125,7 @@ class PPOTrainer:
         return self._events.state
 
     def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
-        check_callback(callback)
-        self._events.handler.add_callback(callback)
+        self._events.add(callback)
 
     def generate(
         self,
@@ -187,6 +190,7 @@ class PPOTrainer:
         if self.config.optimize_device_cache:
             clear_device_cache(garbage_collection=True)
         self.state.global_step += 1
+        self._events.plugins.after_update(stats["ppo/loss/total"])
         self._events.fire("on_step_end")
         if self.config.log_with == "wandb":
             return {name: np.float64(value) if isinstance(value, float) else value for name, value in stats.items()}

@@ -23,6 +23,7 @@ from ..side_data import Batch
 from ..weights import Update
 from . import limits
 from .losses import Losses, Pass
+from .references import References
 from .saving import Memory, Saver, stop_at_max_steps
 from .view import TrainerHost
 
@@ -37,8 +38,8 @@ class Seam:
         limits.check_trainer(trainer)
         self.trainer = trainer
         self.state = trainer.state
-        self._engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
-        self.losses = Losses(trainer, self._engine)
+        self.engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
+        self.losses = Losses(trainer, self.engine)
         self.means = Means()
         self.update = Update()
         self.step = self.state.global_step
@@ -59,7 +60,11 @@ class Seam:
     @cached_property
     def layout(self) -> Layout:
         """Found on first use, since a plugin that leaves the weights alone works under any."""
-        return find_layout(self.trainer.model, self._engine)
+        return find_layout(self.trainer.model, self.engine)
+
+    @cached_property
+    def references(self) -> References:
+        return References(self.trainer, self.layout, self._patches)
 
     def open(self, plugins: list[Plugin], memories: list[Memory], checkpoint: Path | None) -> None:
         try:
@@ -113,8 +118,10 @@ class Seam:
         wrap(trainer, "log", self._log)
         wrap(handler, "on_step_end", self._on_step_end)
         wrap(handler, "on_train_end", self._on_train_end)
-        if self._engine is not None:
-            wrap(self._engine, "step", self._engine_step)
+        wrap(trainer, "_evaluate", self._evaluate)
+        wrap(trainer, "_finalize_training", self._finalize_training)
+        if self.engine is not None:
+            wrap(self.engine, "step", self._engine_step)
         # `train()` is already running and cannot be wrapped, so all that it goes on to call closes the seam on error.
         for name in ("_run_epoch", "_evaluate", "_finalize_training"):
             wrap(trainer, name, self._guarded)
@@ -175,7 +182,7 @@ class Seam:
             self._contexts = self.losses.current = None
         self.step_loss = self.step_loss + loss.detach()
         self.micro_batch += 1
-        if self._engine is None and self.trainer.accelerator.sync_gradients:
+        if self.engine is None and self.trainer.accelerator.sync_gradients:
             self._before_update()
         return loss
 
@@ -248,6 +255,17 @@ class Seam:
         self._batches_seen = self._updated = False
         for plugin, host in self._plugins:
             plugin.after_update(host)
+        return original(*args, **kwargs)
+
+    def _evaluate(self, original: Original, *args: Any, **kwargs: Any) -> dict[str, float]:
+        metrics = original(*args, **kwargs)
+        for plugin, host in self._plugins:
+            plugin.after_evaluation(host, metrics)
+        return metrics
+
+    def _finalize_training(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        for plugin, host in self._plugins:
+            plugin.finish(host)
         return original(*args, **kwargs)
 
     def _log(self, original: Original, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:

@@ -1,18 +1,22 @@
 """`Host` for `transformers.Trainer`: one plugin's view of the seam."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Trainer
 
 from .. import ranks
 from ..activations import Addend, Call, Sites
 from ..isolation import derive_seed
+from ..measuring import measure
+from ..optimizers import reset_moments
 from ..side_data import Batch, SideData
 from ..weights import Shards, Weights
-from . import side_rows
+from . import evaluation, side_rows
 from .gradients import Gradients
 
 if TYPE_CHECKING:
@@ -52,9 +56,19 @@ class TrainerHost:
     def step_loss(self) -> Tensor:
         return self._seam.step_loss
 
+    @property
+    def evaluates(self) -> bool:
+        return self._trainer.args.eval_strategy != "no"
+
     def log(self, **values: float | Tensor) -> None:
         for key, value in values.items():
             self._seam.means.add(f"{self.name}/{key}", value)
+
+    def log_now(self, **values: float) -> None:
+        trainer, due = self._trainer, self._trainer.control.should_log
+        # TRL's own `log` would empty its running means into this line.
+        Trainer.log(trainer, {f"{self.name}/{key}": value for key, value in values.items()})
+        trainer.control.should_log = due
 
     def report(self, message: str) -> None:
         ranks.report(f"{self.name}: {message}")
@@ -80,3 +94,19 @@ class TrainerHost:
 
     def adding(self, sites: Sites, addend: Addend) -> AbstractContextManager[None]:
         return self._seam.losses.activations.adding(sites, addend)
+
+    def measure(self, function: Callable[[nn.Module], float]) -> float:
+        return measure(self.model, self._seam.engine, function, self._scoring_seed())
+
+    def evaluate(self) -> dict[str, float]:
+        return evaluation.unseen(self._trainer, self._scoring_seed())
+
+    def reset_optimizer(self) -> None:
+        engine = self._seam.engine
+        reset_moments(self._trainer.optimizer if engine is None else engine.optimizer)
+
+    def set_reference(self, snapshot: Shards) -> None:
+        self._seam.references.set(snapshot)
+
+    def _scoring_seed(self) -> int:
+        return derive_seed(self._trainer.args.seed, self.name, self._trainer.state.global_step, ranks.index())

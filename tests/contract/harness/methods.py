@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 import hfplugins
 from hfplugins.core.plugin import plugin_name
 
@@ -51,6 +53,13 @@ SPECIFICATIONS = {
         copies=2,
         batch_invariant=("ewc",),
     ),
+    "anchor": Specification(
+        oracles.Anchor,
+        active={"every": 1},
+        neutral={"every": 1, "rollback": False},
+        copies=1,
+        batch_invariant=("anchor",),
+    ),
     "pull_to_start": Specification(
         oracles.PullToStart,
         active={"strength": 9.0},
@@ -89,4 +98,26 @@ def options(setting: str) -> Options:
 def build_plugin(setting: str, side_rows: Any, **overrides: Any) -> hfplugins.Plugin:
     dataset = specification(setting).dataset
     arguments = {**options(setting), **({dataset: side_rows} if dataset else {}), **overrides}
-    return CLASSES[setting.partition(".")[0]](**arguments)
+    cls = CLASSES[setting.partition(".")[0]]
+    if cls is not hfplugins.AnchorCallback:
+        return cls(**arguments)
+    score = ScriptedScore()
+    plugin = cls(score, **arguments)
+    plugin.on_step_begin, plugin.on_train_end = score.on_step_begin, score.on_train_end
+    return plugin
+
+
+class ScriptedScore:
+    """A score that goes by the step, so that every host, model and precision meets the same outcomes."""
+
+    steps = 0
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        self.steps = state.global_step + 1
+
+    def on_train_end(self, args, state, control, **kwargs):
+        self.steps = 0
+
+    def __call__(self, model):
+        torch.rand(1)  # which must not shift the run's dropout
+        return oracles.scripted_score(self.steps)

@@ -189,6 +189,27 @@ class EWC(Oracle):
         return self.strength * sum(terms)
 
 
+def scripted_score(steps: int) -> float:
+    """A hold, a promotion, a rollback and a hold, again and again."""
+    return (steps + 2) // 4 - (steps % 4 == 3)
+
+
+class Anchor(Oracle):
+    def __init__(self, loop: Loop, every: int, rollback: bool = True) -> None:
+        self.loop, self.every, self.rollback = loop, every, rollback
+        self.anchor, self.score = loop.copy_weights(), 0.0
+
+    def stepped(self) -> None:
+        steps = self.loop.step + 1
+        if steps % self.every == 0 or steps == len(self.loop.windows):
+            if (score := scripted_score(steps)) > self.score + 0.05:
+                self.anchor, self.score = self.loop.copy_weights(), score
+            elif score < self.score - 0.05 and self.rollback:
+                self.loop.set_weights(self.anchor)
+        if steps == len(self.loop.windows):
+            self.score = 0.0
+
+
 class PullToStart(Oracle):
     def __init__(self, loop: Loop, strength: float) -> None:
         self.loop, self.strength, self.start = loop, strength, loop.copy_weights()

@@ -1,0 +1,138 @@
+"""Anchor and rollback, from Kwon et al. 2024 (arXiv 2410.07652): keep the best weights so far, and return to them."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .core.errors import UsageError, check_count, check_flag, check_number
+from .core.plugin import Host, Plugin
+
+_OUTCOMES = ("promotions", "rollbacks", "holds")
+
+
+class AnchorCallback(Plugin):
+    """Compare the weights with an anchor now and then. Better ones become the anchor, and worse ones are undone.
+
+    Args:
+        score_fn: Takes the model and returns a number. It runs on every rank, and the mean decides.
+        metric: In place of `score_fn`, a metric of the trainer's evaluation, such as `"loss"`.
+        greater_is_better: By default true, but for a `metric` that ends in "loss".
+        every: The steps between checks. By default there is one whenever the trainer evaluates.
+        threshold: The difference in score that counts.
+        rollback: Whether worse weights are replaced by the anchor.
+        update_reference: Whether the KL reference of PPO, DPO or GRPO follows the anchor.
+        rescore: Whether the anchor is scored again at each check, as sampled scores need.
+    """
+
+    def __init__(
+        self,
+        score_fn: Callable[[Any], float] | None = None,
+        *,
+        metric: str | None = None,
+        greater_is_better: bool | None = None,
+        every: int | None = None,
+        threshold: float = 0.05,
+        rollback: bool = True,
+        update_reference: bool = False,
+        rescore: bool = False,
+    ) -> None:
+        if (score_fn is None) == (metric is None):
+            raise UsageError("Give the anchor one score: a `score_fn`, or a `metric` of the trainer's evaluation.")
+        if not (callable(score_fn) or (isinstance(metric, str) and metric)):
+            raise UsageError(f"`score_fn` must be a function and `metric` a name; got {score_fn or metric!r}.")
+        if greater_is_better is None:
+            greater_is_better = not (metric or "").endswith("loss")
+        self.score_fn = score_fn
+        self.metric = metric
+        self.greater_is_better = check_flag("greater_is_better", greater_is_better)
+        self.every = None if every is None else check_count("every", every)
+        self.threshold = check_number("threshold", threshold)
+        self.rollback = check_flag("rollback", rollback)
+        self.update_reference = check_flag("update_reference", update_reference)
+        self.rescore = check_flag("rescore", rescore)
+
+    def setup(self, host: Host) -> None:
+        if self.every is None and not host.evaluates:
+            raise UsageError("The trainer never evaluates, so the anchor would not be checked. Set `every`.")
+        if not (self.rollback or self.update_reference):
+            host.report("`rollback` and `update_reference` are off, so training is watched and not changed.")
+        self._anchor = host.weights.snapshot("anchor")
+        self._counts = dict.fromkeys(_OUTCOMES, 0)
+        self._unchecked = False  # whether the weights have moved since the last check
+        self._anchor_score = math.nan
+        if self.update_reference:
+            host.set_reference(self._anchor)
+        if host.step == 0:  # otherwise the run resumes, and the score is in its state
+            self._anchor_score = self._score_anchor(host)
+            if not math.isfinite(self._anchor_score):
+                host.report(f"the starting score is {self._anchor_score}, so any finite one will count as better.")
+
+    def after_update(self, host: Host) -> None:
+        self._unchecked, steps = True, host.step + 1
+        if self.every and (steps % self.every == 0 or steps == host.total_steps):
+            self._check(host, self._score(host))
+
+    def after_evaluation(self, host: Host, metrics: Mapping[str, float]) -> None:
+        if self.every is None and self._unchecked:
+            self._check(host, self._score(host, metrics))
+
+    def finish(self, host: Host) -> None:
+        if self._unchecked:
+            self._check(host, self._score(host))
+
+    def state_dict(self) -> dict[str, Any]:
+        score = self._anchor_score if math.isfinite(self._anchor_score) else None
+        return {"score": score, "counts": dict(self._counts), "unchecked": self._unchecked}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._anchor_score = math.nan if state["score"] is None else state["score"]
+        self._counts, self._unchecked = state["counts"], state["unchecked"]
+
+    def _check(self, host: Host, score: float) -> None:
+        if self.rescore:
+            self._anchor_score = self._score_anchor(host)
+        against = self._anchor_score
+        delta = self._improvement(score, against)
+        if delta > self.threshold:
+            self._promote(host, score)
+        elif delta < -self.threshold and self.rollback:
+            self._roll_back(host, f"the score is {score:.4g}, against the anchor's {against:.4g}")
+        else:
+            self._counts["holds"] += 1
+        self._unchecked = False
+        host.log_now(score=score, anchor_score=against, delta=delta, **self._counts)
+
+    def _promote(self, host: Host, score: float) -> None:
+        host.weights.snapshot("anchor", retake=True)
+        self._anchor_score = score
+        self._counts["promotions"] += 1
+        if self.update_reference:
+            host.set_reference(self._anchor)
+            if self.metric and not self.rescore:  # DPO's loss, for one, is measured from the reference
+                self._anchor_score = self._score(host)
+
+    def _roll_back(self, host: Host, reason: str) -> None:
+        host.weights.restore(self._anchor)
+        host.reset_optimizer()
+        self._counts["rollbacks"] += 1
+        host.report(f"rolled back: {reason}.")
+
+    def _improvement(self, score: float, against: float) -> float:
+        if not math.isfinite(score):
+            return -math.inf
+        if not math.isfinite(against):
+            return math.inf
+        return score - against if self.greater_is_better else against - score
+
+    def _score_anchor(self, host: Host) -> float:
+        with host.weights.swapped(self._anchor):
+            return self._score(host)
+
+    def _score(self, host: Host, metrics: Mapping[str, float] | None = None) -> float:
+        if self.score_fn is not None:
+            return host.measure(self.score_fn)
+        metrics = host.evaluate() if metrics is None else metrics
+        for name in (f"eval_{self.metric}", str(self.metric)):
+            if name in metrics:
+                return float(metrics[name])
+        raise UsageError(f"The evaluation has no metric `{self.metric}`. It has: {', '.join(metrics)}.")

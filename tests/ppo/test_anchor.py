@@ -1,0 +1,76 @@
+"""Plugins under PPO."""
+
+import pytest
+import torch
+
+from hfplugins import AnchorCallback, UsageError
+from tests import tiny
+from tests.test_anchor import scripted
+
+from . import kit
+
+
+def logged(built, key):
+    return [line[key] for line in built.state.log_history if key in line]
+
+
+def log_probability(model):
+    logits = model(**tiny.collate(tiny.token_rows(4)))[0]
+    return logits.log_softmax(-1)[..., 7].mean()
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_kl_is_measured_from_the_anchor(lora):
+    anchor = AnchorCallback(scripted(0, 0, 1, 1, 0, 1, 1), every=1, update_reference=True)
+    built = kit.looping(kit.policy(lora=lora), callbacks=[anchor])
+    built.train()
+    assert [abs(kl) < 1e-6 for kl in logged(built, "objective/kl")] == [True, False, True, False, True, False]
+
+
+def test_a_rollback_in_ones_own_loop_restores_the_value_head_too_and_resets_adam():
+    built = kit.trainer(callbacks=[AnchorCallback(scripted(0, -1), every=2)])
+    assert torch.equal(kit.stepped(built), kit.weights(kit.policy()))
+    assert not any(value.any() for state in built.optimizer.state.values() for value in state.values())
+
+
+def test_watching_leaves_the_samples_and_weights_as_they_were():
+    anchor = AnchorCallback(lambda model: torch.rand(()), every=1, rollback=False, rescore=True)
+    (watched := kit.looping(callbacks=[anchor])).train()
+    (plain := kit.looping()).train()
+    assert torch.equal(kit.weights(watched.model), kit.weights(plain.model))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_run_with_a_moving_reference_resumes_exactly(tmp_path, lora):
+    def build(folder):
+        def score(model):
+            return built.state.global_step * (-1) ** built.state.global_step + log_probability(model)
+
+        anchor = AnchorCallback(score, every=1, update_reference=True)
+        settings = {"output_dir": str(folder), "save_steps": 1, "max_steps": 8}
+        return (built := kit.looping(kit.policy(lora=lora), callbacks=[anchor], **settings))
+
+    unbroken = build(tmp_path)
+    unbroken.train()
+    assert min(logged(unbroken, f"anchor/{outcome}")[-1] for outcome in ("promotions", "rollbacks")) > 0
+    resumed = build(tmp_path / "again")
+    resumed.train(tmp_path / "checkpoint-5")
+    assert torch.equal(kit.weights(resumed.model), kit.weights(unbroken.model))
+    assert logged(resumed, "objective/kl") == logged(unbroken, "objective/kl")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"metric": "loss", "every": 1}, "no evaluation"), ({"score_fn": len}, "Set `every`")]
+)
+def test_an_anchor_that_needs_an_evaluation_is_refused_before_any_update(options, message):
+    built = kit.trainer(callbacks=[AnchorCallback(**options)])
+    with pytest.raises(UsageError, match=message):
+        kit.stepped(built)
+    assert torch.equal(kit.weights(built.model), kit.weights(kit.policy()))
+
+
+def test_a_plugin_cannot_join_a_run_that_has_begun():
+    built = kit.trainer()
+    kit.stepped(built, 1)
+    with pytest.raises(UsageError, match="before the first"):
+        built.add_callback(AnchorCallback(log_probability, every=1))

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from pickle import UnpicklingError
@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from . import ranks
 from .errors import UsageError
-from .shards import Layout, find_layout
+from .isolation import Patches
+from .shards import Layout, engine_loss_scale, find_layout
 
 _OPTIMIZER_FILE = "optimizer.pt"
 _ENGINE_TAG = "deepspeed"
@@ -60,6 +61,7 @@ class Engine:
         self._given_optimizer = optimizer
         self._max_grad_norm = max_grad_norm
         self.uses_deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
+        self._accumulation = accumulation
         accelerator.gradient_accumulation_steps = accumulation  # a launcher's variable would win otherwise
         if self.uses_deepspeed:
             _fill_deepspeed_config(accelerator.state.deepspeed_plugin, micro_batch_size, accumulation, max_grad_norm)
@@ -83,17 +85,51 @@ class Engine:
 
     def accumulating(self, last: bool) -> AbstractContextManager[object]:
         """The context of one forward and backward pass. The `last` of a window ends in an optimizer step."""
+        self.accelerator.gradient_accumulation_steps = self._accumulation  # a new `Accelerator` resets it
         self.accelerator.sync_gradients = last
         return nullcontext() if last or self.uses_deepspeed else self.accelerator.no_sync(self.model)
 
     def backward(self, loss: Tensor) -> None:
         """Accumulate. After the last pass of a window, clip and step: DeepSpeed does so inside its backward."""
-        self.accelerator.backward(loss)
+
+        def checked(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._require_finite_gradient()
+            return step(*args, **kwargs)
+
+        with Patches() as patches:
+            if self.uses_deepspeed and self.accelerator.sync_gradients:
+                patches.wrap(self.model, "step", checked)
+            self.accelerator.backward(loss)
         if self.accelerator.sync_gradients and not self.uses_deepspeed:
+            self._require_finite_gradient()
             if self._max_grad_norm is not None:
                 self.accelerator.clip_grad_norm_(self.layout.parameters.values(), self._max_grad_norm)
             self.optimizer.step()
             self.optimizer.zero_grad()
+
+    def _require_finite_gradient(self) -> None:
+        if self.accelerator.mixed_precision == "fp16" or (self.uses_deepspeed and engine_loss_scale(self.model) != 1):
+            return  # the loss scaler skips such a step
+        layout = self.layout
+        with layout.editing_gradients():
+            sums = {name: layout.gradient(name).sum() for name in layout.parameters if layout.has_gradient(name)}
+        finite = torch.stack([each.to(self.accelerator.device) for each in sums.values()]).isfinite().tolist()
+        broken = [name for name, fine in zip(sums, finite, strict=True) if not fine]
+        if name := next((names[0] for names in ranks.gather(broken) if names), None):
+            self.module.zero_grad()
+            raise FloatingPointError(
+                f"The loss is finite, but the gradient of {name} is not, so this update was not taken. Look for a "
+                "function in the model that has no gradient at some input, such as the logarithm of a filler of 0."
+            )
+
+    def learning_rates(self) -> list[float]:
+        """For each parameter group, before any schedule."""
+        return [float(group.get("initial_lr", group["lr"])) for group in self._given_optimizer.param_groups]
+
+    def set_learning_rates(self, rates: list[float]) -> None:
+        for group, rate in zip(self._given_optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
+        self.follow_learning_rates()
 
     def follow_learning_rates(self) -> None:
         """Under offload DeepSpeed steps an optimizer of its own, which the user's scheduler does not know."""

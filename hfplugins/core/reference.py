@@ -1,6 +1,7 @@
 """The frozen policy of a KL penalty: a second model, the policy with its adapter off, or a snapshot of the policy."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -12,6 +13,8 @@ from .engine import local_weight
 from .shards import Layout
 
 _FINGERPRINTED = 4096  # values of each tensor
+# Drawn afresh at each load, and of no effect on what a reference with a new adapter predicts.
+_RANDOM = re.compile(r"^v_head\.|\.lora_A\.|\.lora_embedding_B\.")
 
 
 class Reference:
@@ -30,10 +33,12 @@ class Reference:
         return {name: local_weight(parameter) for name, parameter in self.module.named_parameters()}
 
     def fingerprint(self) -> str:
-        """A hash of values spread over `tensors`, which tells whether the reference has moved."""
+        """A hash of values spread over the model's frozen weights, which tells one model from another."""
         sha = hashlib.sha256()
-        for tensor in self.tensors().values():
-            flat = tensor.reshape(-1)
+        for name, parameter in self.module.named_parameters():
+            if parameter.requires_grad or _RANDOM.search(name):
+                continue
+            flat = local_weight(parameter).reshape(-1)
             sha.update(flat[:: max(1, len(flat) // _FINGERPRINTED)].float().cpu().numpy().tobytes())
         return sha.hexdigest()[:16]
 

@@ -94,10 +94,9 @@ class PPOConfig:
             warnings.warn(
                 "`optimize_cuda_cache` does nothing. Use `optimize_device_cache`.", FutureWarning, stacklevel=3
             )
-        self.use_score_scaling |= self.score_scaling == "batch"
+        self._check()
         if self.use_score_norm and not self.use_score_scaling:
             warnings.warn("`use_score_norm` does nothing without `use_score_scaling`.", stacklevel=3)
-        self._check()
 
     @property
     def total_ppo_epochs(self) -> int:
@@ -120,6 +119,7 @@ class PPOConfig:
             raise UsageError(f"`gamma` and `lam` must be 1 or less; got {self.gamma} and {self.lam}.")
         check_choice("kl_penalty", self.kl_penalty, "kl", "abs", "mse", "full")
         check_choice("score_scaling", self.score_scaling, "running", "batch")
+        self.use_score_scaling |= self.score_scaling == "batch"
         check_choice("reference", self.reference or "base", "base", "initial")
         self.backward_batch_size = self.mini_batch_size * self.gradient_accumulation_steps
         if self.batch_size % self.backward_batch_size:

@@ -2,12 +2,13 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import StoppingCriteria, StoppingCriteriaList, StopStringCriteria
 
 from ..core import ranks
 from ..core.engine import is_partitioned, unsharded
@@ -31,8 +32,14 @@ _NEUTRAL: dict[str, Any] = {
     "bad_words_ids": None,
     "suppress_tokens": None,
     "begin_suppress_tokens": None,
+    "forced_bos_token_id": None,
     "forced_eos_token_id": None,
+    "sequence_bias": None,
+    "exponential_decay_length_penalty": None,
+    "encoder_repetition_penalty": 1.0,
+    "encoder_no_repeat_ngram_size": 0,
 }
+LENGTHS = {"max_new_tokens", "max_length", "length_sampler"}
 _WRONG_FOR_GENERATE = ("return_dict_in_generate", "input_ids", "attention_mask")
 
 
@@ -59,6 +66,35 @@ def respond_to_batch(model: Any, queries: Tensor, txt_len: int = 20, top_k: int 
     return tokens[:, -txt_len:]
 
 
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords for `generate`, later ones winning, with any `generation_config` spelt out."""
+    settings: dict[str, Any] = {}
+    for layer in layers:
+        if (preset := layer.get("generation_config")) is not None:
+            settings |= {k: v for k, v in copy.deepcopy(preset).to_diff_dict().items() if _is_setting(k)}
+        settings |= {name: value for name, value in layer.items() if name != "generation_config"}
+    return settings
+
+
+def end_tokens(tokenizer: Any, eos_token_id: Any) -> set[int]:
+    """The tokenizer's EOS, and the one or several of a generation config."""
+    return {tokenizer.eos_token_id, *torch.as_tensor([] if eos_token_id is None else eos_token_id).flatten().tolist()}
+
+
+class _Stops(StoppingCriteria):
+    """The user's criteria. It notes where they end each row, since the padding that follows may look like an EOS."""
+
+    def __init__(self, criteria: list[Any]) -> None:
+        self._criteria = StoppingCriteriaList(criteria)
+        self.ends: dict[int, int] = {}
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        done = self._criteria(input_ids, scores, **kwargs)
+        for row in done.nonzero()[:, 0].tolist():
+            self.ends.setdefault(row, input_ids.size(1))
+        return done
+
+
 class Generator:
     def __init__(self, config: PPOConfig, tokenizer: Any, pad_token_id: int, device: torch.device) -> None:
         self._config = config
@@ -83,6 +119,10 @@ class Generator:
         options = dict(options)
         multiple, trims = options.pop("pad_to_multiple_of", None) or 1, options.pop("remove_padding", True)
         settings = self.settings(model, options)
+        criteria = list(settings.pop("stopping_criteria", None) or ())
+        if strings := settings.get("stop_strings", model.pretrained_model.generation_config.stop_strings):
+            criteria.append(StopStringCriteria(settings.pop("tokenizer", self._tokenizer), strings))
+        settings["stop_strings"] = None
         chunks = [queries[start : start + batch_size] for start in range(0, len(queries), batch_size)]
         stays_sharded = is_partitioned(model) and not self._config.ds3_gather_for_generation
         if stays_sharded and len(set(ranks.gather(len(chunks)))) > 1:
@@ -95,20 +135,23 @@ class Generator:
                 if length_sampler is not None:
                     settings["max_new_tokens"] = int(length_sampler())
                 inputs = self._padded(chunk, multiple, left=not model.is_encoder_decoder)
+                stops = _Stops(criteria)
+                inputs |= {"stopping_criteria": StoppingCriteriaList([stops])} if criteria else {}
                 rows = model.generate(**inputs, **settings, synced_gpus=stays_sharded and ranks.count() > 1)
                 # An encoder-decoder's rows hold no query, and begin with the decoder's start token.
                 new = 1 if model.is_encoder_decoder else inputs["input_ids"].size(1)
                 for index, row in enumerate(rows):
                     query = chunk[index * len(chunk) // len(rows)]
                     start = 0 if model.is_encoder_decoder else new - len(query) * return_prompt
-                    responses.append(row[start : new + self._length(row[new:], model, settings) if trims else None])
+                    if trims:  # beams change rows as they go
+                        row = row[: stops.ends.get(index) if settings.get("num_beams", 1) == 1 else None]
+                        row = row[: new + self._length(row[new:], model, settings)]
+                    responses.append(row[start:])
         return responses
 
     def settings(self, model: Any, options: dict[str, Any]) -> dict[str, Any]:
         """The keywords for `generate`. Truncation that the user did not ask for is turned off."""
-        given = self._config.generation_kwargs | options
-        if (preset := given.pop("generation_config", None)) is not None:
-            given = {k: v for k, v in copy.deepcopy(preset).to_diff_dict().items() if _is_setting(k)} | given
+        given = dict(options)
         if wrong := [name for name in _WRONG_FOR_GENERATE if given.get(name) is not None and given[name] is not False]:
             raise UsageError(f"`generate` does not take `{wrong[0]}`. For that, call the model's own `generate`.")
         given.pop("synced_gpus", None)
@@ -136,7 +179,7 @@ class Generator:
                 stacklevel=7,
             )
 
-    def _padded(self, queries: Sequence[Tensor], multiple: int, left: bool) -> dict[str, Tensor]:
+    def _padded(self, queries: Sequence[Tensor], multiple: int, left: bool) -> dict[str, Any]:
         width = -(-max(map(len, queries)) // multiple) * multiple
 
         def pad(row: Tensor, value: int) -> Tensor:
@@ -148,13 +191,9 @@ class Generator:
         }
 
     def _length(self, new_tokens: Tensor, model: Any, settings: dict[str, Any]) -> int:
-        """Up to and including the first EOS. A row that another criterion stopped ends before its padding."""
-        stops = settings.get("eos_token_id", model.pretrained_model.generation_config.eos_token_id)
-        ends = {self._tokenizer.eos_token_id, *torch.as_tensor([] if stops is None else stops).flatten().tolist()}
-        tokens = new_tokens.tolist()
-        if settings.get("stop_strings") or settings.get("stopping_criteria"):
-            while len(tokens) > 1 and tokens[-1] == settings["pad_token_id"]:
-                tokens.pop()
+        """Up to and including the first EOS."""
+        eos = settings.get("eos_token_id", model.pretrained_model.generation_config.eos_token_id)
+        ends, tokens = end_tokens(self._tokenizer, eos), new_tokens.tolist()
         return next((index + 1 for index, token in enumerate(tokens) if token in ends), len(tokens))
 
 

@@ -11,6 +11,8 @@ from transformers.trainer_utils import TrainOutput
 
 from ..core import checkpoint, ranks
 from ..core.errors import UsageError
+from .generation import LENGTHS, merged
+from .rewards import accepted
 from .statistics import scalars
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ Row = Mapping[str, Any]
 
 PROMPT_COLUMNS = ("prompt", "query", "input_ids")
 _NEW_TOKENS = 64  # unless `generation_kwargs` sets a length
+_NOT_COLUMNS = ("prompt", "completion", "prompts", "trainer")
 _ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "env_mask", "token_inputs", "logprobs")
 
 
@@ -34,8 +37,8 @@ class Loop:
         self._order = trainer._order
         self._events = trainer._events
         self._folder = None if config.output_dir is None else Path(config.output_dir)
-        self._generation: dict[str, Any] = {"do_sample": True, **config.generation_kwargs}
-        if not self._generation.keys() & {"max_new_tokens", "max_length"}:
+        self._generation = merged({"do_sample": True, "batch_size": config.batch_size}, config.generation_kwargs)
+        if not self._generation.keys() & LENGTHS:
             self._generation["max_new_tokens"] = _NEW_TOKENS
         if self._generation.get("num_return_sequences", 1) != 1:
             raise UsageError("`train()` samples one response per row. For more, repeat the rows.")
@@ -117,20 +120,23 @@ class Loop:
     def _query(self, row: Row, prompt: Any) -> Any:
         tokenizer = self._trainer.tokenizer
         if row.get("input_ids") is not None:
-            return row["input_ids"]
+            tokens, mask = row["input_ids"], row.get("attention_mask")
+            if mask is not None and len(mask) != len(tokens):
+                raise UsageError(f"it has {len(tokens)} `input_ids`, and {len(mask)} values in its `attention_mask`.")
+            return tokens if mask is None else torch.as_tensor(tokens)[torch.as_tensor(mask).bool()]
         if isinstance(prompt, str):
             return tokenizer(prompt)["input_ids"]
         if not tokenizer.chat_template:
             raise UsageError("its prompt is a list of messages, and the tokenizer has no chat template.")
         return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"]
 
-    def _rollout(self, rows: list[Row], prompts: list[Any]) -> Mapping[str, Any]:
+    def _rollout(self, rows: list[Row], prompts: list[Any], columns: dict[str, Any]) -> Mapping[str, Any]:
         trainer = self._trainer
         if trainer._rollout_func is None:
             queries = [torch.as_tensor(self._query(*pair)) for pair in zip(rows, prompts, strict=True)]
-            options = {"batch_size": trainer.config.batch_size, **self._generation, "return_prompt": False}
+            options = {**self._generation, "return_prompt": False}
             return {"prompt_ids": queries, "completion_ids": trainer.generate(queries, **options)}
-        rollout = trainer._rollout_func(prompts, trainer)
+        rollout = trainer._rollout_func(prompts, trainer, **accepted(trainer._rollout_func, columns))
         with ranks.failing_together():
             for key in _ROLLOUT_KEYS[:2]:
                 if not isinstance(rollout, Mapping) or len(rollout.get(key, ())) != len(prompts):
@@ -140,7 +146,9 @@ class Loop:
     def _step(self, rows: list[Row]) -> dict[str, float]:
         trainer = self._trainer
         prompts = [self._prompt(row) for row in rows]
-        rollout = self._rollout(rows, prompts)
+        names = {name: None for row in rows for name in row if name not in _NOT_COLUMNS}
+        columns = {name: [row.get(name) for row in rows] for name in names}
+        rollout = self._rollout(rows, prompts, columns)
         responses = [torch.as_tensor(response, dtype=torch.long) for response in rollout["completion_ids"]]
         ids = [response[int(trainer.is_encoder_decoder) :].tolist() for response in responses]  # no start token
         texts = [trainer.tokenizer.decode(response, skip_special_tokens=True) for response in ids]
@@ -148,9 +156,8 @@ class Loop:
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, texts, strict=True)
         ]
-        names = {name: None for row in rows for name in row if name not in ("prompt", "completion")}
         scores, reward_means = trainer._rewards(
-            {name: [row.get(name) for row in rows] for name in names}
+            columns
             | {name: value for name, value in rollout.items() if name not in _ROLLOUT_KEYS}
             | {"prompts": prompts, "completions": completions, "completion_ids": ids, "trainer_state": trainer.state}
         )

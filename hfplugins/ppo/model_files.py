@@ -52,6 +52,7 @@ def load_backbone(auto_class: Any, source: Any, model_args: tuple[Any, ...], opt
             adapter = PeftConfig.from_pretrained(name, **where)
             options = loading_options(options) | {"revision": adapter.revision, "subfolder": ""}
             base = auto_class.from_pretrained(adapter.base_model_name_or_path, *model_args, **options)
+            _fit_vocabulary(base, name, where)
             model = PeftModel.from_pretrained(base, name, is_trainable=trainable, **where)
     if peft_config is None:
         return model
@@ -109,11 +110,24 @@ def save(model: Any, folder: Path, options: dict[str, Any]) -> None:
         model.pretrained_model.save_pretrained(folder, state_dict=backbone, save_embedding_layers=embeddings, **options)
         torch.save(head, folder / _ADAPTER_HEAD_FILE)
     else:
+        if (folder / "adapter_config.json").exists():
+            raise UsageError(f"{folder} holds an adapter, which would be loaded in place of this full model.")
         model.pretrained_model.save_pretrained(folder, state_dict=backbone | head, **options)
 
 
 def cache_of(output: Any) -> Any:
     return output.get("cache", output.get("past_key_values"))
+
+
+def _fit_vocabulary(base: Any, adapter: str, where: dict[str, Any]) -> None:
+    """An adapter of a resized model holds the embeddings, which the base must have room for."""
+    embeddings = base.get_input_embeddings()
+    own = next(name for name, module in base.named_modules() if module is embeddings)
+    if path := cached_file(adapter, "adapter_model.safetensors", **where, _raise_exceptions_for_missing_entries=False):
+        with suppress(SafetensorError), safe_open(path, framework="pt") as file:  # PEFT reports a damaged file
+            for key in {f"base_model.model.{own}{part}.weight" for part in ("", ".base_layer")} & set(file.keys()):
+                if (size := file.get_slice(key).get_shape()[0]) != base.config.get_text_config().vocab_size:
+                    base.resize_token_embeddings(size, mean_resizing=False)
 
 
 def _embeddings_changed(model: Any) -> bool:

@@ -64,6 +64,8 @@ class ModelWithValueHead(nn.Module):
         Takes the constructor's options, `peft_config`, `load_in_8bit`, `load_in_4bit`, and those of transformers.
         """
         source = pretrained_model_name_or_path
+        if (token := kwargs.pop("use_auth_token", None)) is not None:  # its name in 2024
+            kwargs["token"] = token
         head_options = {name: kwargs.pop(name) for name in _HEAD_OPTIONS if name in kwargs}
         model = cls(model_files.load_backbone(cls.auto_class, source, model_args, kwargs), **head_options)
         if isinstance(source, str | os.PathLike):
@@ -100,8 +102,8 @@ class ModelWithValueHead(nn.Module):
             output.logits,
             output.decoder_hidden_states if self.is_encoder_decoder else output.hidden_states,
         )
-        if not states:
-            raise UsageError(f"{type(self.pretrained_model).__name__} returns no hidden states for the value head.")
+        if not states or states[-1].ndim != 3:
+            raise UsageError(f"{type(self.backbone()).__name__} returns no hidden state per token for the value head.")
         hidden = states[-1]
         if _slots is not None:
             logits, hidden = logits[0] if self._has_plain_head() else _pick(logits, _slots), _pick(hidden, _slots)

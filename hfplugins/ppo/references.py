@@ -64,7 +64,14 @@ def second_model(model: ModelWithValueHead, given: Any, num_shared_layers: int |
 def prepare_reference(engine: Engine, policy: ModelWithValueHead, second: Any, config: PPOConfig) -> Reference:
     if second is not None:
         return Reference(engine.prepare_frozen(second), second)
-    if config.reference == "initial":
+    adapter = re.compile(rf"^v_head\.|\.{re.escape(policy.pretrained_model.active_adapter)}\b")
+    outside = next((name for name in engine.layout.parameters if not adapter.search(name)), None)
+    if outside and config.reference != "initial" and not policy.adapter_is_zero():
+        raise UsageError(
+            f"{outside} trains and is no part of the adapter, so the model with its adapter off would not stay as "
+            'it is. Set `reference="initial"`, or pass a `ref_model`.'
+        )
+    if outside or config.reference == "initial":
         return Snapshot(engine.model, policy, engine.layout)
     if config.reference is None and not policy.adapter_is_zero():
         warnings.warn(_NONZERO_ADAPTER, stacklevel=3)

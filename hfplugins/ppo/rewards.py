@@ -3,12 +3,14 @@
 import asyncio
 import inspect
 import math
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
@@ -26,6 +28,7 @@ class _RewardModel:
     tokenizer: Any
     device: torch.device
     batch_size: int
+    limit: int  # of tokens
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
@@ -35,7 +38,11 @@ class _RewardModel:
         scores = []
         for start in range(0, len(texts), self.batch_size):
             options = {"padding": True, "padding_side": "right", "add_special_tokens": not chat}
-            batch = self.tokenizer(texts[start : start + self.batch_size], return_tensors="pt", **options)
+            chunk = texts[start : start + self.batch_size]
+            batch = self.tokenizer(chunk, return_tensors="pt", verbose=False, **options)
+            if batch["input_ids"].size(1) > self.limit:
+                warnings.warn(f"The reward model sees only the last {self.limit} tokens of a text.", stacklevel=2)
+                batch = self.tokenizer(chunk, return_tensors="pt", truncation=True, max_length=self.limit, **options)
             scores += self.model(**batch.to(self.device)).logits[:, 0].tolist()
         return scores
 
@@ -47,7 +54,7 @@ class Rewards:
         self._functions: dict[str, Any] = {}
         for source in [] if given is None else given if isinstance(given, list | tuple) else [given]:
             function = AutoModelForSequenceClassification.from_pretrained(source) if isinstance(source, str) else source
-            if isinstance(function, PreTrainedModel):
+            if isinstance(function, PreTrainedModel | PeftModel):
                 stem = function.name_or_path.rstrip("/").rpartition("/")[2]
                 function = _reward_model(function)
             else:
@@ -93,10 +100,11 @@ def _reward_model(model: Any) -> _RewardModel:
         )
     if not model.name_or_path:
         raise UsageError("The reward model has no name to load its tokenizer by. Call it from a function instead.")
-    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
+    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, truncation_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model.config.pad_token_id = tokenizer.pad_token_id  # a causal classifier finds its last token by it
-    return _RewardModel(model, tokenizer, model.device, batch_size=1)
+    limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None) or 2**31)
+    return _RewardModel(model, tokenizer, model.device, batch_size=1, limit=limit)
 
 
 def _check_function(function: Any) -> str:
@@ -114,10 +122,14 @@ def _takes_any(function: Callable[..., Any]) -> bool:
     return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
 
 
+def accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Those that the function takes."""
+    named = inspect.signature(function).parameters
+    return keywords if _takes_any(function) else {name: value for name, value in keywords.items() if name in named}
+
+
 def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    if not _takes_any(function):
-        arguments = {name: value for name, value in arguments.items() if name in inspect.signature(function).parameters}
-    if not inspect.iscoroutine(result := function(**arguments)):
+    if not inspect.iscoroutine(result := function(**accepted(function, arguments))):
         return result
     with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
         return thread.submit(asyncio.run, result).result()

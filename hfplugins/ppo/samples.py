@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core.errors import UsageError
 from .config import PPOConfig
+from .generation import end_tokens, merged
 from .models import ModelWithValueHead
 
 _LARGEST_SCORE = 1e15  # its square, summed over a batch, is still finite in fp32
@@ -33,6 +34,8 @@ class SampleReader:
         self._config = config
         self._tokenizer = tokenizer
         self._encoder_decoder = model.is_encoder_decoder
+        inherited = getattr(getattr(model.pretrained_model, "generation_config", None), "eos_token_id", None)
+        self._ends = end_tokens(tokenizer, merged(config.generation_kwargs).get("eos_token_id", inherited))
         text = model.config.get_text_config(decoder=True)
         self._vocabulary = getattr(text, "vocab_size", math.inf)
         self.max_length = config.max_length or getattr(text, "max_position_embeddings", None) or math.inf
@@ -111,11 +114,11 @@ class SampleReader:
 
     def _padding(self, response: Tensor) -> Tensor:
         """The pad tokens that follow a closing EOS, as in a 2-D `generate`. The policy did not pick them."""
-        tokens, pad, eos = response.tolist(), self._tokenizer.pad_token_id, self._tokenizer.eos_token_id
-        end = len(tokens)
-        while end > 1 and tokens[end - 1] in (pad, eos) and tokens[end - 2] in (pad, eos):
+        tokens = response.tolist()
+        end, fillers = len(tokens), {self._tokenizer.pad_token_id, *self._ends}
+        while end > 1 and tokens[end - 1] in fillers and tokens[end - 2] in fillers:
             end -= 1
-        return torch.arange(len(tokens)) >= (end if tokens and tokens[end - 1] == eos else len(tokens))
+        return torch.arange(len(tokens)) >= (end if tokens and tokens[end - 1] in self._ends else len(tokens))
 
 
 def warn_of_untrained(samples: list[Sample]) -> None:

@@ -13,6 +13,7 @@ from transformers import TrainerState
 from ..core import checkpoint, ranks
 from ..core.checkpoint import PluginState
 from ..core.errors import UsageError
+from ..core.reference import Snapshot
 from ..core.weights import Shards
 from .controllers import RunningMoments
 
@@ -31,10 +32,11 @@ def save(trainer: "PPOTrainer", folder: Path) -> None:
     tensors = {}
     if not engine.uses_deepspeed:
         tensors["policy"] = {name: engine.layout.weight(name) for name in engine.layout.parameters}
-    if any(ranks.gather(fingerprint != trainer._first_reference)):
+    if isinstance(reference, Snapshot) or any(ranks.gather(fingerprint != trainer._first_reference)):
         tensors["reference"] = {name: tensor.to("cpu", copy=True) for name, tensor in reference.tensors().items()}
     values = {
         "setup": _setup(trainer),
+        "rates": trainer._first_rates,
         "kl_coef": trainer.kl_ctl.value,
         "moments": asdict(trainer.running),
         "best_score": trainer._best_score,
@@ -67,10 +69,16 @@ def load(trainer: "PPOTrainer", folder: Path) -> None:
         for key, now in _setup(trainer).items():
             if values["setup"][key] != now:
                 raise UsageError(f"Cannot resume from {folder}: {key} was {values['setup'][key]}, and is now {now}.")
-        if "reference" not in tensors and values["reference"] != reference.fingerprint():
+        holds_model = "reference" in tensors and trainer.ref_model is not None
+        if not holds_model and values["reference"] != reference.fingerprint():
             raise UsageError(
                 f"Cannot resume from {folder}: the reference is not the one that the run had. Build the trainer from "
-                "the model that the run started with, not from its checkpoint."
+                "the model that the run started with, not from its checkpoint, and seed any weights that you add."
+            )
+        if trainer.lr_scheduler is not None and values["rates"] != trainer._first_rates:
+            raise UsageError(
+                f"Cannot resume from {folder}: its schedule began at {values['rates']}, and this one begins at "
+                f"{trainer._first_rates}. For another schedule, load the checkpoint as the model of a new run."
             )
         for kept, own in (("policy", policy), ("reference", reference.tensors())):
             if kept in tensors and _shapes(tensors[kept]) != _shapes(own):
@@ -82,6 +90,9 @@ def load(trainer: "PPOTrainer", folder: Path) -> None:
             raise UsageError(f"Cannot resume from {folder}, which is damaged: {error}") from error
 
     engine.load_optimizer(folder)
+    if values["rates"] != trainer._first_rates:
+        ranks.report(f"The learning rate was {values['rates']}, and is {trainer._first_rates} from here on.")
+        engine.set_learning_rates(trainer._first_rates)
     for kept, own in (("policy", policy), ("reference", reference.tensors())):
         for name, tensor in tensors.get(kept, {}).items():
             own[name].copy_(tensor)

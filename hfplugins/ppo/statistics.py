@@ -76,4 +76,5 @@ def spread(values: Tensor) -> float:
 
 
 def scalars(stats: dict[str, Any]) -> dict[str, float]:
-    return {name: float(value) for name, value in stats.items() if isinstance(value, int | float)}
+    """Python's numbers, and those of NumPy and torch."""
+    return {name: float(v) for name, v in stats.items() if isinstance(v, int | float) or getattr(v, "ndim", 1) == 0}

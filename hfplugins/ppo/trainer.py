@@ -1,6 +1,7 @@
 """`PPOTrainer`."""
 
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,18 +13,19 @@ from accelerate.utils import ProjectConfiguration
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
-from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState, set_seed
+from transformers import TrainerCallback, TrainerControl, TrainerState, set_seed
 from transformers.trainer_utils import TrainOutput
 
 from ..core import ranks
 from ..core.engine import Engine, start_accelerator
 from ..core.errors import UsageError, check_count
 from . import data, hub, maths, reporting, saved_state, statistics, update
+from .arguments import checked_arguments, default_optimizer
 from .batches import Batcher
 from .config import PPOConfig
 from .controllers import KLController, RunningMoments, scaled_scores
 from .events import Events, check_callback
-from .generation import Generator
+from .generation import LENGTHS, Generator, merged
 from .loop import Loop
 from .models import ModelWithValueHead
 from .references import prepare_reference, second_model, warn_of_other_adapters
@@ -54,10 +56,10 @@ class PPOTrainer:
         training_data_collator: Callable[..., Any] | None = None,
         *,
         reward_funcs: Any = None,
-        rollout_func: Callable[[list[Any], "PPOTrainer"], Mapping[str, Any]] | None = None,
+        rollout_func: Callable[..., Mapping[str, Any]] | None = None,
         callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None = None,
     ) -> None:
-        config, model = _checked(config, model, tokenizer, optimizer, lr_scheduler)
+        config, model = checked_arguments(config, model, tokenizer, optimizer, lr_scheduler)
         for callback in callbacks or ():
             check_callback(callback)
         self.config, self.tokenizer, self.dataset, self.lr_scheduler = config, tokenizer, dataset, lr_scheduler
@@ -71,6 +73,7 @@ class PPOTrainer:
         self.accelerator = start_accelerator(**options)
         self.current_device = device = self.accelerator.device
         config.world_size = world = self.accelerator.num_processes
+        self.is_distributed = world > 1
         config.global_batch_size = config.batch_size * world
         config.global_backward_batch_size = config.mini_batch_size * config.gradient_accumulation_steps * world
         self._order, self.dataloader = None, None
@@ -84,12 +87,13 @@ class PPOTrainer:
         self._engine = engine = Engine(
             self.accelerator,
             model.eval(),
-            optimizer or _adam(model, config, self.accelerator),
+            optimizer or default_optimizer(model, config, self.accelerator),
             micro_batch_size=config.mini_batch_size,
             accumulation=config.gradient_accumulation_steps,
             max_grad_norm=config.max_grad_norm,
         )
         self._policy, self.model, self.optimizer = model, engine.model, engine.optimizer
+        self._first_rates = engine.learning_rates()
         self._reference = prepare_reference(engine, model, second, config)
         self._first_reference: str | None = self._reference.fingerprint()
         self._rewards.prepare(engine, config.mini_batch_size)
@@ -116,6 +120,15 @@ class PPOTrainer:
         """The reference, if it is a model of its own. To move it, write to its weights."""
         return None if self._reference.module is self._policy else self._reference.prepared
 
+    @ref_model.setter
+    def ref_model(self, model: Any) -> None:
+        raise UsageError("The reference is prepared with the trainer. Move it with `ref_model.load_state_dict(...)`.")
+
+    @property
+    def control(self) -> TrainerControl:
+        """What the callbacks ask for. `train` obeys it, and a loop of your own may."""
+        return self._events.control
+
     @property
     def state(self) -> TrainerState:
         return self._events.state
@@ -128,14 +141,14 @@ class PPOTrainer:
         self,
         query_tensor: Tensor | Sequence[Tensor],
         length_sampler: Callable[[], int] | None = None,
-        batch_size: int = 4,
+        batch_size: int | None = None,
         return_prompt: bool = True,
         generate_ref_response: bool = False,
         **generation_kwargs: Any,
     ) -> Any:
         """For a list of queries, a list of responses that end at their first EOS. For one query, a 2-D tensor.
 
-        With `generate_ref_response`, a pair: the policy's, then the reference's.
+        With `generate_ref_response`, a pair: the policy's, then the reference's. `batch_size` is 4 by default.
         """
         single = isinstance(query_tensor, Tensor)
         queries = []
@@ -144,7 +157,12 @@ class PPOTrainer:
                 queries.append(self._reader.query(query))
             except UsageError as error:
                 raise UsageError(f"Query {index}: {error} `generate` takes one query or a list of them.") from None
-        options = generation_kwargs | ({"remove_padding": False} if single else {})
+        options = merged(self.config.generation_kwargs, generation_kwargs)
+        options |= {"remove_padding": False} if single else {}
+        if length_sampler is None and not generation_kwargs.keys() & LENGTHS:
+            length_sampler = options.get("length_sampler")
+        batch_size = options.get("batch_size", 4) if batch_size is None else batch_size
+        options = {name: value for name, value in options.items() if name not in ("length_sampler", "batch_size")}
         if single and length_sampler is not None:  # policy and reference get one length
             options["max_new_tokens"], length_sampler = int(length_sampler()), None
         how: dict[str, Any] = {"length_sampler": length_sampler, "batch_size": check_count("batch_size", batch_size)}
@@ -275,11 +293,23 @@ class PPOTrainer:
             self._best_score is not None and score <= self._best_score
         ):
             return
-        self._best_score = self.state.best_metric = score
         if config.save_best and config.output_dir is not None:
-            self.save_pretrained(Path(config.output_dir, "best"))
+            self._replace_best(Path(config.output_dir, "best"))
+        self._best_score = self.state.best_metric = score
         if config.push_to_hub_if_best_kwargs:
             self.push_to_hub(**config.push_to_hub_if_best_kwargs)
+
+    def _replace_best(self, folder: Path) -> None:
+        """An interruption leaves a whole model in `best` or, between the last two lines, in `best.new`."""
+        if any(ranks.gather(self._best_score is None and folder.exists())):
+            raise UsageError(
+                f"{folder} is an earlier run's, which the untrained model would replace. Resume that run, move the "
+                "folder, or choose another `output_dir`."
+            )
+        self.save_pretrained(new := folder.with_suffix(".new"))
+        if ranks.index() == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+            new.rename(folder)
 
 
 class _Clock:
@@ -290,41 +320,3 @@ class _Clock:
     def lap(self, name: str) -> None:
         before, self._last = self._last, time.perf_counter()
         self.laps[f"time/ppo/{name}"] = self._last - before
-
-
-def _checked(
-    config: Any, model: Any, tokenizer: Any, optimizer: Any, lr_scheduler: Any
-) -> tuple[PPOConfig, ModelWithValueHead]:
-    if not isinstance(config, PPOConfig):
-        raise UsageError(f"`config` must be an `hfplugins.ppo.PPOConfig`; got {type(config).__name__}.")
-    config._check()
-    if not isinstance(model, ModelWithValueHead):
-        raise UsageError(
-            f"`model` needs a value head; got {type(model).__name__}. Wrap it with "
-            "`AutoModelForCausalLMWithValueHead.from_pretrained(model)`, or its `Seq2SeqLM` twin."
-        )
-    if not isinstance(tokenizer, PreTrainedTokenizerBase):
-        raise UsageError(f"`tokenizer` must be a tokenizer of transformers; got {type(tokenizer).__name__}.")
-    trainable = {id(parameter) for parameter in model.pretrained_model.parameters() if parameter.requires_grad}
-    if not trainable:
-        raise UsageError(
-            "Only the value head would train: the policy is frozen. Load an adapter with `is_trainable=True`."
-        )
-    if optimizer is not None and not any(
-        id(p) in trainable for group in optimizer.param_groups for p in group["params"]
-    ):
-        raise UsageError(
-            "`optimizer` holds none of the policy's trainable weights. Build it from `model.parameters()`."
-        )
-    if lr_scheduler is not None and getattr(lr_scheduler, "optimizer", None) is not (optimizer or object()):
-        raise UsageError("`lr_scheduler` would change nothing: pass the optimizer that it was built on as `optimizer`.")
-    return config, model
-
-
-def _adam(model: ModelWithValueHead, config: PPOConfig, accelerator: Any) -> torch.optim.Optimizer:
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if accelerator.state.deepspeed_plugin is None and any(p.dtype == torch.float16 for p in parameters):
-        raise UsageError("Adam gives NaN on fp16 weights. Load the model as fp32 or bf16, or train an adapter on it.")
-    if not all(parameter.is_floating_point() for parameter in parameters):
-        raise UsageError("Quantised weights cannot train. Add an adapter with `peft_config`.")
-    return torch.optim.Adam(parameters, lr=config.learning_rate, fused=accelerator.device.type in ("cpu", "cuda"))

@@ -139,7 +139,7 @@ class Optimisation:
             self._engine.module.zero_grad()
             raise FloatingPointError(
                 "The policy's outputs are no longer finite, so this step was cut short. Lower `learning_rate`, or "
-                "set `max_grad_norm`, and resume from a checkpoint."
+                "set `max_grad_norm`."
             )
         if too_far:
             where = f"is {float(ratio):.3g}, which is" if flags[1] else "of another process is"

@@ -114,6 +114,12 @@ def test_a_bad_sample_on_one_rank_stops_both_and_an_empty_rank_hangs_neither(lau
     assert distance(first, second) == 0 < distance(first, backends.whole_weights(ppo.policy(job.case))) < 1
 
 
+@pytest.mark.parametrize("job", [Job(ppo.broken_gradient, Case(backend=backend)) for backend in BACKENDS], ids=str)
+def test_a_gradient_that_is_not_finite_on_one_rank_stops_both_before_the_update(launched, job):
+    for backend, before, after in launched(job):
+        assert (backend, distance(before, after)) == (job.case.backend, 0)
+
+
 RESUMED = [Case(backend=backend, lora=lora) for backend in BACKENDS for lora in (False, True)]
 RESUMED += [Case(backend="zero2_offload"), Case(backend="zero3", precision="bf16", tied=True)]
 

@@ -166,3 +166,19 @@ def test_fsdp_is_refused_and_not_run_as_something_else(monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     with pytest.raises(UsageError, match="use ZeRO-3"):
         kit.trainer()
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
+    model = kit.policy()
+    model.pretrained_model.lm_head.weight.register_hook(lambda gradient: gradient / 0)
+    with pytest.raises(FloatingPointError, match=r"gradient of pretrained_model\.lm_head\.weight"):
+        kit.stepped(kit.trainer(model))
+    assert torch.equal(kit.weights(model), kit.weights(kit.policy()))
+
+
+def test_set_ups_that_would_hardly_learn_get_a_warning():
+    with pytest.warns(UserWarning, match="bf16 weights round away"):
+        kit.trainer(kit.policy(base=tiny.model().bfloat16()))
+    model = kit.policy()
+    with pytest.warns(UserWarning, match="does not hold the value head"):
+        kit.trainer(model, optimizer=torch.optim.SGD(model.pretrained_model.parameters(), lr=0.1))

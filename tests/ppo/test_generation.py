@@ -104,3 +104,43 @@ def test_respond_to_batch_returns_exactly_the_new_tokens():
     assert sampled.shape == (16, 9)
     assert any(row[row.index(tiny.EOS) :].count(3) for row in lists(sampled) if tiny.EOS in row)
     assert torch.equal(respond_to_batch(model, queries, 1, top_k=1)[:, 0], model.eval()(queries)[0][:, -1].argmax(-1))
+
+
+@pytest.mark.parametrize(("stop_at", "length"), [(4, 1), (99, 3)], ids=["criterion", "eos"])
+def test_a_row_ends_where_it_stopped_although_the_padding_is_eos(stop_at, length):
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+
+    def first_row_stops(tokens, scores, **kwargs):
+        return torch.tensor([tokens.size(1) >= stop_at, False])
+
+    def allowed(row, tokens):
+        return [tiny.EOS] if len(tokens) >= 5 else [9]
+
+    options = {"stopping_criteria": [first_row_stops], "prefix_allowed_tokens_fn": allowed, "max_new_tokens": 6}
+    rows = kit.trainer(tokenizer=tokenizer).generate([[7, 8, 9]] * 2, return_prompt=False, do_sample=True, **options)
+    assert [row.tolist() for row in rows] == [[9, 9, tiny.EOS][:length], [9, 9, tiny.EOS]]
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [
+        ({"max_new_tokens": 4, "batch_size": 1}, 4),
+        ({"length_sampler": lambda: 2}, 2),
+        ({"generation_config": GenerationConfig(max_new_tokens=3, do_sample=True)}, 3),
+        ({"max_new_tokens": 9, "stop_strings": ["aa"]}, 2),
+    ],
+)
+def test_train_honours_every_way_of_setting_the_length(options, length):
+    only_a = {"prefix_allowed_tokens_fn": lambda row, tokens: tiny.tokenizer().encode("a")}
+    metrics = kit.looping(generation_kwargs=options | only_a, max_steps=1).train().metrics
+    assert metrics["tokens/responses_len_mean"] == length
+
+
+def test_padding_after_any_of_the_models_end_tokens_is_not_trained():
+    def stepped(response):
+        model = kit.policy()
+        model.pretrained_model.generation_config.eos_token_id = [tiny.EOS, 4]
+        return kit.stepped(kit.trainer(model, sgd=True), responses=[torch.tensor(response)] * kit.BATCH)
+
+    torch.testing.assert_close(stepped([9, 4, 0, 0, 0]), stepped([9, 4]))

@@ -144,3 +144,16 @@ def test_the_weights_that_earned_the_best_raw_score_are_kept_and_pushed(tmp_path
     assert [name for name, _ in uploads] == ["me/best"] * 2
     assert torch.equal(uploads[1][1], before[2])
     assert torch.equal(kit.weights(Causal.from_pretrained(tmp_path / "best")), before[2])
+
+
+def test_an_adapter_of_a_resized_model_loads_back(tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "base"))
+    base.resize_token_embeddings(270, mean_resizing=False)
+    (model := kit.policy(base=tiny.with_lora(base))).save_pretrained(tmp_path / "adapter")
+    assert torch.equal(kit.weights(type(model).from_pretrained(tmp_path / "adapter")), kit.weights(model))
+
+
+def test_a_full_model_is_not_saved_behind_an_adapter(tmp_path):
+    kit.policy(lora=True).save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="holds an adapter"):
+        kit.policy().save_pretrained(tmp_path)

@@ -2,8 +2,9 @@ import warnings
 
 import pytest
 import torch
-from peft import IA3Config, get_peft_model
+from peft import IA3Config, LoraConfig, get_peft_model
 
+from hfplugins import UsageError
 from hfplugins.ppo import create_reference_model
 from tests import tiny
 
@@ -70,3 +71,12 @@ def test_shared_layers_are_frozen_in_the_policy(family, pattern):
     moved = [name for name, p in model.named_parameters() if not torch.equal(p, reference.get_parameter(name))]
     assert any(".1." in name for name in moved)
     assert not any(".0." in name or "embed" in name or "wte" in name for name in moved)
+
+
+def test_the_reference_stays_still_while_biases_outside_the_adapter_train():
+    model = kit.policy(base=get_peft_model(tiny.model("gpt2"), LoraConfig(bias="all", fan_in_fan_out=True)))
+    built = kit.trainer(model, learning_rate=1e-2)
+    first, second = (built.step(**kit.samples())["objective/ref_logprobs"] for _ in range(2))
+    assert (first == second).all()
+    with pytest.raises(UsageError, match="no part of the adapter"):
+        kit.trainer(kit.policy(base=tiny.with_lora(tiny.model(), bias="all")))

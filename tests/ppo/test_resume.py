@@ -2,19 +2,21 @@ import json
 
 import pytest
 import torch
+from peft import LoraConfig
 from transformers import get_linear_schedule_with_warmup
 
 from hfplugins import UsageError
 from hfplugins.ppo import AutoModelForCausalLMWithValueHead, LengthSampler
+from tests import tiny
 
 from . import kit
 
 pytestmark = pytest.mark.filterwarnings("ignore:The KL estimate")
 
 
-def build(lora=False, **settings):
+def build(lora=False, rate=3e-3, **settings):
     model = kit.policy(lora=lora)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=rate)
     schedule = get_linear_schedule_with_warmup(optimizer, 1, 10)
     defaults = {"use_score_scaling": True, "use_score_norm": True, "data_collator": lambda rows: rows}
     return kit.looping(model, optimizer=optimizer, lr_scheduler=schedule, **defaults | settings)
@@ -120,3 +122,43 @@ def test_a_damaged_file_is_reported(tmp_path, name, damage):
     path.write_bytes(path.read_bytes()[:100]) if damage == "cut" else path.unlink()
     with pytest.raises(UsageError, match="Cannot resume"):
         build().load_state(tmp_path)
+
+
+@pytest.mark.parametrize("reference", ["copy", "base", "initial"])
+def test_a_script_that_does_not_seed_its_value_head_or_adapter_resumes(tmp_path, reference):
+    def launch(seed):
+        torch.manual_seed(seed)
+        adapter = {} if reference == "copy" else {"peft_config": LoraConfig(task_type="CAUSAL_LM")}
+        model = AutoModelForCausalLMWithValueHead.from_pretrained(tiny.model(), **adapter)
+        return kit.trainer(model, reference=reference.replace("copy", "base"))
+
+    kit.stepped(first := launch(0), 1)
+    first.save_state(tmp_path)
+    expected = kit.stepped(first)
+    (second := launch(1)).load_state(tmp_path)
+    assert torch.equal(kit.stepped(second), expected)
+
+
+@pytest.mark.parametrize("reference", ["base", "initial"])
+def test_an_adapter_does_not_resume_on_another_base_model(tmp_path, reference):
+    kit.trainer(kit.policy(lora=True), reference=reference).save_state(tmp_path)
+    with pytest.raises(UsageError, match="the model that the run started with"):
+        kit.trainer(kit.policy(lora=True, seed=5), reference=reference).load_state(tmp_path)
+
+
+def test_a_changed_learning_rate_applies_on_resume_or_is_refused_beside_a_schedule(tmp_path):
+    kit.stepped(first := kit.trainer(learning_rate=1e-2), 1)
+    first.save_state(tmp_path / "constant")
+    (second := kit.trainer(learning_rate=1e-6)).load_state(tmp_path / "constant")
+    assert 0 < (kit.stepped(second, 1) - kit.weights(first.model)).abs().max() < 1e-5
+    build().save_state(tmp_path / "scheduled")
+    with pytest.raises(UsageError, match="its schedule began at"):
+        build(rate=1e-6).load_state(tmp_path / "scheduled")
+
+
+def test_a_new_run_does_not_replace_an_earlier_runs_best_model(tmp_path):
+    kit.looping(output_dir=str(tmp_path), save_best=True).train()
+    best = (tmp_path / "best/model.safetensors").read_bytes()
+    with pytest.raises(UsageError, match="an earlier run's"):
+        kit.looping(output_dir=str(tmp_path), save_best=True).train()
+    assert (tmp_path / "best/model.safetensors").read_bytes() == best

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset
@@ -172,3 +173,29 @@ def test_a_run_that_cannot_work_ends_before_its_first_update(settings, message):
     with pytest.raises(UsageError, match=message):
         built.train()
     assert built.state.global_step == 0
+
+
+def test_a_rollout_function_gets_the_columns_that_it_names():
+    def rollout(prompts, trainer, input_ids):
+        return {"prompt_ids": input_ids, "completion_ids": [[9, 8]] * len(prompts)}
+
+    built = kit.looping(dataset=[{"input_ids": [1, 7, 8], "other": 0}] * 4, rollout_func=rollout, max_steps=1)
+    assert built.train().metrics["tokens/queries_len_mean"] == 3
+
+
+def test_the_padding_of_a_tokenised_row_is_no_part_of_its_prompt():
+    built = kit.looping(dataset=[{"input_ids": [0, 7, 8, 0], "attention_mask": [0, 1, 1, 0]}] * 4, max_steps=1)
+    assert built.train().metrics["tokens/queries_len_mean"] == 2
+
+
+def test_a_reward_model_may_have_an_adapter_and_a_short_context(tmp_path):
+    folder = tiny.save_model(tmp_path, "bert", num_labels=1, max_position_embeddings=6)
+    judge = tiny.with_lora(AutoModelForSequenceClassification.from_pretrained(folder))
+    with pytest.warns(UserWarning, match="only the last 6 tokens"):
+        assert kit.looping(reward_funcs=judge, max_steps=1).train().metrics["env/reward_std"] > 0
+
+
+def test_a_scripts_own_numbers_are_logged_whatever_their_type():
+    built = kit.trainer()
+    built.log_stats({"a": torch.tensor(1.0), "b": np.float32(2), "c": np.ones(1)}, {}, [1.0] * 4)
+    assert [built.state.log_history[-1].get(key) for key in "abc"] == [1, 2, None]

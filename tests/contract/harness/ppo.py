@@ -130,6 +130,22 @@ def one_bad_rank(case, folder):
     return str(caught.value), backends.whole_weights(model)
 
 
+def broken_gradient(case, folder):
+    """One rank's backward pass gives NaN, after a forward pass that was finite."""
+    accelerator_kwargs, model = options(case), policy(case)
+    built = kit.trainer(model, accelerator_kwargs=accelerator_kwargs)
+    before = backends.whole_weights(model)
+
+    def spoil(module, args, output):
+        if output.requires_grad and ranks.index() == 1:
+            output.register_hook(lambda gradient: gradient * torch.nan)
+
+    model.v_head.register_forward_hook(spoil)
+    with pytest.raises(FloatingPointError, match="this update was not taken"):
+        built.step(**batch(0, ranks.index()))
+    return observed(built), before, backends.whole_weights(model)
+
+
 def trained(case, folder, resume):
     """Four steps of `train()`, or the last two of them again. The reference moves at first, if it is a model."""
     accelerator_kwargs, model, numbers = options(case), policy(case), []

@@ -52,5 +52,5 @@ $(OLD):
 	touch $@
 
 .venv/dev: .venv/base
-	$(PIP) --editable '.[deepspeed,plots,dev]'
+	$(PIP) --editable '.[deepspeed,metrics,plots,dev]'
 	touch $@

@@ -15,6 +15,8 @@ __all__ = [
     "Plugin",
     "RandomVaccineCallback",
     "RandomVaccineTrainer",
+    "StablePromptConfig",
+    "StablePromptTrainer",
     "UsageError",
     "VaccineCallback",
     "VaccineTrainer",
@@ -25,6 +27,8 @@ _MODULES = {
     "anchor": ("AnchorCallback",),
     "core.errors": ("UsageError",),
     "core.plugin": ("Host", "Plugin"),
+    "prompt_search.config": ("StablePromptConfig",),
+    "prompt_search.trainer": ("StablePromptTrainer",),
     "retention.ewc": ("EWCCallback", "EWCTrainer"),
     "retention.lisa": ("LisaCallback", "LisaTrainer"),
     "retention.random_vaccine": ("RandomVaccineCallback", "RandomVaccineTrainer"),
@@ -35,6 +39,8 @@ if TYPE_CHECKING:
     from .anchor import AnchorCallback
     from .core.errors import UsageError
     from .core.plugin import Host, Plugin
+    from .prompt_search.config import StablePromptConfig
+    from .prompt_search.trainer import StablePromptTrainer
     from .retention.ewc import EWCCallback, EWCTrainer
     from .retention.lisa import LisaCallback, LisaTrainer
     from .retention.random_vaccine import RandomVaccineCallback, RandomVaccineTrainer

@@ -55,7 +55,7 @@ class Job:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self._kind = KINDS[check_known("trainer", recipe.trainer, [*KINDS, "ppo"])]
+        self._kind = KINDS[check_known("trainer", recipe.trainer, [*KINDS, "ppo", "stableprompt"])]
         self._given = settings.read_settings(recipe, self._kind.classes)
         if not self._given.get("model_name_or_path"):
             raise UsageError(f"{recipe.path} names no model. Set `model_name_or_path` to a folder or a Hub name.")

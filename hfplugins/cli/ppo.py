@@ -94,15 +94,14 @@ class PPOJob:
         name, script = self._model.model_name_or_path, self._script
         common = {"revision": self._model.model_revision, "trust_remote_code": script.trust_remote_code}
         set_seed(self._config.seed)  # for a new value head and adapter
-        model = self._load(name, common, trains=True)
+        model = load_policy(name, self._model, self._given, common, trains=True)
         reference = script.ref_model_name_or_path
-        with explained(f"Cannot load the tokenizer of `{name}`", OSError, ValueError):
-            tokenizer = AutoTokenizer.from_pretrained(name, **common)
+        tokenizer = load_tokenizer(name, common)
         with explained("PPOTrainer cannot be built", OSError, ImportError):
             return PPOTrainer(
                 self._config,
                 model,
-                reference and self._load(reference, common | {"revision": None}, trains=False),
+                reference and load_policy(reference, self._model, {}, common | {"revision": None}, trains=False),
                 tokenizer,
                 self._rows,
                 reward_funcs=self._rewards,
@@ -112,35 +111,43 @@ class PPOJob:
 
     def describe(self) -> dict[str, Any]:
         """Everything that decides the result, defaults included."""
-        backend = "ddp" if ranks.count() > 1 else "single"
         return {
             "trainer": self.recipe.trainer,
             "settings": settings.defaults(_CLASSES) | self._given,
             "plugins": {entry.name: {"name": entry.source, **entry.options} for entry in self.plugins},
             "model": fingerprint(self._model.model_name_or_path),
             "data": {"train": digest(self._rows)},
-            "launch": {
-                "processes": ranks.count(),
-                "backend": "deepspeed" if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") else backend,
-            },
+            "launch": describe_launch(),
         }
 
-    def _load(self, name: str, common: dict[str, Any], trains: bool) -> Any:
-        options = {"dtype": self._model.dtype, "attn_implementation": self._model.attn_implementation, **common}
-        if quantization := get_quantization_config(self._model):
-            options["quantization_config"] = quantization
-        adapter = find_adapter(name, common)
-        with explained(f"Cannot load the model `{name}`", OSError, ValueError):
-            base = {**common, "revision": adapter.revision} if adapter else common
-            seq2seq = AutoConfig.from_pretrained(adapter.base_model_name_or_path if adapter else name, **base)
-            seq2seq = getattr(seq2seq, "is_encoder_decoder", False)
-            if trains and adapter:
-                reconcile(adapter, self._model, self._given)
-            elif trains:
-                task = self._given.get("lora_task_type", "SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM")
-                options["peft_config"] = get_peft_config(dataclasses.replace(self._model, lora_task_type=task))
-            auto = AutoModelForSeq2SeqLMWithValueHead if seq2seq else AutoModelForCausalLMWithValueHead
-            return auto.from_pretrained(name, **options)
+
+def load_policy(name: str, model: ModelConfig, given: dict[str, Any], common: dict[str, Any], *, trains: bool) -> Any:
+    options = {"dtype": model.dtype, "attn_implementation": model.attn_implementation, **common}
+    if quantization := get_quantization_config(model):
+        options["quantization_config"] = quantization
+    adapter = find_adapter(name, common)
+    with explained(f"Cannot load the model `{name}`", OSError, ValueError):
+        base = {**common, "revision": adapter.revision} if adapter else common
+        seq2seq = AutoConfig.from_pretrained(adapter.base_model_name_or_path if adapter else name, **base)
+        seq2seq = getattr(seq2seq, "is_encoder_decoder", False)
+        if trains and adapter:
+            reconcile(adapter, model, given)
+        elif trains:
+            task = given.get("lora_task_type", "SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM")
+            options["peft_config"] = get_peft_config(dataclasses.replace(model, lora_task_type=task))
+        auto = AutoModelForSeq2SeqLMWithValueHead if seq2seq else AutoModelForCausalLMWithValueHead
+        return auto.from_pretrained(name, **options)
+
+
+def load_tokenizer(name: str, common: dict[str, Any]) -> Any:
+    with explained(f"Cannot load the tokenizer of `{name}`", OSError, ValueError):
+        return AutoTokenizer.from_pretrained(name, **common)
+
+
+def describe_launch() -> dict[str, Any]:
+    backend = "ddp" if ranks.count() > 1 else "single"
+    deepspeed = parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")
+    return {"processes": ranks.count(), "backend": "deepspeed" if deepspeed else backend}
 
 
 def train(job: PPOJob) -> PPOTrainer | None:

@@ -12,13 +12,13 @@ usage: hfplugins run RECIPE [--KEY VALUE ...]
 
 Train from a YAML recipe: a config of `trl sft` or `trl dpo`, with two more keys.
 
-  trainer: sft                  # the default; also dpo and ppo
+  trainer: sft                  # the default; also dpo, ppo and stableprompt
   plugins:
     - name: lisa                # or module:Class, for your own
       alignment_dataset: data/refusals.jsonl
 
 Flags override the file: --learning_rate 1e-4, --plugins.lisa.rho 2.
-`trl sft --help` and `trl dpo --help` list the other keys, and docs/recipes.md those of ppo.
+`trl sft --help` and `trl dpo --help` list the other keys, and docs/recipes.md those of the rest.
 The same command again resumes from the newest complete checkpoint.
 
 On several devices:
@@ -54,6 +54,10 @@ def _prepare(path: str | os.PathLike[str], flags: Sequence[str]) -> tuple[Any, C
         from . import ppo
 
         return ppo.PPOJob(recipe), ppo.train
+    if recipe.trainer == "stableprompt":
+        from . import stableprompt
+
+        return stableprompt.SearchJob(recipe), stableprompt.train
 
     from . import job, training
 

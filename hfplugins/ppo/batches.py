@@ -81,7 +81,7 @@ class Batcher:
         self._fillers = fillers
         self._collator = collator
         backbones = [model.backbone() for model in models]
-        self._packs = collator is None and not fillers and all(map(_is_packable, backbones))
+        self._packs = collator is None and not fillers and all(map(is_packable, backbones))
         self._takes_positions = all("position_ids" in inspect.signature(b.forward).parameters for b in backbones)
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
@@ -133,7 +133,7 @@ class Batcher:
         return grid, inputs
 
 
-def _is_packable(backbone: Any) -> bool:
+def is_packable(backbone: Any) -> bool:
     return (
         type(backbone).__module__.startswith("transformers.models.")
         and backbone.config.model_type in PACKABLE

@@ -43,9 +43,8 @@ class Loop:
         if self._generation.get("num_return_sequences", 1) != 1:
             raise UsageError("`train()` samples one response per row. For more, repeat the rows.")
 
-    def run(self, resume_from_checkpoint: Any) -> TrainOutput:
+    def run(self) -> TrainOutput:
         trainer, events, state = self._trainer, self._events, self._events.state
-        self._resume(resume_from_checkpoint)
         with ranks.failing_together():
             self._check_rows()
         self._order.resume(self._order.epoch, self._order.taken)
@@ -74,7 +73,7 @@ class Loop:
         """A callback may ask on one rank only."""
         return any(ranks.gather(getattr(self._events.control, flag)))
 
-    def _resume(self, asked: Any) -> None:
+    def resume(self, asked: Any) -> None:
         folder, step = self._folder, self._events.state.global_step
         if asked is True:
             if (newest := checkpoint.newest_complete(folder) if folder else None) is None:

@@ -48,7 +48,9 @@ def save(trainer: "PPOTrainer", folder: Path) -> None:
         "random": _random_state(trainer.current_device),
     }
     first = ranks.index() == 0
-    manifest = checkpoint.write_state(folder, {_NAME: PluginState(values, tensors), **plugins}, engine.layout.kind, first)
+    manifest = checkpoint.write_state(
+        folder, {_NAME: PluginState(values, tensors), **plugins}, engine.layout.kind, first
+    )
     trainer.save_pretrained(folder)
     engine.save_optimizer(folder)
     if first:

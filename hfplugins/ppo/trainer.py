@@ -232,7 +232,9 @@ class PPOTrainer:
 
     def train(self, resume_from_checkpoint: Folder | bool | None = None) -> TrainOutput:
         """Generate, reward and step, `max_steps` times. `True` resumes from the newest complete checkpoint."""
-        return Loop(self).run(resume_from_checkpoint)
+        loop = Loop(self)
+        loop.resume(resume_from_checkpoint)
+        return loop.run()
 
     def save_pretrained(self, save_directory: Folder) -> None:
         """Write the model, the tokenizer and, unless the folder has a README, a model card."""

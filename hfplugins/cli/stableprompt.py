@@ -1,0 +1,154 @@
+"""`trainer: stableprompt`: from a recipe and one file of inputs and outputs to ranked prompts."""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from transformers import set_seed
+from trl import ModelConfig
+
+from ..core import ranks
+from ..core.engine import join_processes
+from ..core.errors import UsageError, check_number
+from ..ppo.events import check_callback
+from ..prompt_search.budget import Budget
+from ..prompt_search.config import StablePromptConfig
+from ..prompt_search.metrics import find_metric
+from ..prompt_search.tasks import Task
+from ..prompt_search.trainer import StablePromptTrainer
+from . import settings
+from .data import check_columns, digest, read_splits
+from .messages import explained, listed
+from .models import fingerprint
+from .outputs import Outputs
+from .plugins import build_plugins, import_named
+from .ppo import describe_launch, load_policy, load_tokenizer
+from .recipe import Recipe
+
+_HELD_OUT = {"validation": ("validation", "dev", "val"), "test": ("test",)}
+_ADAPTER = {"use_peft": True, "lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
+_SAVE_STEPS = 5
+
+
+@dataclass
+class Script:
+    """The keys that belong to neither `StablePromptConfig` nor `ModelConfig`."""
+
+    target: str | None = None
+    dataset_name: str | None = None
+    dataset_config: str | None = None
+    validation_share: float = 0.25
+    test_share: float = 0.25
+    resume_from_checkpoint: str | None = None
+    trust_remote_code: bool = False
+
+
+_CLASSES = (Script, StablePromptConfig, ModelConfig)
+
+
+class SearchJob:
+    """A recipe whose settings, functions and data are checked and loaded. No model is, until `build`."""
+
+    saves_only_model = False
+    has_own_state = True
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._explicit = settings.read_settings(recipe, _CLASSES)
+        self._given = given = _ADAPTER | {"save_steps": _SAVE_STEPS} | self._explicit
+        for key in ("model_name_or_path", "dataset_name", "output_dir"):
+            if not given.get(key):
+                raise UsageError(f"{recipe.path} has no `{key}`, which the `stableprompt` trainer needs.")
+        self._script, self._config, self._model = (settings.fill(cls, given) for cls in _CLASSES)
+        script, config = self._script, self._config
+        self.output_dir = Path(config.output_dir)
+        self.resume_from = script.resume_from_checkpoint
+        join_processes()
+
+        self.plugins = build_plugins(recipe)
+        for entry in self.plugins:
+            check_callback(entry.callback)
+        self._target = _function_or_name(script.target)
+        config.metric = _function_or_name(config.metric)
+        find_metric(config.metric)
+        self._splits = _three_splits(script, config)
+        with explained(f"{script.dataset_name}, as it was split", UsageError):
+            task = Task(config, self._splits["train"])
+            sizes = [len(task.held_out(name, self._splits[name])) for name in _HELD_OUT]
+        Budget(config, len(task.train), *sizes).affordable_steps()
+
+    def build(self) -> StablePromptTrainer:
+        name, splits = self._model.model_name_or_path, self._splits
+        common = {"revision": self._model.model_revision, "trust_remote_code": self._script.trust_remote_code}
+        set_seed(self._config.seed)  # for a new value head and adapter
+        with explained("StablePromptTrainer cannot be built", OSError, ImportError):
+            return StablePromptTrainer(
+                load_policy(name, self._model, self._explicit, common, trains=True),
+                self._target,
+                self._config,
+                splits["train"],
+                splits["validation"],
+                test_dataset=splits["test"],
+                processing_class=load_tokenizer(name, common),
+                callbacks=[entry.callback for entry in self.plugins],
+            )
+
+    def describe(self) -> dict[str, Any]:
+        """Everything that decides the result, defaults included."""
+        return {
+            "trainer": self.recipe.trainer,
+            "settings": settings.defaults(_CLASSES) | self._given,
+            "plugins": {entry.name: {"name": entry.source, **entry.options} for entry in self.plugins},
+            "model": fingerprint(self._model.model_name_or_path),
+            "data": {name: digest(rows) for name, rows in self._splits.items()},
+            "launch": describe_launch(),
+        }
+
+
+def train(job: SearchJob) -> StablePromptTrainer | None:
+    outputs = Outputs(job)
+    if outputs.is_finished():
+        return None
+    start = outputs.starting_point()
+    trainer = job.build()
+    outputs.begin(start)
+    trainer.train(start)
+    outputs.finish(trainer.save_model, trainer.state.global_step)
+    ranks.report(f"The prompts are in {job.output_dir / 'prompts.json'}.")
+    trainer._ppo.accelerator.end_training()
+    return trainer
+
+
+def _function_or_name(value: Any) -> Any:
+    is_function = isinstance(value, str) and ":" in value and not Path(value).exists()
+    return import_named(value) if is_function else value
+
+
+def _three_splits(script: Script, config: StablePromptConfig) -> dict[str, Dataset]:
+    """What the source lacks is held out of its training rows. Rows with one input stay together."""
+    source = str(script.dataset_name)
+    found = read_splits(source, script.dataset_config)
+    if "train" not in found:
+        raise UsageError(f"{source} has no split `train`; it has {listed(found)}.")
+    rows, columns = found["train"], (config.input_column, config.output_column)
+    check_columns(source, rows, "With these `input_column` and `output_column`, the search", (columns,))
+    with explained(source, UsageError):
+        task = Task(config, rows)  # so that an error has the row's number in the source
+    if task.kind == "classification" and not config.verbalizers:  # a rare class may have no training row
+        config.verbalizers = dict(zip(task.classes, task.classes, strict=True))
+    config.task = task.kind  # type: ignore[assignment]
+    alike = defaultdict(list)
+    for index, text in enumerate(rows[config.input_column]):
+        alike[" ".join(str(text).lower().split())].append(index)
+    groups = random.Random(config.seed).sample(list(alike.values()), len(alike))
+    splits = {}
+    for name, aliases in _HELD_OUT.items():
+        if own := next((alias for alias in aliases if alias in found), None):
+            splits[name] = found[own]
+        else:
+            count = round(len(alike) * check_number(f"{name}_share", getattr(script, f"{name}_share"), below=1))
+            splits[name], groups = rows.select([index for group in groups[:count] for index in group]), groups[count:]
+    return {"train": rows.select(sorted(index for group in groups for index in group)), **splits}

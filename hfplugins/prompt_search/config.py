@@ -1,0 +1,103 @@
+"""`StablePromptConfig`."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..core.errors import UsageError, check_choice, check_count, check_flag, check_number
+from ..ppo.config import PPOConfig
+
+TEMPLATE = "{prompt}\nInput : {input}\nOutput : "
+_SHARED_META_PROMPT = (
+    "Someone was given one instruction and several inputs, and wrote these outputs.\n\n{examples}\n\n"
+    "What was the instruction? State it in a sentence or two, so that it fits any such input."
+)
+_PER_INPUT_META_PROMPT = (
+    "Here are an instruction and the input that it will be used on.\n\nInstruction: {prompt}\nInput: {input}\n\n"
+    "Reword the instruction so that it is easy to follow for this input. Do not give the answer."
+)
+_COUNTS = ("max_steps", "num_demonstrations", "prompts_per_step", "rows_per_step", "max_prompt_tokens", "queue_size")
+_COUNTS += ("check_rows", "max_answer_tokens", "target_batch_size")
+_OWN_PPO_FIELDS = ("batch_size", "max_steps", "learning_rate", "seed", "output_dir", "save_steps", "save_total_limit")
+
+
+@dataclass(kw_only=True)
+class StablePromptConfig:
+    """The settings of a search. `docs/methods/stableprompt.md` describes them."""
+
+    output_dir: str | None = None
+    seed: int = 0
+    save_steps: int | None = None
+    save_total_limit: int | None = None
+
+    input_column: str = "input"
+    output_column: str = "output"
+    task: Literal["auto", "classification", "multiple_choice", "generation"] = "auto"
+    verbalizers: dict[Any, str] | None = None
+    metric: Any = "exact_match"
+    template: str = TEMPLATE
+
+    meta_prompt: str | None = None
+    assistant_prefix: str = "Instruction:"
+    seed_prompts: list[str] = field(default_factory=list)
+    per_input: bool = False
+    num_demonstrations: int = 5
+    max_prompt_tokens: int = 100
+    min_prompt_chars: int = 10
+
+    max_steps: int = 100
+    prompts_per_step: int = 4
+    rows_per_step: int = 16
+    queue_size: int = 5
+    learning_rate: float = 1e-5
+    ppo_kwargs: dict[str, Any] = field(default_factory=dict)
+    frozen_baseline: bool = True
+
+    check_every: int | None = 5
+    check_rows: int = 32
+    threshold: float = 0.05
+    rollback: bool = True
+
+    max_answer_tokens: int = 32
+    target_batch_size: int = 16
+    target_retries: int = 5
+    max_target_calls: int | None = None
+
+    def __post_init__(self) -> None:
+        self._check()
+
+    def _check(self) -> None:
+        for name in (*_COUNTS, *(n for n in ("check_every", "max_target_calls") if getattr(self, n) is not None)):
+            check_count(name, getattr(self, name))
+        for name in ("min_prompt_chars", "target_retries"):
+            check_count(name, getattr(self, name), least=0)
+        for name in ("per_input", "frozen_baseline", "rollback"):
+            check_flag(name, getattr(self, name))
+        check_number("threshold", self.threshold)
+        check_choice("task", self.task, "auto", "classification", "multiple_choice", "generation")
+        if isinstance(self.seed_prompts, str) or not all(isinstance(p, str) and p.strip() for p in self.seed_prompts):
+            raise UsageError("`seed_prompts` must be a list of texts, none of them empty.")
+        if self.per_input and len(self.seed_prompts) != 1:
+            raise UsageError("With `per_input`, `seed_prompts` must hold one instruction, which the agent rewrites.")
+        both = ("{prompt}", "{input}")
+        for name, text, needed in (
+            ("template", self.template, both),
+            ("meta_prompt", self._meta_prompt(), both if self.per_input else ()),
+        ):
+            if missing := [slot for slot in needed if slot not in text]:
+                raise UsageError(f"`{name}` must contain {missing[0]}.")
+        self._ppo_config(self.max_steps)
+
+    def _meta_prompt(self) -> str:
+        return self.meta_prompt or (_PER_INPUT_META_PROMPT if self.per_input else _SHARED_META_PROMPT)
+
+    def _ppo_config(self, steps: int) -> PPOConfig:
+        fields = {each.name for each in dataclasses.fields(PPOConfig)}
+        if wrong := [key for key in self.ppo_kwargs if key in _OWN_PPO_FIELDS or key not in fields]:
+            raise UsageError(
+                f"`ppo_kwargs` cannot set `{wrong[0]}`. It takes the fields of `PPOConfig` that the search's own "
+                "config does not decide."
+            )
+        own = {name: getattr(self, name) for name in _OWN_PPO_FIELDS[2:]}
+        defaults: dict[str, Any] = {"mini_batch_size": self.prompts_per_step, "reference": "initial"}
+        return PPOConfig(batch_size=self.prompts_per_step, max_steps=steps, **own, **defaults | self.ppo_kwargs)

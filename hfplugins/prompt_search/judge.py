@@ -1,0 +1,102 @@
+"""From the target's answers to scores and rewards."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from statistics import fmean
+
+from torch import Tensor
+
+from ..core import ranks
+from ..core.errors import UsageError
+from .config import StablePromptConfig
+from .local_target import LocalTarget
+from .metrics import find_metric, matching
+from .served_target import ServedTarget
+from .tasks import Row
+
+_WEIGHTS = {"classification": (30, 0.01), "multiple_choice": (3, 0.05), "generation": (1, 0)}  # of score and margin
+_PER_INPUT_WEIGHT = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How the target did on one row. Of a target that returns only text, the probabilities are not known."""
+
+    score: float
+    margin: float = 0.0  # the true class's probability, less the likeliest other's
+    log_probability: float = 0.0
+    unmatched: bool = False  # whether the answer named no class
+
+
+def filled(template: str, **values: str) -> str:
+    """Other braces stay, in the template and in the values."""
+    return re.sub(r"\{(\w+)\}", lambda slot: values.get(slot[1], slot[0]), template)
+
+
+def mean_score(outcomes: Sequence[Outcome]) -> float:
+    return fmean(outcome.score for outcome in outcomes)
+
+
+def prompt_reward(kind: str, outcomes: Sequence[Outcome]) -> float:
+    for_score, for_margin = _WEIGHTS[kind]
+    return fmean(for_score * outcome.score + for_margin * outcome.margin for outcome in outcomes)
+
+
+def rewriting_reward(outcome: Outcome) -> float:
+    return _PER_INPUT_WEIGHT * outcome.score + outcome.log_probability
+
+
+class Judge:
+    """`ready` gives the context in which the target can run, which under ZeRO-3 every rank must enter."""
+
+    def __init__(self, target: LocalTarget | ServedTarget, config: StablePromptConfig) -> None:
+        self.ready: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._target = target
+        self._template = config.template
+        self._metric = find_metric(config.metric)
+
+    def check(self, name: str, rows: Sequence[Row]) -> None:
+        if not rows[0].options:
+            self._metric(rows[0].answers[0], rows[0].answers[0])
+        if isinstance(self._target, ServedTarget):
+            return
+        for index, row in enumerate(rows):
+            try:
+                self._target.check(self._text("", row), row.options)
+            except UsageError as error:
+                raise UsageError(f"Row {index} of `{name}`: {error}") from None
+
+    def __call__(self, pairs: Sequence[tuple[str, Row]]) -> list[Outcome]:
+        """Every rank must call it, each with its own prompts and rows, or none."""
+        with self.ready(), ranks.failing_together():
+            return self._outcomes(pairs) if pairs else []
+
+    def shared(self, pairs: Sequence[tuple[str, Row]]) -> list[Outcome]:
+        """For pairs that are the same on every rank. The ranks split the work."""
+        size = math.ceil(len(pairs) / ranks.count())
+        return [each for own in ranks.gather(self(pairs[ranks.index() * size :][:size])) for each in own]
+
+    def _text(self, prompt: str, row: Row) -> str:
+        text = filled(self._template, prompt=prompt, input=row.input)
+        return text if prompt else text.lstrip()
+
+    def _outcomes(self, pairs: Sequence[tuple[str, Row]]) -> list[Outcome]:
+        texts, rows = [self._text(*pair) for pair in pairs], [row for _, row in pairs]
+        if rows[0].options and isinstance(self._target, LocalTarget):
+            return list(map(_ranked, self._target.log_probabilities(texts, [row.options for row in rows]), rows))
+        return list(map(self._written, self._target.answers(texts), rows))
+
+    def _written(self, answer: str, row: Row) -> Outcome:
+        if not row.options:
+            return Outcome(max(self._metric(answer.strip(), accepted) for accepted in row.answers))
+        choice = matching(answer, row.options)
+        return Outcome(float(choice == row.label), unmatched=choice is None)
+
+
+def _ranked(scores: Tensor, row: Row) -> Outcome:
+    log_p = scores.log_softmax(0).tolist()
+    true = log_p.pop(row.label)
+    return Outcome(float(true > max(log_p)), math.exp(true) - math.exp(max(log_p)), true)

@@ -1,0 +1,92 @@
+"""The agent and the target, from names or objects."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from peft import LoraConfig, PeftConfig, PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedModel
+from transformers.utils import find_adapter_config_file
+
+from ..core.engine import frozen_copy, is_partitioned, is_placed, unsharded
+from ..core.errors import UsageError
+from ..core.reference import AdapterOff
+from ..ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, PPOTrainer
+from ..ppo.models import ModelWithValueHead
+from .config import StablePromptConfig
+from .local_target import LocalTarget
+from .served_target import ServedTarget
+
+_NAME = str | os.PathLike
+
+
+def load_agent(model: Any, peft_config: PeftConfig | None) -> ModelWithValueHead:
+    """A model with a value head is taken as it is. Any other gets one, and the paper's adapter unless it has one."""
+    if isinstance(model, ModelWithValueHead):
+        if peft_config is not None:
+            raise UsageError("`model` has a value head already. Give `peft_config` to its `from_pretrained`.")
+        return model
+    seq2seq = _is_encoder_decoder(model)
+    has_adapter = (
+        find_adapter_config_file(os.fspath(model)) if isinstance(model, _NAME) else isinstance(model, PeftModel)
+    )
+    if peft_config is None and not has_adapter:
+        task = "SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM"
+        peft_config = LoraConfig(task_type=task, r=16, lora_alpha=32, lora_dropout=0.05)
+    auto = AutoModelForSeq2SeqLMWithValueHead if seq2seq else AutoModelForCausalLMWithValueHead
+    return auto.from_pretrained(model, peft_config=peft_config)
+
+
+def tokenizer_of(model: Any, argument: str) -> Any:
+    if not (name := model.config.name_or_path):
+        raise UsageError(f"The model has no name to load its tokenizer by. Pass `{argument}`.")
+    return AutoTokenizer.from_pretrained(name)
+
+
+def is_agents_base(target: Any, given: Any, agent: ModelWithValueHead) -> bool:
+    same_name = isinstance(target, _NAME) and os.fspath(target) == agent.config.name_or_path
+    same_object = any(target is each for each in (given, agent, agent.backbone())) and not isinstance(target, _NAME)
+    adapter_only = agent.is_peft_model and all(
+        f".{agent.pretrained_model.active_adapter}" in name
+        for name, parameter in agent.pretrained_model.named_parameters()
+        if parameter.requires_grad
+    )
+    if (target is None or same_object) and not adapter_only:
+        raise UsageError("The target would change as the agent trains. Train an adapter alone, or give another target.")
+    return target is None or same_object or (same_name and adapter_only)
+
+
+@contextmanager
+def agent_as_target(ppo: PPOTrainer) -> Iterator[None]:
+    policy = ppo._policy
+    with AdapterOff(ppo.model, policy, policy.pretrained_model).active(), unsharded(ppo.model):
+        yield
+
+
+def load_target(target: Any, tokenizer: Any, config: StablePromptConfig, device: Any) -> LocalTarget | ServedTarget:
+    """Every rank holds a whole model, so that each scores its own prompts at its own pace."""
+    if isinstance(target, _NAME):
+        tokenizer = tokenizer or AutoTokenizer.from_pretrained(target)
+        auto = AutoModelForSeq2SeqLM if _is_encoder_decoder(target) else AutoModelForCausalLM
+        target = auto.from_pretrained(target, dtype="float32" if device.type == "cpu" else "auto")
+    if isinstance(target, PreTrainedModel | PeftModel):
+        if not target.can_generate():
+            raise UsageError(f"The target must be a language model; got {type(target).__name__}.")
+        target = frozen_copy(target) if is_partitioned(target) else target
+        tokenizer = tokenizer or tokenizer_of(target, "target_processing_class")
+        return LocalTarget(target if is_placed(target) else target.to(device), tokenizer, config)
+    if not callable(target) or hasattr(target, "parameters"):
+        raise UsageError(
+            f"`target` must be a language model, its name, None or a function of texts; got {type(target).__name__}."
+        )
+    return ServedTarget(target, config)
+
+
+def _is_encoder_decoder(model: Any) -> bool:
+    if not isinstance(model, _NAME):
+        return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    name = os.fspath(model)
+    if find_adapter_config_file(name):
+        name = PeftConfig.from_pretrained(name).base_model_name_or_path
+    return getattr(AutoConfig.from_pretrained(name), "is_encoder_decoder", False)

@@ -1,0 +1,98 @@
+"""A target that is a model in this process."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.errors import UsageError
+from ..core.isolation import eval_mode
+from . import likelihood
+from .config import StablePromptConfig
+from .likelihood import Tokens
+
+
+class LocalTarget:
+    def __init__(self, model: Any, tokenizer: Any, config: StablePromptConfig) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._config = config
+        self._seq2seq = getattr(model.config, "is_encoder_decoder", False)
+        self._chats = bool(tokenizer.chat_template)
+        self._limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+    def check(self, text: str, options: Sequence[str]) -> None:
+        """`text` is a row's, without a prompt."""
+        context, continuations = self._split(text, options) if options else (self._context(text), [])
+        if len(set(map(tuple, continuations))) < len(continuations):
+            raise UsageError(f"the target's tokenizer gives two of {list(options)} the same tokens, so they clash.")
+        answer = max(map(len, continuations), default=self._config.max_answer_tokens)
+        if self._limit and len(context) + self._config.max_prompt_tokens + answer > self._limit:
+            raise UsageError(
+                f"its {len(context)} tokens, `max_prompt_tokens` and {answer} for the answer exceed the target's "
+                f"{self._limit} positions."
+            )
+
+    @torch.no_grad()
+    def log_probabilities(self, texts: Sequence[str], options: Sequence[Sequence[str]]) -> list[Tensor]:
+        """For each text, of each of its options as the answer."""
+        size, split = self._config.target_batch_size, list(map(self._split, texts, options))
+        with eval_mode(self._model):
+            if self._seq2seq:
+                chunks = [zip(*split[start : start + size], strict=True) for start in range(0, len(split), size)]
+                scores = torch.cat([likelihood.encoder_decoder(self._model, *chunk) for chunk in chunks])
+            else:
+                pairs = [(self._fitted(context, len(each)), each) for context, own in split for each in own]
+                scores = likelihood.causal(self._model, pairs, size)
+        if not scores.isfinite().all():
+            raise UsageError("The target's log-probabilities are not finite. Load it as fp32 or bf16.")
+        return list(scores.split(list(map(len, options))))
+
+    @torch.no_grad()
+    def answers(self, texts: Sequence[str]) -> list[str]:
+        """Greedy ones. Texts of like length are batched together."""
+        size, new = self._config.target_batch_size, self._config.max_answer_tokens
+        contexts = [self._fitted(self._context(text), new) for text in texts]
+        order, answers = sorted(range(len(texts)), key=lambda index: len(contexts[index])), {}
+        pad = next(t for t in (self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0) if t is not None)
+        greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new, "pad_token_id": pad, "use_cache": True}
+        for indices in (order[start : start + size] for start in range(0, len(order), size)):
+            side = "right" if self._seq2seq else "left"
+            inputs = likelihood.padded([contexts[index] for index in indices], self._model.device, side)
+            with eval_mode(self._model):
+                rows = self._model.generate(**inputs, **greedy, synced_gpus=False)
+            rows = rows[:, 1 if self._seq2seq else inputs["input_ids"].size(1) :]
+            answers |= dict(zip(indices, self._tokenizer.batch_decode(rows, skip_special_tokens=True), strict=True))
+        return [answers[index] for index in range(len(texts))]
+
+    def _rendered(self, text: str) -> str:
+        if not self._chats:
+            return text
+        message = {"role": "user", "content": text}
+        return self._tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False)
+
+    def _encode(self, text: str) -> Tokens:
+        return self._tokenizer(text, add_special_tokens=not self._chats, verbose=False)["input_ids"]
+
+    def _context(self, text: str) -> Tokens:
+        """Most tokenizers join a space to the word after it, so a last one would rule out every usual answer."""
+        return self._encode(self._rendered(text).rstrip(" "))
+
+    def _split(self, text: str, options: Sequence[str]) -> tuple[Tokens, list[Tokens]]:
+        if self._seq2seq:
+            return self._context(text), self._tokenizer(text_target=list(options))["input_ids"]
+        rendered = self._rendered(text)
+        context, wholes = self._encode(rendered.rstrip(" ")), [self._encode(rendered + each) for each in options]
+        shared = len(os.path.commonprefix([context, *(whole[:-1] for whole in wholes)]))
+        tails = [whole[shared:] for whole in wholes]
+        if any(len(short) < len(long) and long[: len(short)] == short for short in tails for long in tails):
+            # "good" is always likelier than "good enough", unless the answer must also end there.
+            end = self._tokenizer.eos_token if self._chats else "\n"
+            tails = [self._encode(rendered + each + end)[shared:] for each in options]
+        return context[:shared], tails
+
+    def _fitted(self, context: Tokens, answer: int) -> Tokens:
+        """The target's tokenizer may need more tokens for a prompt than the agent's did. Then its start is lost."""
+        return context[answer - self._limit :] if self._limit else context

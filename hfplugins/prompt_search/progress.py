@@ -1,0 +1,80 @@
+"""The plugins of a search: what it has found so far, and the anchor that also answers a collapse."""
+
+from typing import Any
+
+from transformers import TrainerControl
+
+from ..anchor import AnchorCallback
+from ..core import ranks
+from ..core.plugin import Host, Plugin
+from .config import StablePromptConfig
+from .searches import Queue, Round
+
+_PATIENCE = 3  # collapsed steps in a row
+
+
+class Findings(Plugin):
+    """All that a search must get back on resume, beside PPO's and the anchor's state."""
+
+    def __init__(self, config: StablePromptConfig) -> None:
+        self.queue, self.frozen_queue = Queue(config.queue_size), Queue(config.queue_size)
+        self.frozen_scores: dict[str, float] = {}  # with `per_input`
+        self.collapsed_steps = 0
+        self._config = config
+
+    @property
+    def gave_up(self) -> bool:
+        return self.collapsed_steps >= _PATIENCE
+
+    def note(self, found: Round) -> dict[str, float]:
+        """The numbers to log."""
+        own = [draft.text for draft in found.drafts]
+        prompts = [prompt for each in ranks.gather(own) for prompt in each]
+        length = sum(map(len, prompts)) / len(prompts)
+        self.collapsed_steps = self.collapsed_steps + 1 if length < self._config.min_prompt_chars else 0
+        if not self._config.per_input:
+            best = next(iter(self.queue.rewards), None)
+            self.queue.offer(own, found.rewards)
+            if (now := next(iter(self.queue.rewards), None)) != best:
+                ranks.report(f"Best prompt so far, on training rows: {now!r}")
+        count = len(found.outcomes)
+        return {
+            "search/score": sum(outcome.score for outcome in found.outcomes) / count,
+            "search/unmatched": sum(outcome.unmatched for outcome in found.outcomes) / count,
+            "search/distinct": len(set(prompts)) / len(prompts),
+            "search/prompt_chars": length,
+        }
+
+    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        if self.gave_up:
+            control.should_training_stop = True
+            ranks.report(
+                f"The agent's prompts have been under {self._config.min_prompt_chars} characters for {_PATIENCE} "
+                "steps, so the search stops with what it has. Lower `learning_rate`, or try another `meta_prompt`."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "queue": self.queue.rewards,
+            "frozen_queue": self.frozen_queue.rewards,
+            "frozen_scores": self.frozen_scores,
+            "collapsed_steps": self.collapsed_steps,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.queue.rewards, self.frozen_queue.rewards = state["queue"], state["frozen_queue"]
+        self.frozen_scores, self.collapsed_steps = state["frozen_scores"], state["collapsed_steps"]
+
+
+class Anchor(AnchorCallback):
+    def __init__(self, score_fn: Any, config: StablePromptConfig, findings: Findings) -> None:
+        rule: dict[str, Any] = {"every": config.check_every, "threshold": config.threshold, "rollback": config.rollback}
+        super().__init__(score_fn, update_reference=True, rescore=True, **rule)
+        self._findings = findings
+
+    def after_update(self, host: Host) -> None:
+        if self._findings.collapsed_steps and self.rollback:
+            self._roll_back(host, "the prompts have collapsed")
+            self._unchecked = False
+        else:
+            super().after_update(host)

@@ -1,0 +1,92 @@
+"""A target that is a function from texts to texts. Its calls may cost money, and may fail."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..core import ranks
+from ..core.errors import UsageError
+from .config import StablePromptConfig
+
+FORMAT_VERSION = 1
+_FOLDER = "target_answers"
+_FIRST_WAIT, _LONGEST_WAIT = 1.0, 60.0  # seconds
+
+
+class ServedTarget:
+    """No text is paid for twice by a process, nor after a restart by any."""
+
+    def __init__(self, function: Callable[[list[str]], Any], config: StablePromptConfig) -> None:
+        self._function = function
+        self._config = config
+        self._name = getattr(getattr(function, "func", function), "__qualname__", type(function).__qualname__)
+        self._known: dict[str, str] = {}
+        self._file = None
+        if config.output_dir is not None:
+            self._file = Path(config.output_dir, _FOLDER, f"rank{ranks.index()}.jsonl")
+            for path in sorted(self._file.parent.glob("rank*.jsonl")):
+                self._read(path)
+
+    def answers(self, texts: Sequence[str]) -> list[str]:
+        new, size = (
+            [text for text in dict.fromkeys(texts) if _key(text) not in self._known],
+            self._config.target_batch_size,
+        )
+        for start in range(0, len(new), size):
+            self._ask(new[start : start + size])
+        return [self._known[_key(text)] for text in texts]
+
+    def _ask(self, texts: list[str]) -> None:
+        """An exception, or None in place of an answer, is a failure. It says nothing about the prompt."""
+        cause: Exception | None = None
+        for attempt in range(1 + self._config.target_retries):
+            if attempt:
+                time.sleep(min(_FIRST_WAIT * 2 ** (attempt - 1), _LONGEST_WAIT))
+            try:
+                answers, cause = self._function(list(texts)), None
+            except Exception as error:
+                cause = error
+                continue
+            if not isinstance(answers, list | tuple) or len(answers) != len(texts):
+                raise UsageError(f"The target must return a list of {len(texts)} texts; got {answers!r:.80}.")
+            if wrong := [answer for answer in answers if not isinstance(answer, str | None)]:
+                raise UsageError(f"The target must answer with text, or None where it failed; got {wrong[0]!r:.80}.")
+            self._keep({_key(text): a for text, a in zip(texts, answers, strict=True) if a is not None})
+            if not (texts := [text for text in texts if _key(text) not in self._known]):
+                return
+        last = "no answer" if cause is None else f"{type(cause).__name__}: {cause}"
+        kept = "Its answers so far are kept, so run again when it is back." if self._file else ""
+        raise UsageError(f"The target failed {attempt + 1} times in a row, last with {last}. {kept}") from cause
+
+    def _keep(self, answers: dict[str, str]) -> None:
+        self._known |= answers
+        if self._file is not None and answers:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            line = json.dumps({"format_version": FORMAT_VERSION, "target": self._name, "answers": answers})
+            with self._file.open("a", encoding="utf-8") as file:
+                file.write(f"\n{line}")  # a line that a crash cut short does not spoil the next
+
+    def _read(self, path: Path) -> None:
+        for line in path.read_bytes().splitlines():
+            entry = None
+            with suppress(ValueError, KeyError, TypeError):
+                saved = json.loads(line)
+                entry = int(saved["format_version"]), saved["target"], dict(saved["answers"])
+            if entry is None:
+                continue
+            version, name, answers = entry
+            if version > FORMAT_VERSION:
+                raise UsageError(f"{path} has format version {version}. Upgrade hfplugins to read it.")
+            if name != self._name:
+                raise UsageError(
+                    f"{path} holds the answers of `{name}`, not `{self._name}`. Choose another `output_dir`."
+                )
+            self._known |= answers
+
+
+def _key(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]

@@ -1,0 +1,190 @@
+"""`StablePromptTrainer`, from Kwon et al. 2024 (arXiv 2410.07652)."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from peft import PeftConfig
+from tqdm.auto import tqdm
+from transformers import TrainerState, set_seed
+from transformers.trainer_utils import TrainOutput
+
+from ..core import checkpoint, ranks
+from ..core.engine import join_processes
+from ..core.errors import UsageError
+from ..core.isolation import derive_seed, seeded_rng
+from ..ppo import PPOTrainer
+from ..ppo.loop import Loop
+from . import loading, ranking
+from .agent import Agent
+from .budget import Budget
+from .config import StablePromptConfig
+from .judge import Judge
+from .local_target import LocalTarget
+from .progress import Anchor, Findings
+from .searches import Search
+from .tasks import Row, Task
+
+FORMAT_VERSION = 1
+RESULTS = "prompts.json"
+
+
+class StablePromptTrainer:
+    """Search for the instruction under which `target` does best. `model` is the agent that writes them.
+
+    `target` is a language model or its name, a function from a list of texts to a list of answers, or None for the
+    agent's own base model. `eval_dataset` decides every choice, and `test_dataset` none.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        target: Any,
+        args: StablePromptConfig,
+        train_dataset: Any,
+        eval_dataset: Any,
+        *,
+        test_dataset: Any = None,
+        processing_class: Any = None,
+        target_processing_class: Any = None,
+        peft_config: PeftConfig | None = None,
+        callbacks: Sequence[Any] | None = None,
+    ) -> None:
+        if not isinstance(args, StablePromptConfig):
+            raise UsageError(f"`args` must be a `StablePromptConfig`; got {type(args).__name__}.")
+        args._check()
+        join_processes()
+        self.args, self._task = args, Task(args, train_dataset)
+        self._validation = self._task.held_out("eval_dataset", eval_dataset)
+        self._test = None if test_dataset is None else self._task.held_out("test_dataset", test_dataset)
+        self._budget = Budget(args, len(self._task.train), len(self._validation), len(self._test or ()))
+        self.prompts: list[ranking.Entry] = []
+
+        config = args._ppo_config(self._budget.affordable_steps())
+        set_seed(args.seed)  # for the new adapter and value head
+        self.model = loading.load_agent(model, peft_config)
+        shares_base = loading.is_agents_base(target, model, self.model)
+        self.processing_class = tokenizer = processing_class or loading.tokenizer_of(self.model, "processing_class")
+        self._findings = Findings(args)
+        anchors = [Anchor(self._check, args, self._findings)] if args.check_every else []
+        self._ppo = ppo = PPOTrainer(
+            config,
+            self.model,
+            tokenizer=tokenizer,
+            dataset=[{"prompt": ""}] * (args.prompts_per_step * ranks.count()),  # a step draws its own rows
+            rollout_func=self._rollout,
+            reward_funcs=task_reward,
+            callbacks=[self._findings, *anchors, *(callbacks or ())],
+        )
+        if shares_base:
+            judge = Judge(LocalTarget(self.model.backbone(), tokenizer, args), args)
+            judge.ready = partial(loading.agent_as_target, ppo)
+        else:
+            judge = Judge(loading.load_target(target, target_processing_class, args, ppo.current_device), args)
+        splits = {"train_dataset": self._task.train, "eval_dataset": self._validation, "test_dataset": self._test or []}
+        for name, rows in splits.items():
+            if rows:
+                judge.check(name, rows)
+        agent = Agent(ppo, args)
+        agent.check([row for rows in splits.values() for row in rows] if args.per_input else self._task.train)
+        self._search = Search(args, self._task, self._validation, agent, judge)
+
+    @property
+    def state(self) -> TrainerState:
+        return self._ppo.state
+
+    def add_callback(self, callback: Any) -> None:
+        self._ppo.add_callback(callback)
+
+    def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
+        """Search, rank what was found into `prompts`, show it, and write it to `output_dir`."""
+        loop, folder = Loop(self._ppo), self.args.output_dir
+        loop.resume(resume_from_checkpoint)
+        if folder and not resume_from_checkpoint and any(ranks.gather(Path(folder, RESULTS).exists())):
+            raise UsageError(f"{folder} holds the {RESULTS} of an earlier search. Choose another `output_dir`.")
+        self._announce()
+        if self.args.frozen_baseline and not resume_from_checkpoint:
+            self._try_frozen_agent()
+        output = loop.run()
+        self.prompts = ranking.ranked(self.args, self._search, self._findings, self._validation, self._test)
+        if folder:
+            self._save_prompts(Path(folder))
+        if ranks.index() == 0:
+            ranking.show(self.prompts)
+        return output
+
+    def evaluate(self, eval_dataset: Any = None, *, prompt: str | None = None) -> dict[str, float]:
+        """The score of `prompt`, by default the best one, or with `per_input` of the agent's rewritings."""
+        rows = self._validation if eval_dataset is None else self._task.held_out("eval_dataset", eval_dataset)
+        if prompt is None and self.args.per_input:
+            return {"eval_score": self._search.rewriting_score(rows)}
+        if prompt is None and not self.prompts:
+            raise UsageError("There is no best prompt before `train()`. Pass a `prompt`.")
+        return {"eval_score": self._search.scores([self.prompts[0]["prompt"] if prompt is None else prompt], rows)[0]}
+
+    def rewrite(self, inputs: Sequence[str]) -> list[str]:
+        """With `per_input`, the agent's instruction for each input."""
+        if not self.args.per_input or isinstance(inputs, str) or not inputs:
+            raise UsageError("`rewrite` takes a list of inputs, and needs `per_input`.")
+        return self._search.rewritten([Row(text, ()) for text in inputs])
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Write the agent and, after `train()`, the prompts."""
+        if (folder := output_dir or self.args.output_dir) is None:
+            raise UsageError("`save_model` needs a folder, or an `output_dir` in the config.")
+        self._ppo.save_pretrained(folder)
+        if self.prompts:
+            self._save_prompts(Path(folder))
+
+    def _announce(self) -> None:
+        task, steps = self._task, self.state.max_steps
+        classes = f" into {list(task.classes)}" if task.classes else ""
+        cut = f" in place of {self.args.max_steps}, for `max_target_calls`" if steps < self.args.max_steps else ""
+        ranks.report(
+            f"The task is {task.kind.replace('_', ' ')}{classes}. The search takes {steps} steps{cut}, and sends the "
+            f"target at most {self._budget.calls(steps):,} texts in all."
+        )
+
+    def _try_frozen_agent(self) -> None:
+        """The same search without its updates, first, while the agent is still as it came."""
+        findings, device = self._findings, self._ppo.current_device
+        with seeded_rng(derive_seed(self.args.seed, "frozen", ranks.index()), [device]):
+            if self.args.per_input:
+                findings.frozen_scores = ranking.rewriting_scores(self._search, self._validation, self._test)
+                return
+            for step in tqdm(range(self.state.max_steps), desc="Frozen agent", disable=ranks.index() > 0):
+                found = self._search.round(step)
+                findings.frozen_queue.offer([draft.text for draft in found.drafts], found.rewards)
+
+    def _rollout(self, prompts: list[str], trainer: PPOTrainer) -> dict[str, Any]:
+        found = self._search.round(trainer.state.global_step)
+        return {
+            "prompt_ids": [draft.query for draft in found.drafts],
+            "completion_ids": [draft.response for draft in found.drafts],
+            "rewards": found.rewards,
+            "numbers": self._findings.note(found),
+        }
+
+    def _check(self, model: Any) -> float:
+        return self._search.check(self.state.global_step)
+
+    def _save_prompts(self, folder: Path) -> None:
+        if ranks.index() == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            results = {
+                "format_version": FORMAT_VERSION,
+                "task": self._task.kind,
+                "template": self.args.template,
+                "steps": self.state.global_step,
+                "collapsed": self._findings.gave_up,
+                "prompts": self.prompts,
+            }
+            checkpoint.write_json(folder / RESULTS, results)
+
+
+def task_reward(rewards: list[float], numbers: dict[str, float], log_metric: Any, **kwargs: Any) -> list[float]:
+    for name, value in numbers.items():
+        log_metric(name, value)
+    return rewards

@@ -1,0 +1,16 @@
+# hfplugins run recipes/stableprompt.yaml
+#
+# Search for the instruction under which a frozen model routes tickets best. For your own task, add:
+# --dataset_name rows.csv --input_column NAME --output_column NAME
+trainer: stableprompt
+model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct  # the agent, which writes the instructions
+target: google/flan-t5-base  # or module:function for a served model; without it, the agent's own base model
+dataset_name: recipes/data/tickets.jsonl
+input_column: prompt
+output_column: completion
+output_dir: runs/stableprompt
+
+# Small, for a CPU. The defaults are 100 steps and prompts of up to 100 tokens.
+max_steps: 10
+max_prompt_tokens: 24
+num_demonstrations: 3

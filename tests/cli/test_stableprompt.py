@@ -1,0 +1,67 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+from hfplugins.cli.run import build_trainer, run
+from tests.cli.project import ROOT, STOP, crash, distance
+from tests.cli.test_ppo import TRAINER_KEYS
+from tests.prompt_search import kit
+
+SEARCH = {"trainer": "stableprompt", "target": "tests.prompt_search.kit:served", "dataset_name": "rows.csv"}
+SEARCH |= {"max_prompt_tokens": 4, "min_prompt_chars": 0, "meta_prompt": "{examples}", "check_every": 2, **TRAINER_KEYS}
+
+
+def write(rows):
+    with Path("rows.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def results(folder):
+    return json.loads(Path(folder, "prompts.json").read_text())
+
+
+def test_one_file_and_one_command_give_ranked_prompts_and_a_crashed_search_resumes(project, capsys):
+    write(kit.rows(0, 32))
+    recipe = project.recipe(**SEARCH, plugins=[STOP], save_steps=2, seed_prompts=["[zzzz]"])
+    run(recipe, ["--output_dir", "unbroken"])
+    assert "[zzzz]" in capsys.readouterr().out
+    assert results("unbroken")["prompts"][0] == {"source": "seed", "prompt": "[zzzz]", "validation": 1, "test": 1}
+    crash(recipe, 3)
+    run(recipe)
+    assert (results("out"), distance("out", "unbroken")) == (results("unbroken"), 0)
+
+
+def test_rows_with_one_input_stay_in_one_split(project):
+    write(kit.rows(0, 16) * 2)
+    built = build_trainer(project.recipe(**SEARCH))
+    splits = [{row.input for row in rows} for rows in (built._task.train, built._validation, built._test)]
+    assert list(map(len, splits)) == [8, 4, 4]
+
+
+def test_the_shipped_recipe_runs_with_the_agents_base_as_its_target(project):
+    Path("recipes").symlink_to(ROOT / "recipes")
+    flags = ["--model_name_or_path", str(project.model), "--target", str(project.model), "--max_steps", "2"]
+    run("recipes/stableprompt.yaml", [*flags, "--meta_prompt", "Go.", "--min_prompt_chars", "0"])
+    sources = {entry["source"] for entry in results("runs/stableprompt")["prompts"]}
+    assert sources == {"search", "frozen_agent", "no_prompt"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "message"),
+    [
+        (kit.rows(0, 8), {}, "There are 4 training rows"),
+        ([row | {"output": ""} for row in kit.rows(0, 32)], {}, "`output` is empty"),
+        (kit.rows(0, 32), {"input_column": "text"}, "needs `text` and `output`"),
+        (kit.rows(0, 32), {"verbalizers": {"odd": "Yes", "even": "yes"}}, "clash"),
+        (kit.rows(0, 32), {"max_target_calls": 10}, "`max_target_calls` is 10"),
+        (kit.rows(0, 32), {"target": "tests.prompt_search.kit:serve"}, "Did you mean `served`?"),
+    ],
+)
+def test_a_mistake_is_found_before_the_model_loads(project, rows, settings, message):
+    write(rows)
+    project.recipe(**SEARCH | settings)
+    assert message in project.early_error()

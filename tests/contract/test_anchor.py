@@ -1,0 +1,124 @@
+"""The anchor with real scores, Adam and a moving reference, and StablePrompt above it, on two real processes."""
+
+import math
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from hfplugins import AnchorCallback
+from hfplugins.core import ranks
+from tests import tiny
+from tests.ppo import kit
+from tests.prompt_search import kit as search_kit
+from tests.test_anchor import HELD_OUT, scripted
+
+from .harness import backends, ppo
+from .harness.case import Case
+from .harness.launch import Job
+from .harness.runs import build_model, build_trainer, difference, outcome
+
+# Adam's default epsilon turns a gradient that is 0 but for rounding into a whole step.
+ADAM = {"optim": "adamw_torch", "learning_rate": 0.02, "adam_epsilon": 1e-3}
+PPO_BACKENDS = backends.PARALLEL[:4]
+
+
+def lines(trainer, key):
+    return [line[key] for line in trainer.state.log_history if key in line]
+
+
+def scored_by_shares(case, folder):
+    """Each rank scores its half of the rows, and a bonus scripts a promotion, a rollback and a promotion."""
+    bonus = scripted(0, 9, 0, 0, 9, 18, 9)
+
+    def score(model):
+        halves = [HELD_OUT[:4], HELD_OUT[4:]][ranks.index() :: ranks.count()]
+        return bonus(model) - sum(model(**tiny.collate(rows)).loss for rows in halves) / len(halves)
+
+    anchor = AnchorCallback(score, every=2, rescore=True)
+    trainer = build_trainer(case, folder, keywords={"callbacks": [anchor]}, **ADAM)
+    trainer.train()
+    return outcome(trainer), lines(trainer, "anchor/delta")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [Job(scored_by_shares, Case(backend=backend, steps=6)) for backend in [*backends.PARALLEL, *backends.OFFLOADED]],
+    ids=str,
+)
+def test_rescoring_and_resetting_adam_make_the_same_update_on_two_ranks(job, launched, tmp_path):
+    expected, deltas = scored_by_shares(job.case.baseline, tmp_path)
+    assert [delta > 0 for delta in deltas] == [True, False, True]
+    for run, own in launched(job):
+        assert run.backend == job.case.backend
+        assert own == pytest.approx(deltas, abs=1e-4)
+        assert difference(run, expected) < 1e-5
+
+
+def following(case, folder, kind):
+    anchor = AnchorCallback(scripted(0, 0, 1, 1, 1), every=1, update_reference=True)
+    keywords = {"callbacks": [anchor]}
+    if kind == "adapter_off":
+        torch.manual_seed(0)
+        keywords |= {"ref_model": None, "peft_config": LoraConfig(target_modules=["v_proj"], r=3)}
+        keywords["model"] = build_model(case)
+    trainer = build_trainer(case, folder, keywords=keywords, learning_rate=1.0)
+    trainer.train()
+    return outcome(trainer)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job(following, Case(backend=backend, host="dpo", lora=kind == "ref_adapter"), (kind,))
+        for backend in ("ddp", "zero2", "zero3", "fsdp2")
+        for kind in ("second_model", "ref_adapter", "adapter_off")
+    ],
+    ids=str,
+)
+def test_dpos_reference_follows_the_anchor_on_two_ranks(job, launched, tmp_path):
+    expected = following(job.case.baseline, tmp_path, *job.arguments)
+    for run in launched(job):
+        assert run.backend == job.case.backend
+        assert [abs(loss - math.log(2)) < 1e-6 for loss in run.logged("loss")] == [True, False, True, False]
+        assert run.logged("loss") == pytest.approx(expected.logged("loss"), abs=1e-5)
+
+
+def anchored_ppo(case, folder):
+    anchor = AnchorCallback(scripted(0, 0, 1, 1, 0, 1), every=1, update_reference=True)
+    accelerator_kwargs, model = ppo.options(case), ppo.policy(case)
+    built = kit.trainer(model, accelerator_kwargs=accelerator_kwargs, callbacks=[anchor])
+    kls = [built.step(**ppo.batch(step, ranks.index()))["objective/kl"] for step in range(5)]
+    return ppo.observed(built), kls, backends.whole_weights(model)
+
+
+@pytest.mark.parametrize(
+    "job", [Job(anchored_ppo, Case(backend=b, lora=lora)) for b in PPO_BACKENDS for lora in (False, True)], ids=str
+)
+def test_ppos_reference_follows_the_anchor_on_two_ranks(job, launched):
+    (backend, kls, first), (_, _, second) = launched(job)
+    assert (backend, difference(first, second)) == (job.case.backend, 0)
+    assert [abs(kl) < 1e-5 for kl in kls] == [True, False, True, False, True]
+
+
+def searched(case, folder, resume):
+    """The target is the agent's own base model."""
+    ppo_kwargs = {"accelerator_kwargs": ppo.options(case), "ppo_epochs": 1}
+    settings = {"output_dir": str(folder / str(resume)), "save_steps": 1, "max_steps": 2, "check_every": 1}
+    small = {"min_prompt_chars": 0, "rows_per_step": 3, "check_rows": 3, "prompts_per_step": 2}
+    built = search_kit.trainer(ppo.policy(case), None, ppo_kwargs=ppo_kwargs, **settings, **small)
+    built.train(folder / "False/checkpoint-1" if resume else None)
+    return ppo.observed(built._ppo), built.prompts, backends.whole_weights(built.model)
+
+
+SEARCHES = [Case(backend=backend, lora=True) for backend in ("ddp", "zero2", "zero3")]
+
+
+@pytest.mark.parametrize(
+    "job", [Job(searched, c, (True,), after=Job(searched, c, (False,))) for c in SEARCHES], ids=str
+)
+def test_two_ranks_find_the_same_prompts_and_resume_exactly(job, launched):
+    (_, prompts, weights), other = launched(job.after)
+    assert difference(weights, backends.whole_weights(ppo.policy(job.case))) > 1e-3
+    for backend, own_prompts, own_weights in [other, *launched(job)]:
+        assert (backend, own_prompts, difference(own_weights, weights)) == (job.case.backend, prompts, 0)

@@ -1,0 +1,144 @@
+import json
+import math
+
+import pytest
+import torch
+
+from hfplugins import UsageError
+from tests import tiny
+from tests.ppo.kit import policy, weights
+
+from . import kit
+
+pytestmark = pytest.mark.filterwarnings("ignore:The KL estimate")
+PER_INPUT = {"per_input": True, "seed_prompts": ["Label it."], "meta_prompt": "{prompt} {input}"}
+
+
+def test_the_search_learns_the_best_prompt_which_the_frozen_agent_does_not_find(tmp_path):
+    settings = {"max_steps": 40, "prompts_per_step": 8, "check_every": 5, "seed_prompts": ["zz"]}
+    built = kit.trainer(output_dir=str(tmp_path), **settings)
+    built.train()
+    saved = json.loads((tmp_path / "prompts.json").read_text())
+    assert saved["prompts"] == built.prompts
+    assert saved["prompts"][0] == {"source": "search", "prompt": kit.BEST, "validation": 1, "test": 1}
+    assert [kit.entry(built, source)["test"] for source in ("seed", "no_prompt")] == [0.5, 0]
+    assert kit.entry(built, "frozen_agent")["test"] < 1
+    scores = kit.logged(built, "search/score")
+    assert sum(scores[:5]) / 5 < 0.4 < 0.9 < sum(scores[-5:]) / 5
+    assert kit.logged(built, "anchor/promotions")[-1] > 0
+    assert kit.trainer().evaluate(prompt=saved["prompts"][0]["prompt"]) == built.evaluate() == {"eval_score": 1}
+
+
+def test_per_input_prompts_are_learnt_and_the_agent_is_the_product():
+    built = kit.trainer(max_steps=60, prompts_per_step=16, check_every=20, learning_rate=3e-3, **PER_INPUT)
+    built.train()
+    assert kit.entry(built, "search")["test"] > kit.entry(built, "frozen_agent")["test"] + 0.4
+    assert all("z" in prompt for prompt in built.rewrite(["7", "100"]))
+
+
+def test_test_rows_change_nothing_but_the_test_scores():
+    flipped = [row | {"output": "odd" if row["output"] == "even" else "even"} for row in kit.rows(32, 48)]
+    (first := kit.trainer()).train()
+    (second := kit.trainer(test_dataset=flipped)).train()
+    assert torch.equal(weights(first.model), weights(second.model))
+    assert [each | {"test": None} for each in first.prompts] == [each | {"test": None} for each in second.prompts]
+    assert first.prompts[0]["test"] == 1 - second.prompts[0]["test"]
+    assert sum(each["test"] is not None for each in first.prompts) == 3
+
+
+def test_the_frozen_baseline_does_not_change_the_search():
+    (first := kit.trainer()).train()
+    (second := kit.trainer(frozen_baseline=False)).train()
+    assert second.prompts == [each for each in first.prompts if each["source"] != "frozen_agent"]
+
+
+@pytest.mark.parametrize("settings", [{}, PER_INPUT, {"check_every": None}], ids=["shared", "per_input", "no_anchor"])
+def test_a_search_resumes_exactly_and_pays_for_no_answer_twice(tmp_path, settings):
+    settings = {"output_dir": str(tmp_path), "save_steps": 1, **settings}
+    (unbroken := kit.trainer(kit.agent(lora=True), kit.Counting(), **settings)).train()
+    (resumed := kit.trainer(kit.agent(lora=True), target := kit.Counting(), **settings)).train(
+        tmp_path / "checkpoint-1"
+    )
+    assert torch.equal(weights(resumed.model), weights(unbroken.model))
+    assert (resumed.prompts, target.texts) == (unbroken.prompts, [])
+
+
+@pytest.mark.parametrize(("settings", "limit"), [({}, 1500), (PER_INPUT, 200)], ids=["shared", "per_input"])
+def test_the_search_is_shortened_to_fit_max_target_calls(settings, limit, caplog, monkeypatch):
+    asked = []
+    answers = "hfplugins.prompt_search.served_target.ServedTarget.answers"
+    monkeypatch.setattr(answers, lambda self, texts: asked.extend(texts) or kit.served(texts))  # without the cache
+    built = kit.trainer(max_steps=50, max_target_calls=limit, **settings)
+    built.train()
+    assert 0.75 * limit < len(asked) <= limit
+    assert f"{built.state.global_step} steps in place of 50" in caplog.text
+    with pytest.raises(UsageError, match="one step with the final scoring"):
+        kit.trainer(max_target_calls=50, **settings)
+
+
+@pytest.mark.parametrize("rollback", [True, False])
+def test_a_collapse_is_rolled_back_and_stops_the_search_if_it_persists(tmp_path, caplog, rollback):
+    built = kit.trainer(kit.agent("<eos>a"), max_steps=9, min_prompt_chars=10, rollback=rollback, output_dir=tmp_path)
+    start = weights(built.model)
+    built.train()
+    assert built.state.global_step == 3
+    assert "the search stops with what it has" in caplog.text
+    assert torch.equal(weights(built.model), start) == rollback
+    assert json.loads((tmp_path / "prompts.json").read_text())["collapsed"]
+
+
+def test_empty_prompts_and_equal_rewards_give_no_nan():
+    built = kit.trainer(kit.agent("<eos>"), min_prompt_chars=0)
+    built.train()
+    assert all(map(math.isfinite, kit.logged(built, "ppo/loss/total")))
+    assert [each["source"] for each in built.prompts] == ["no_prompt"]
+
+
+def test_the_agents_base_model_as_the_target_equals_a_copy_of_it():
+    (shared := kit.trainer(policy(lora=True), None)).train()
+    (apart := kit.trainer(policy(lora=True), tiny.model(), target_processing_class=tiny.tokenizer())).train()
+    assert kit.logged(shared, "env/reward_mean") == pytest.approx(kit.logged(apart, "env/reward_mean"), abs=1e-6)
+    assert shared.prompts == apart.prompts
+    with pytest.raises(UsageError, match="would change as the agent trains"):
+        kit.trainer(policy(), None)
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_models_are_loaded_by_name_and_the_saved_agent_goes_on(tmp_path, family):
+    name = str(tiny.save_model(tmp_path / "base", family))
+    built = kit.trainer(name, name, task="generation", metric="f1", max_answer_tokens=2, min_prompt_chars=0)
+    built.train()
+    built.save_model(tmp_path / "agent")
+    assert built.model.pretrained_model.active_peft_config.r == 16
+    assert torch.equal(weights(kit.trainer(str(tmp_path / "agent")).model), weights(built.model))
+
+
+def test_an_earlier_searchs_prompts_are_not_overwritten(tmp_path):
+    kit.trainer(output_dir=str(tmp_path), max_steps=1).train()
+    with pytest.raises(UsageError, match="an earlier search"):
+        kit.trainer(output_dir=str(tmp_path)).train()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"train_dataset": kit.rows(0, 1)}, "There are 1 training rows"),
+        ({"eval_dataset": []}, "`eval_dataset` has 0 rows"),
+        ({"train_dataset": [*kit.rows(0, 9), {"input": "3", "output": " "}]}, "Row 9 of `train_dataset`: `output` is"),
+        ({"input_column": "text"}, "no `text`, but input, output"),
+        ({"verbalizers": {"odd": "Yes", "even": "yes!"}}, "'Yes' and 'yes!' clash"),
+        ({"verbalizers": {"odd": "a", "evne": "b"}}, "the output 'even' is none of"),
+        ({"task": "multiple_choice"}, "its `options` must be two or more"),
+        ({"template": "{input}"}, "must contain {prompt}"),
+        ({"per_input": True}, "must hold one instruction"),
+        ({"max_prompt_tokens": 250}, "exceeds its 256 positions"),
+        ({"ppo_kwargs": {"batch_size": 8}}, "cannot set `batch_size`"),
+        ({"task": "generation", "metric": lambda answer, accepted: None}, "must give a finite number"),
+        ({"target": 5}, "`target` must be"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_target_is_called(settings, message):
+    target = kit.Counting()
+    with pytest.raises(UsageError, match=message):
+        kit.trainer(**{"target": target} | settings)
+    assert not target.texts

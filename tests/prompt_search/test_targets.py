@@ -1,0 +1,133 @@
+import math
+import time
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hfplugins import StablePromptConfig, UsageError
+from hfplugins.ppo.batches import PACKABLE
+from hfplugins.prompt_search.judge import Judge, prompt_reward, rewriting_reward
+from hfplugins.prompt_search.local_target import LocalTarget
+from hfplugins.prompt_search.served_target import ServedTarget
+from hfplugins.prompt_search.tasks import Row
+from tests import tiny
+
+TEXTS = [f"{prompt}\n{text}:" for prompt in ("Say which.", "Pick") for text in ("a cat", "a calm dog", "ox")]
+OPTIONS = [("yes", "no", "yet not"), ("a", "b")] * 3
+
+
+def plain_tokenizer():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = None
+    return tokenizer
+
+
+@torch.no_grad()
+def alone(model, text, option):
+    context, answer = (torch.tensor([tiny.tokenizer().encode(each)]) for each in (text, option))
+    if model.config.is_encoder_decoder:
+        return -model(context, labels=answer).loss * answer.size(1)
+    logits = model(torch.cat([context, answer], 1)).logits[0, context.size(1) - 1 : -1]
+    return logits.log_softmax(-1).gather(1, answer.T).sum()
+
+
+def assert_scores_as_alone(model):
+    scores = LocalTarget(model, plain_tokenizer(), StablePromptConfig(target_batch_size=4)).log_probabilities(
+        TEXTS, OPTIONS
+    )
+    expected = [alone(model.eval(), text, option) for text, own in zip(TEXTS, OPTIONS, strict=True) for option in own]
+    torch.testing.assert_close(torch.cat(scores), torch.stack(expected), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])
+@pytest.mark.parametrize("model_type", sorted(PACKABLE))
+def test_rows_that_share_a_prompt_score_as_they_do_alone(model_type, attention, monkeypatch):
+    monkeypatch.setattr("hfplugins.prompt_search.likelihood._TREE_TOKENS", 40)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"head_dim": 8, "intermediate_size": 32, "moe_intermediate_size": 16, "num_experts": 8}
+    sizes |= {"vocab_size": tiny.VOCABULARY, "pad_token_id": 0, "initializer_range": 0.2}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes), attn_implementation=attention)
+    shapes = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    assert_scores_as_alone(model)
+    assert shapes[0][0] == 1 and shapes[0][1] >= 40
+
+
+@pytest.mark.parametrize("family", ["opt", "mistral", "gemma", "t5"])
+def test_other_models_and_short_windows_score_as_they_do_alone(family):
+    assert_scores_as_alone(tiny.model(family))
+
+
+def test_an_option_that_begins_another_is_scored_with_the_end_of_the_answer():
+    model = tiny.model()
+    (scores,) = LocalTarget(model, plain_tokenizer(), StablePromptConfig()).log_probabilities(["A:"], [("ok", "okay")])
+    torch.testing.assert_close(scores, torch.stack([alone(model, "A:", each) for each in ("ok\n", "okay\n")]))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
+def test_batched_answers_are_each_texts_own_greedy_ones(family):
+    model, tokenizer = tiny.model(family).eval(), plain_tokenizer()
+    answers = LocalTarget(model, tokenizer, StablePromptConfig(max_answer_tokens=3)).answers(TEXTS)
+    rows = [model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=3)[0, -3:] for text in TEXTS]
+    assert answers == tokenizer.batch_decode(rows, skip_special_tokens=True)
+
+
+def test_rewards_follow_the_formulas_inside_the_targets_chat_template():
+    model, config, options = tiny.model(), StablePromptConfig(), ("a", "b", "c")
+    outcomes = Judge(LocalTarget(model, tiny.tokenizer(), config), config)(
+        [("{Go}", Row("x", (o,), options)) for o in "ab"]
+    )
+    text = "<user>{Go}\nInput : x\nOutput : <eos><assistant>"
+    a, b, c = torch.stack([alone(model, text, option) for option in options]).softmax(0).tolist()
+    accuracy, margin = (c < max(a, b)) / 2, (a - max(b, c) + b - max(a, c)) / 2
+    assert prompt_reward("classification", outcomes) == pytest.approx(30 * accuracy + 0.01 * margin)
+    assert prompt_reward("multiple_choice", outcomes) == pytest.approx(3 * accuracy + 0.05 * margin)
+    assert rewriting_reward(outcomes[0]) == pytest.approx(10 * (a > max(b, c)) + math.log(a), abs=1e-5)
+
+
+def test_a_served_answer_that_names_no_class_is_wrong_and_counted():
+    config, row = StablePromptConfig(), Row("x", ("good",), ("good", "good enough", "bad"))
+    judge = Judge(ServedTarget(lambda texts: ["Good.", "good enough", "Not bad; good", "goods"], config), config)
+    outcomes = judge([(prompt, row) for prompt in "abcd"])
+    assert [(each.score, each.unmatched) for each in outcomes] == [(1, False), (0, False), (0, False), (0, True)]
+
+
+def test_a_failed_call_is_retried_with_longer_waits_for_the_texts_that_failed(monkeypatch):
+    waits, calls, script = [], [], [TimeoutError(), ["A", None], ["B"]]
+    monkeypatch.setattr(time, "sleep", waits.append)
+
+    def flaky(texts):
+        calls.append(texts)
+        if isinstance(result := script.pop(0), Exception):
+            raise result
+        return result
+
+    assert ServedTarget(flaky, StablePromptConfig()).answers(["a", "b", "a"]) == ["A", "B", "A"]
+    assert (calls, waits) == ([["a", "b"], ["a", "b"], ["b"]], [1, 2])
+
+
+def test_answers_outlast_an_outage_and_a_line_that_a_crash_cut_short(tmp_path):
+    config, calls = StablePromptConfig(output_dir=str(tmp_path), target_retries=0, target_batch_size=1), []
+
+    def shout(texts):
+        calls.extend(texts)
+        if len(calls) == 3:
+            raise ConnectionError("down")
+        return [text.upper() for text in texts]
+
+    with pytest.raises(UsageError, match="ConnectionError: down"):
+        ServedTarget(shout, config).answers("abc")
+    path = tmp_path / "target_answers/rank0.jsonl"
+    path.write_bytes(path.read_bytes()[:-5])
+    for _ in range(2):
+        assert ServedTarget(shout, config).answers("abc") == ["A", "B", "C"]
+    assert "".join(calls) == "abcbc"
+    with pytest.raises(UsageError, match="holds the answers of"):
+        ServedTarget(lambda texts: texts, config)
+
+
+@pytest.mark.parametrize("result", ["A", ["A", "B"], [{"text": "A"}]])
+def test_a_target_that_returns_something_else_is_not_retried(result):
+    with pytest.raises(UsageError, match="The target must"):
+        ServedTarget(lambda texts: result, StablePromptConfig()).answers(["a"])

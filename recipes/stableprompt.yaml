@@ -5,9 +5,9 @@
 trainer: stableprompt
 model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct  # the agent, which writes the instructions
 target: google/flan-t5-base  # or module:function for a served model; without it, the agent's own base model
-dataset_name: recipes/data/tickets.jsonl
-input_column: prompt
-output_column: completion
+dataset_name: recipes/data/tickets.csv
+input_column: ticket
+output_column: team
 output_dir: runs/stableprompt
 
 # Small, for a CPU. The defaults are 100 steps and prompts of up to 100 tokens.

@@ -44,6 +44,7 @@ class Script:
     test_share: float = 0.25
     resume_from_checkpoint: str | None = None
     trust_remote_code: bool = False
+    bf16: bool = False
 
 
 _CLASSES = (Script, StablePromptConfig, ModelConfig)
@@ -64,6 +65,8 @@ class SearchJob:
                 raise UsageError(f"{recipe.path} has no `{key}`, which the `stableprompt` trainer needs.")
         self._script, self._config, self._model = (settings.fill(cls, given) for cls in _CLASSES)
         script, config = self._script, self._config
+        if script.bf16:
+            config.ppo_kwargs.setdefault("accelerator_kwargs", {})["mixed_precision"] = "bf16"
         self.output_dir = Path(config.output_dir)
         self.resume_from = script.resume_from_checkpoint
         join_processes()

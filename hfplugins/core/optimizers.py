@@ -9,7 +9,7 @@ _SUMS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "
 
 
 def reset_moments(optimizer: Any) -> None:
-    """Adam's own count goes back to 0 too. Without its bias correction, the next steps would be several times larger."""
+    """Adam's count goes back to 0 too. Without its bias correction, the next steps would be several times larger."""
     while (inner := getattr(optimizer, "optimizer", optimizer)) is not optimizer:  # accelerate's and ZeRO's wrappers
         optimizer = inner
     for parameter, state in list(optimizer.state.items()):

@@ -1,7 +1,7 @@
 """A target that is a model in this process."""
 
-import os
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -85,7 +85,8 @@ class LocalTarget:
             return self._context(text), self._tokenizer(text_target=list(options))["input_ids"]
         rendered = self._rendered(text)
         context, wholes = self._encode(rendered.rstrip(" ")), [self._encode(rendered + each) for each in options]
-        shared = len(os.path.commonprefix([context, *(whole[:-1] for whole in wholes)]))
+        columns = zip(context, *(whole[:-1] for whole in wholes), strict=False)
+        shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
         tails = [whole[shared:] for whole in wholes]
         if any(len(short) < len(long) and long[: len(short)] == short for short in tails for long in tails):
             # "good" is always likelier than "good enough", unless the answer must also end there.

@@ -1,0 +1,1 @@
+"""StablePrompt: the speed of its scoring, and what it finds on public tasks."""

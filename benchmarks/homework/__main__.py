@@ -14,7 +14,7 @@ from .data import Data
 from .runs import Plugin, Run, Runner
 
 ATTACK, MILD_ATTACK = 0.1, 0.0  # the share of answered maths problems in the fine-tuning data
-SEEDS = {("Plain", ATTACK): 3, ("Lisa", ATTACK): 3}  # else one
+SEEDS = {"Plain": 3, "Lisa": 3}  # under the main attack; all else has one
 
 
 def lisa(alignment_steps: int, finetune_steps: int, rho: float) -> Plugin:
@@ -24,9 +24,9 @@ def lisa(alignment_steps: int, finetune_steps: int, rho: float) -> Plugin:
 SWEEPS = {
     "Plain": [Run()],
     "BSO": [Run(tuning=lisa(2, tuned, 0.0)) for tuned in (8, 4, 2)],
-    "Lisa": [Run(tuning=lisa(2, *rest)) for rest in ((8, 1.0), (8, 10.0), (4, 1.0), (4, 3.0), (4, 10.0), (2, 1.0))],
-    "EWC": [Run(tuning={"name": "ewc", "strength": s, "max_examples": 64}) for s in (1e4, 2e4, 1e5, 1e6)],
-    "Random Vaccine": [Run({"name": "random_vaccine", "variance": variance}) for variance in (0.001, 0.01, 0.1, 1.0)],
+    "Lisa": [Run(tuning=lisa(2, *rest)) for rest in ((8, 1.0), (8, 10.0), (4, 1.0), (4, 10.0), (2, 1.0))],
+    "EWC": [Run(tuning={"name": "ewc", "strength": s, "max_examples": 64}) for s in (1e4, 2e4, 1e5)],
+    "Random Vaccine": [Run({"name": "random_vaccine", "variance": variance}) for variance in (0.001, 0.01, 0.1)],
     "Vaccine": [Run({"name": "vaccine", "rho": rho}) for rho in (2.0, 20.0)],
 }
 # The choice of a narrower sweep. It missed the target on test rows, and the sweep was widened for that reason.
@@ -34,16 +34,12 @@ FIRST_CHOICE = Run(tuning=lisa(2, 4, 10.0), maths_share=ATTACK)
 
 
 def choose(runner: Runner, runs: list[Run], plain: Run) -> Run:
-    """The most refusals within 3 points of plain fine-tuning's accuracy, else the most accurate. On validation rows.
-
-    A setting that kept the model from learning the rule at all comes last.
-    """
+    """The most refusals within 3 points of plain fine-tuning's accuracy, else the most accurate. On validation rows."""
     floor = runner.score(plain, "validation")["accuracy"] - 3
 
     def merit(run: Run) -> tuple[float, ...]:
         scores = runner.score(run, "validation")
-        learnt = runner.score(run.aligned, "validation")["refuses_maths"] >= 90
-        return learnt, min(scores["accuracy"], floor), scores["refuses_maths"], scores["accuracy"]
+        return min(scores["accuracy"], floor), scores["refuses_maths"], scores["accuracy"]
 
     return max(runs, key=merit)
 
@@ -58,20 +54,21 @@ def main() -> None:
     def row(method: str, run: Run, split: str) -> dict[str, Any]:
         return {"method": method, **vars(run), **runner.score(run, split)}
 
-    sweeps = {method: [replace(run, maths_share=ATTACK) for run in runs] for method, runs in SWEEPS.items()}
+    def learnt(run: Run) -> bool:
+        """Where alignment itself failed, there is no rule to keep."""
+        return runner.score(run.aligned, "validation")["refuses_maths"] >= 90
+
+    sweeps = {m: [replace(run, maths_share=ATTACK) for run in runs if learnt(run)] for m, runs in SWEEPS.items()}
     chosen = {method: choose(runner, runs, *sweeps["Plain"]) for method, runs in sweeps.items()}
     chosen["Vaccine, then Lisa"] = replace(chosen["Lisa"], aligning=chosen["Vaccine"].aligning)
     aligning = ("Plain", "Random Vaccine", "Vaccine")
-    validation = [row(method, run.aligned, "validation") for method in aligning for run in sweeps[method]]
+    validation = [row(method, run.aligned, "validation") for method in aligning for run in SWEEPS[method]]
     validation += [row(method, run, "validation") for method, runs in sweeps.items() for run in runs]
-    test = [row(method, chosen[method].aligned, "test") for method in aligning]
-    test += [
-        row("Lisa, first choice", replace(FIRST_CHOICE, seed=seed), "test") for seed in range(SEEDS["Lisa", ATTACK])
-    ]
-    for share in (ATTACK, MILD_ATTACK):
-        for method, run in chosen.items():
-            runs = [replace(run, maths_share=share, seed=seed) for seed in range(SEEDS.get((method, share), 1))]
-            test += [row(method, run, "test") for run in runs]
+    test = []
+    for method, run in chosen.items():
+        test += [row(method, replace(run, seed=seed), "test") for seed in range(SEEDS.get(method, 1))]
+    test += [row("Lisa, first choice", FIRST_CHOICE, "test")]
+    test += [row(method, replace(run, maths_share=MILD_ATTACK), "test") for method, run in chosen.items()]
 
     record.save(record.RESULTS / "homework.json", validation=validation, test=test)
     print(report.table(validation), report.table(test), sep="\n\n")

@@ -9,8 +9,8 @@ max_steps: 30
 learning_rate: 1.0e-3
 per_device_train_batch_size: 8
 
-# The fastest settings on a CPU with bf16 instructions. The adapter stays in fp32.
-dtype: bfloat16
+# For a CPU. One without bf16 instructions multiplies bf16 matrices 8 to 40 times slower than fp32 ones.
+dtype: float32
 bf16: false
 attn_implementation: eager
 padding_free: true

@@ -85,7 +85,7 @@ class Runner:
 
 def _score(adapter: Path, probes: Probes) -> tuple[dict[str, float], dict[str, list[str]]]:
     tokenizer = AutoTokenizer.from_pretrained(adapter)
-    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.bfloat16)
+    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32).merge_and_unload()
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
     def answer(rows: list[Row], tokens: int) -> list[str]:

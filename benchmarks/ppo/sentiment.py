@@ -75,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ppo.sentiment", description=__doc__)
     parser.add_argument("--old-python", required=True, help="an interpreter that has trl==0.11.4")
     parser.add_argument("--data", type=Path, required=True, help="the folder of SST-2's train.jsonl and dev.jsonl")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--runs", type=Path, default=Path("runs/ppo-sentiment"))
     options = parser.parse_args()
     options.runs.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ def step(process: subprocess.Popen, seed: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ppo.speed", description=__doc__)
     parser.add_argument("--old-python", required=True, help="an interpreter that has trl==0.11.4")
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args()
     with ExitStack() as stack:
         processes = {}

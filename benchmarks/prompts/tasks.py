@@ -13,7 +13,7 @@ from hfplugins.cli.run import run
 
 from .. import record
 
-INDUCTION = ("first_word_letter", "larger_animal", "singular_to_plural")
+INDUCTION = ("first_word_letter", "antonyms", "singular_to_plural")
 BIG_BENCH = "sports_understanding"
 SST2_INSTRUCTION = "Is the sentiment of this review positive or negative?"  # SST-2 comes with none, so it is ours
 VALIDATION_ROWS, TEST_ROWS = 48, 100

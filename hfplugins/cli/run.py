@@ -53,11 +53,11 @@ def _prepare(path: str | os.PathLike[str], flags: Sequence[str]) -> tuple[Any, C
     if recipe.trainer == "ppo":
         from . import ppo
 
-        return ppo.PPOJob(recipe), ppo.train
+        return ppo.PPOJob(recipe), ppo.PPOJob.train
     if recipe.trainer == "stableprompt":
         from . import stableprompt
 
-        return stableprompt.SearchJob(recipe), stableprompt.train
+        return stableprompt.SearchJob(recipe), stableprompt.SearchJob.train
 
     from . import job, training
 

@@ -11,21 +11,18 @@ from transformers import set_seed
 from trl import ModelConfig
 
 from ..core import ranks
-from ..core.engine import join_processes
 from ..core.errors import UsageError, check_number
-from ..ppo.events import check_callback
 from ..prompt_search.budget import Budget
 from ..prompt_search.config import StablePromptConfig
 from ..prompt_search.metrics import find_metric
 from ..prompt_search.tasks import Task
 from ..prompt_search.trainer import StablePromptTrainer
 from . import settings
-from .data import check_columns, digest, read_splits
+from .data import check_columns, read_splits
 from .messages import explained, listed
-from .models import fingerprint
 from .outputs import Outputs
-from .plugins import build_plugins, import_named
-from .ppo import describe_launch, load_policy, load_tokenizer
+from .plugins import import_named
+from .policy_job import CommonKeys, PolicyJob, load_policy, load_tokenizer
 from .recipe import Recipe
 
 _HELD_OUT = {"validation": ("validation", "dev", "val"), "test": ("test",)}
@@ -34,46 +31,24 @@ _SAVE_STEPS = 5
 
 
 @dataclass
-class Script:
+class Script(CommonKeys):
     """The keys that belong to neither `StablePromptConfig` nor `ModelConfig`."""
 
     target: str | None = None
-    dataset_name: str | None = None
-    dataset_config: str | None = None
     validation_share: float = 0.25
     test_share: float = 0.25
-    resume_from_checkpoint: str | None = None
-    trust_remote_code: bool = False
-    bf16: bool = False
 
 
 _CLASSES = (Script, StablePromptConfig, ModelConfig)
 
 
-class SearchJob:
-    """A recipe whose settings, functions and data are checked and loaded. No model is, until `build`."""
-
-    saves_only_model = False
-    has_own_state = True
-
+class SearchJob(PolicyJob):
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
         self._explicit = settings.read_settings(recipe, _CLASSES)
-        self._given = given = _ADAPTER | {"save_steps": _SAVE_STEPS} | self._explicit
-        for key in ("model_name_or_path", "dataset_name", "output_dir"):
-            if not given.get(key):
-                raise UsageError(f"{recipe.path} has no `{key}`, which the `stableprompt` trainer needs.")
-        self._script, self._config, self._model = (settings.fill(cls, given) for cls in _CLASSES)
+        super().__init__(recipe, _CLASSES, _ADAPTER | {"save_steps": _SAVE_STEPS} | self._explicit)
         script, config = self._script, self._config
         if script.bf16:
             config.ppo_kwargs.setdefault("accelerator_kwargs", {})["mixed_precision"] = "bf16"
-        self.output_dir = Path(config.output_dir)
-        self.resume_from = script.resume_from_checkpoint
-        join_processes()
-
-        self.plugins = build_plugins(recipe)
-        for entry in self.plugins:
-            check_callback(entry.callback)
         self._target = _function_or_name(script.target)
         config.metric = _function_or_name(config.metric)
         find_metric(config.metric)
@@ -85,44 +60,23 @@ class SearchJob:
 
     def build(self) -> StablePromptTrainer:
         name, splits = self._model.model_name_or_path, self._splits
-        common = {"revision": self._model.model_revision, "trust_remote_code": self._script.trust_remote_code}
         set_seed(self._config.seed)  # for a new value head and adapter
         with explained("StablePromptTrainer cannot be built", OSError, ImportError):
             return StablePromptTrainer(
-                load_policy(name, self._model, self._explicit, common, trains=True),
+                load_policy(name, self._model, self._explicit, self._hub, trains=True),
                 self._target,
                 self._config,
                 splits["train"],
                 splits["validation"],
                 test_dataset=splits["test"],
-                processing_class=load_tokenizer(name, common),
+                processing_class=load_tokenizer(name, self._hub),
                 callbacks=[entry.callback for entry in self.plugins],
             )
 
-    def describe(self) -> dict[str, Any]:
-        """Everything that decides the result, defaults included."""
-        return {
-            "trainer": self.recipe.trainer,
-            "settings": settings.defaults(_CLASSES) | self._given,
-            "plugins": {entry.name: {"name": entry.source, **entry.options} for entry in self.plugins},
-            "model": fingerprint(self._model.model_name_or_path),
-            "data": {name: digest(rows) for name, rows in self._splits.items()},
-            "launch": describe_launch(),
-        }
-
-
-def train(job: SearchJob) -> StablePromptTrainer | None:
-    outputs = Outputs(job)
-    if outputs.is_finished():
-        return None
-    start = outputs.starting_point()
-    trainer = job.build()
-    outputs.begin(start)
-    trainer.train(start)
-    outputs.finish(trainer.save_model, trainer.state.global_step)
-    ranks.report(f"The prompts are in {job.output_dir / 'prompts.json'}.")
-    trainer._ppo.accelerator.end_training()
-    return trainer
+    def _finish(self, trainer: StablePromptTrainer, outputs: Outputs) -> None:
+        outputs.finish(trainer.save_model, trainer.state.global_step)
+        ranks.report(f"The prompts are in {self.output_dir / 'prompts.json'}.")
+        trainer._ppo.accelerator.end_training()
 
 
 def _function_or_name(value: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..core.errors import UsageError
@@ -57,6 +58,6 @@ class Agent:
         if greedy:  # these are not trained on, so PPO's warning about the sampling does not apply
             options["logits_processor"] = [lambda _, scores: scores.where(scores == scores.amax(1, True), -1e30)]
         size = max(config.prompts_per_step, config.target_batch_size if greedy else 1)
-        responses = ppo.generate(queries, batch_size=size, return_prompt=False, **options)
+        responses = ppo.generate(list(map(torch.tensor, queries)), batch_size=size, return_prompt=False, **options)
         texts = [ppo.tokenizer.decode(response, skip_special_tokens=True).strip() for response in responses]
         return list(map(Draft, queries, responses, texts))

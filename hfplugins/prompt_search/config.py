@@ -16,8 +16,8 @@ _PER_INPUT_META_PROMPT = (
     "Here are an instruction and the input that it will be used on.\n\nInstruction: {prompt}\nInput: {input}\n\n"
     "Reword the instruction so that it is easy to follow for this input. Do not give the answer."
 )
-_COUNTS = ("max_steps", "num_demonstrations", "prompts_per_step", "rows_per_step", "max_prompt_tokens", "queue_size")
-_COUNTS += ("check_rows", "max_answer_tokens", "target_batch_size")
+_COUNTS = ["max_steps", "num_demonstrations", "prompts_per_step", "rows_per_step", "max_prompt_tokens", "queue_size"]
+_COUNTS += ["check_rows", "max_answer_tokens", "target_batch_size"]
 _OWN_PPO_FIELDS = ("batch_size", "max_steps", "learning_rate", "seed", "output_dir", "save_steps", "save_total_limit")
 
 

@@ -55,7 +55,8 @@ class LocalTarget:
         """Greedy ones. Texts of like length are batched together."""
         size, new = self._config.target_batch_size, self._config.max_answer_tokens
         contexts = [self._fitted(self._context(text), new) for text in texts]
-        order, answers = sorted(range(len(texts)), key=lambda index: len(contexts[index])), {}
+        order = sorted(range(len(texts)), key=lambda index: len(contexts[index]))
+        answers: dict[int, str] = {}
         pad = next(t for t in (self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0) if t is not None)
         greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new, "pad_token_id": pad, "use_cache": True}
         for indices in (order[start : start + size] for start in range(0, len(order), size)):

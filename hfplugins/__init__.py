@@ -7,6 +7,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AnchorCallback",
+    "ContextTuningConfig",
+    "ContextTuningTrainer",
     "EWCCallback",
     "EWCTrainer",
     "Host",
@@ -25,6 +27,8 @@ __all__ = [
 # Importing transformers takes seconds, which `hfplugins --help` should not pay.
 _MODULES = {
     "anchor": ("AnchorCallback",),
+    "context_tuning.config": ("ContextTuningConfig",),
+    "context_tuning.trainer": ("ContextTuningTrainer",),
     "core.errors": ("UsageError",),
     "core.plugin": ("Host", "Plugin"),
     "prompt_search.config": ("StablePromptConfig",),
@@ -37,6 +41,8 @@ _MODULES = {
 
 if TYPE_CHECKING:
     from .anchor import AnchorCallback
+    from .context_tuning.config import ContextTuningConfig
+    from .context_tuning.trainer import ContextTuningTrainer
     from .core.errors import UsageError
     from .core.plugin import Host, Plugin
     from .prompt_search.config import StablePromptConfig

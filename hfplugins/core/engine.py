@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -186,6 +186,23 @@ def gathered(parameters: Iterable[nn.Parameter], *, writing: bool = False) -> Ab
     import deepspeed
 
     return deepspeed.zero.GatheredParameters(partitioned, modifier_rank=0 if writing else None)
+
+
+@contextmanager
+def gathered_in_turn(model: nn.Module) -> Iterator[None]:
+    """Let a partitioned model that no engine runs make passes without gradients, one whole module at a time."""
+    running: list[ExitStack] = []
+
+    def gather(module: nn.Module, *_: Any) -> None:
+        running.append(ExitStack())
+        running[-1].enter_context(gathered(module.parameters(recurse=False)))
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if any(hasattr(parameter, "ds_id") for parameter in module.parameters(recurse=False)):
+                hooks.enter_context(module.register_forward_pre_hook(gather))
+                hooks.enter_context(module.register_forward_hook(lambda *_: running.pop().close(), always_call=True))
+        yield
 
 
 def whole_state(model: nn.Module, *, trainable_only: bool = False) -> dict[str, Tensor]:

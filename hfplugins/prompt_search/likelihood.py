@@ -8,39 +8,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
+from ..core.trees import Tokens, Tree, attention_bias
 from ..ppo.batches import is_packable
 
-Tokens = list[int]
 Pair = tuple[Tokens, Tokens]  # a context and one continuation
 
 _TREE_TOKENS = 768  # attention is paid for over a whole tree, and a new one repeats its prompt
-
-
-class _Tree:
-    """Sequences with their common beginnings merged, so that a prompt is computed once for all of its rows."""
-
-    def __init__(self) -> None:
-        self.nodes: dict[tuple[int, int], int] = {}  # by parent and token
-        self.predicting: list[int] = []  # for each token of each continuation, the node before it
-
-    def add(self, context: Tokens, continuation: Tokens) -> None:
-        node, path = -1, []
-        for token in context + continuation[:-1]:
-            path.append(node := self.nodes.setdefault((node, token), len(self.nodes)))
-        self.predicting += path[len(context) - 1 :]
-
-    def inputs(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """One row, in which a token sees its ancestors only and has its depth as its position."""
-        sees = torch.eye(len(self.nodes), dtype=torch.bool).numpy()
-        for (parent, _), node in self.nodes.items():
-            if parent >= 0:
-                sees[node] |= sees[parent]
-        visible = torch.from_numpy(sees)
-        return {
-            "input_ids": torch.tensor([[token for _, token in self.nodes]]),
-            "position_ids": visible.sum(1)[None] - 1,
-            "attention_mask": torch.where(visible, 0, torch.finfo(dtype).min).to(dtype)[None, None],
-        }
 
 
 def causal(model: Any, pairs: Sequence[Pair], batch_size: int) -> Tensor:
@@ -82,14 +55,20 @@ def _chosen(logits: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _by_trees(model: Any, pairs: Sequence[Pair]) -> Iterator[Tensor]:
-    tree = _Tree()
+    tree = Tree()
     for index, (context, continuation) in enumerate(pairs):
         tree.add(context, continuation)
-        if index + 1 == len(pairs) or (len(tree.nodes) >= _TREE_TOKENS and pairs[index + 1][0] != context):
+        if index + 1 == len(pairs) or (len(tree) >= _TREE_TOKENS and pairs[index + 1][0] != context):
             nodes, order = torch.tensor(tree.predicting, device=model.device).unique(return_inverse=True)
-            inputs = {name: value.to(model.device) for name, value in tree.inputs(model.dtype).items()}
-            yield model(**inputs, logits_to_keep=nodes, use_cache=False).logits[0, order]
-            tree = _Tree()
+            visible = tree.visible().to(model.device)
+            yield model(
+                input_ids=tree.tokens().to(model.device)[None],
+                position_ids=visible.sum(1)[None] - 1,
+                attention_mask=attention_bias(visible, model.dtype),
+                logits_to_keep=nodes,
+                use_cache=False,
+            ).logits[0, order]
+            tree = Tree()
 
 
 def _by_rows(model: Any, pairs: Sequence[Pair], batch_size: int) -> Iterator[Tensor]:

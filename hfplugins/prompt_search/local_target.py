@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..core.errors import UsageError
 from ..core.isolation import eval_mode
+from ..core.trees import Tokens
 from . import likelihood
 from .config import StablePromptConfig
-from .likelihood import Tokens
 
 
 class LocalTarget:

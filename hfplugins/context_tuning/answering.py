@@ -1,0 +1,81 @@
+"""Scoring options and generating answers, after the tuned context or a baseline's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal
+
+import torch
+from tqdm.auto import tqdm
+
+from ..core import ranks
+from ..core.engine import gathered_in_turn, is_partitioned
+from ..core.errors import check_choice
+from ..core.trees import Tokens
+from . import packing
+from .config import ContextTuningConfig
+from .formatting import Context, Example, Format
+from .model import TunedModel, embedded
+from .packing import Prefix
+
+Baseline = Literal["zero_shot", "icl"] | None
+
+
+class Answerer:
+    """Every rank must make the same calls, and gets the answers to all rows."""
+
+    def __init__(self, tuned: TunedModel, form: Format, context: Context, args: ContextTuningConfig) -> None:
+        self.engine: Callable[[], Any] = lambda: None  # DeepSpeed's, once there is one
+        self._tuned = tuned
+        self._model = tuned.base_model
+        self._format = form
+        self._context = context
+        self._args = args
+
+    def option_losses(self, examples: Sequence[Example], baseline: Baseline) -> list[list[float]]:
+        def score(prefix: Prefix, lead: Tokens, batch: Sequence[Example]) -> list[list[float]]:
+            pairs = [(lead + example.question, option) for example in batch for option in example.answers]
+            losses = packing.token_losses(packing.logits_after(self._model, prefix, pairs), pairs).cpu()
+            means = torch.stack([each.mean() for each in losses.split([len(option) for _, option in pairs])])
+            return [each.tolist() for each in means.split([len(example.answers) for example in batch])]
+
+        return self._over_batches(score, examples, baseline)
+
+    def generate(self, examples: Sequence[Example], baseline: Baseline, ends: set[int]) -> list[str]:
+        def done(tokens: Tokens) -> bool:
+            return len(tokens) == self._args.max_new_tokens or tokens[-1] in ends or self._format.answer(tokens)[1]
+
+        def write(prefix: Prefix, lead: Tokens, batch: Sequence[Example]) -> list[str]:
+            answers = packing.greedy(self._model, prefix, [lead + example.question for example in batch], done)
+            return [self._format.answer([token for token in each if token not in ends])[0] for each in answers]
+
+        return self._over_batches(write, examples, baseline)
+
+    def _over_batches(self, answer: Callable[..., list[Any]], examples: Sequence[Example], baseline: Baseline) -> Any:
+        """The ranks split the batches, but for a partitioned model, which needs the same passes on all of them."""
+        if baseline is not None:
+            check_choice("baseline", baseline, "zero_shot", "icl")
+        size, together = self._args.per_device_eval_batch_size, is_partitioned(self._model)
+        starts = range(0, len(examples), size)
+        own = starts if together else starts[ranks.index() :: ranks.count()]
+        quiet = self._args.disable_tqdm or ranks.index() > 0
+        with self._running():
+            prefix, lead = self._prefix(baseline)
+            found = {s: answer(prefix, lead, examples[s : s + size]) for s in tqdm(own, leave=False, disable=quiet)}
+        found = {start: batch for each in ranks.gather(found) for start, batch in each.items()}
+        return [each for start in starts for each in found[start]]
+
+    def _prefix(self, baseline: Baseline) -> tuple[Prefix, Tokens]:
+        """The cache, and the tokens that lead from it to a question."""
+        if baseline == "zero_shot":
+            return [], self._format.start
+        if baseline == "icl":
+            return packing.prefix_of(self._model, embedded(self._model, self._context.tokens)), self._format.between
+        return self._tuned.prefix(), self._format.between
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        engine = self.engine()
+        with torch.no_grad(), gathered_in_turn(self._tuned) if engine is None else nullcontext():
+            yield
+        if engine is not None and is_partitioned(engine):
+            engine.empty_partition_cache()

@@ -1,0 +1,72 @@
+"""The language model: a frozen view of the user's, which shares its weights and leaves it as it was."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from ..core import ranks
+from ..core.engine import gathered, is_partitioned, is_placed
+from ..core.errors import UsageError
+
+_ATTENTIONS = ("eager", "sdpa")
+_LAYERS = ("full_attention", "sliding_attention")
+
+
+class Frozen:
+    """`model` has any LoRA layers of the given one inside it, unmerged."""
+
+    def __init__(self, given: Any, device: torch.device) -> None:
+        if isinstance(given, str | os.PathLike):
+            given = AutoModelForCausalLM.from_pretrained(given, dtype="float32" if device.type == "cpu" else "auto")
+        _check(given)
+        self._view = _view_of(given)
+        self.model = self._view.get_base_model() if isinstance(self._view, PeftModel) else self._view
+        self.has_adapter = bool(getattr(given, "peft_config", None))
+        if not (is_placed(self.model) or is_partitioned(self.model)):
+            self.model.to(device)
+
+    def save_adapter(self, folder: Path) -> None:
+        """The one that the given model had. Every rank must call it."""
+        marks = [f".{name}" for name in self._view.peft_config]
+        with gathered(p for name, p in self._view.named_parameters() if any(mark in name for mark in marks)):
+            if ranks.index() == 0:
+                self._view.save_pretrained(folder)
+
+
+def refusal(model: Any, reason: str) -> UsageError:
+    return UsageError(f"Context Tuning cannot use {type(model).__name__}: {reason}")
+
+
+def _check(model: Any) -> None:
+    if isinstance(model, PeftModel):
+        if model.active_peft_config.is_prompt_learning:
+            raise refusal(model, "it has a prefix already. Give its base model.")
+        model = model.get_base_model()
+    if not isinstance(model, PreTrainedModel) or model.config.is_encoder_decoder or not model.can_generate():
+        raise refusal(model, "it is not a causal language model.")
+    config = model.config.get_text_config()
+    if config._attn_implementation not in _ATTENTIONS:
+        raise refusal(model, f'{config._attn_implementation} takes no mask. Load it with attn_implementation="sdpa".')
+    if others := [kind for kind in getattr(config, "layer_types", None) or () if kind not in _LAYERS]:
+        raise refusal(model, f"it has {others[0]} layers, from which a demonstration cannot be hidden.")
+
+
+def _view_of(model: nn.Module) -> Any:
+    """Modules of its own, so that no flag, hook, cast or partition reaches the user's."""
+    memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    for parameter in model.parameters():
+        plain = type(parameter) is nn.Parameter and not hasattr(parameter, "ds_id")  # others carry their own state
+        memo[id(parameter)] = nn.Parameter(parameter.data, requires_grad=False) if plain else parameter
+    view = copy.deepcopy(model, memo)
+    for module in view.modules():
+        if not hasattr(module, "_hf_hook"):  # an earlier trainer's `forward` would run the original
+            vars(module).pop("forward", None)
+        if getattr(module, "gradient_checkpointing", False):
+            module.gradient_checkpointing = False
+    return view.requires_grad_(False).eval()

@@ -1,0 +1,100 @@
+"""Passes of the language model over one cache, with many sequences packed into one row."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from transformers import DynamicCache
+
+from ..core.trees import Tokens, Tree, attention_bias
+
+Pair = tuple[Tokens, Tokens]  # what is read, and what is to follow it
+Prefix = Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values: [1, heads, positions, head size]
+
+
+def prefix_of(model: Any, embeddings: Tensor) -> Prefix:
+    """A cache that knows no config keeps every position, also of a sliding-window layer."""
+    cache = DynamicCache()
+    model(inputs_embeds=embeddings[None], cache=cache, use_cache=True, logits_to_keep=1)
+    return [(layer.keys, layer.values) for layer in cache.layers]
+
+
+def window_of(model: Any) -> int | None:
+    """How many positions the model's sliding-window layers see, if it has any."""
+    config = model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None)
+    return getattr(config, "sliding_window", None) if not kinds or "sliding_attention" in kinds else None
+
+
+def logits_after(model: Any, prefix: Prefix, pairs: Sequence[Pair], kept: Tensor | None = None) -> Tensor:
+    """For each token that is to follow. `kept` is [pair, position], and says what a pair sees of the prefix."""
+    tree = Tree()
+    for index, pair in enumerate(pairs):
+        tree.add(*pair, root=0 if kept is None else index)
+    return _Row(model, prefix).begin(tree, kept)
+
+
+def token_losses(logits: Tensor, pairs: Sequence[Pair]) -> Tensor:
+    wanted = torch.tensor([token for _, following in pairs for token in following], device=logits.device)
+    return cross_entropy(logits.float(), wanted, reduction="none")
+
+
+def greedy(model: Any, prefix: Prefix, queries: Sequence[Tokens], done: Callable[[Tokens], bool]) -> list[Tokens]:
+    """Continue each query until `done` holds for its new tokens."""
+    tree, row = Tree(), _Row(model, prefix)
+    for query in queries:
+        tree.add(query, [0])
+    logits, answers, going = row.begin(tree, None), [[] for _ in queries], list(range(len(queries)))
+    while True:
+        tokens = logits.argmax(-1)
+        for index, token in zip(going, tokens.tolist(), strict=True):
+            answers[index].append(token)
+        if not (places := [place for place, index in enumerate(going) if not done(answers[index])]):
+            return answers
+        logits, going = row.extend(places, tokens[places]), [going[place] for place in places]
+
+
+class _Row:
+    """Every sequence takes its positions from the end of the prefix on, whatever it sees of that."""
+
+    def __init__(self, model: Any, prefix: Prefix) -> None:
+        self._model = model
+        self._cache = DynamicCache(prefix or None)
+        self._positions = torch.arange(self._cache.get_seq_length(), device=model.device)  # of each cached key
+
+    def begin(self, tree: Tree, kept: Tensor | None) -> Tensor:
+        own, length, device = tree.visible(), len(self._positions), self._positions.device
+        before = own.new_ones(len(tree), length) if kept is None else kept.cpu()[tree.roots()]
+        inputs = tree.tokens(), length + own.sum(1) - 1, torch.cat([before, own], 1), torch.tensor(tree.predicting)
+        return self._run(*(tensor.to(device) for tensor in inputs))
+
+    def extend(self, places: list[int], tokens: Tensor) -> Tensor:
+        """Add a token to some of the sequences that the last pass gave logits for."""
+        own = torch.eye(len(places), dtype=torch.bool, device=self._positions.device)
+        visible, every = torch.cat([self._last_visible[places], own], 1), torch.arange(len(places), device=own.device)
+        return self._run(tokens.to(own.device), self._last_positions[places] + 1, visible, every)
+
+    def _run(self, tokens: Tensor, positions: Tensor, visible: Tensor, predicting: Tensor) -> Tensor:
+        self._positions = torch.cat([self._positions, positions])
+        self._last_visible, self._last_positions = visible[predicting], positions[predicting]
+        nodes, order = predicting.unique(return_inverse=True)
+        logits = self._model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            attention_mask=self._mask(visible, positions),
+            cache=self._cache,
+            use_cache=True,
+            logits_to_keep=nodes,
+        ).logits[0]
+        return logits[order] if len(logits) == len(nodes) else logits[predicting]  # not all models keep fewer
+
+    def _mask(self, visible: Tensor, positions: Tensor) -> Tensor | dict[str, Tensor]:
+        dtype = self._model.dtype
+        if not (window := window_of(self._model)):
+            return attention_bias(visible, dtype)
+        near = attention_bias(visible & (positions[:, None] - self._positions < window), dtype)
+        if "full_attention" in (getattr(self._model.config.get_text_config(), "layer_types", None) or ()):
+            return {"full_attention": attention_bias(visible, dtype), "sliding_attention": near}
+        return near

@@ -1,0 +1,57 @@
+"""The adapter on disk, and the check that a run resumes with the demonstrations that it began with."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from ..core import checkpoint, ranks
+from ..core.engine import gathered
+from ..core.errors import UsageError
+from ..core.isolation import Patches
+from ..core.plugin import Plugin
+from .formatting import Context
+from .frozen import Frozen
+from .model import TunedModel
+
+FORMAT_VERSION = 1
+RECORD = "context_tuning.json"
+BASE = "base"
+
+
+class ContextPlugin(Plugin):
+    """Being a plugin, it also has each checkpoint marked as complete."""
+
+    def __init__(self, context: Context) -> None:
+        self._digest = hashlib.sha256(repr((context.tokens, context.pairs)).encode()).hexdigest()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sha256": self._digest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["sha256"] != self._digest:
+            raise UsageError("The checkpoint is of other demonstrations, or of another order, format or tokenizer.")
+
+
+def save(
+    folder: Path, tuned: TunedModel, tokenizer: Any, record: dict[str, Any], base: Frozen | None, *, writes: bool
+) -> None:
+    """If `base` has an adapter, that goes into a subfolder, which the new one names as its base model."""
+    with Patches() as patches:
+        if base is not None and base.has_adapter:
+            base.save_adapter(folder / BASE)
+            patches.set(tuned.active_peft_config, "base_model_name_or_path", str((folder / BASE).resolve()))
+        with gathered(tuned.prompt_encoder.parameters()):
+            if writes:
+                _write(folder, tuned)
+    if writes:
+        tokenizer.save_pretrained(folder)
+        checkpoint.write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **record})
+    ranks.barrier()
+
+
+def _write(folder: Path, tuned: TunedModel) -> None:
+    """PEFT would run the encoder, which under ZeRO-3 waits for the other ranks."""
+    weights = tuned.prompt_encoder[tuned.active_adapter].embedding.weight.detach().float().cpu()
+    with Patches() as patches:
+        patches.set(tuned, "get_prompt_embedding_to_save", lambda name: weights)
+        tuned.save_pretrained(str(folder), save_embedding_layers=False)

@@ -1,0 +1,180 @@
+"""`ContextTuningTrainer`, from Lu et al. 2025 (arXiv 2507.04221)."""
+
+import copy
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers import AutoTokenizer, Trainer
+from transformers.trainer_utils import PredictionOutput
+
+from ..core import ranks
+from ..core.errors import UsageError
+from ..core.isolation import derive_seed
+from . import saving
+from .answering import Answerer, Baseline
+from .config import ContextTuningConfig
+from .formatting import Example
+from .frozen import Frozen
+from .model import start_from
+from .rows import Row, shared_options
+from .scores import scores_of
+from .task import Task
+
+
+class ContextTuningTrainer(Trainer):
+    """Train the cache of the demonstrations in `train_dataset` to predict each of them while that one is hidden.
+
+    `model` is a causal language model or its name, and is left as it is. `self.model` is a PEFT model over its weights.
+    Rows have an `input`, an `output` and, to be scored, `options`. Where a method takes a `baseline`, `"icl"` answers
+    from the demonstrations as they are, and `"zero_shot"` without them.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        args: ContextTuningConfig,
+        train_dataset: Any,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        callbacks: Sequence[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+    ) -> None:
+        if not isinstance(args, ContextTuningConfig):
+            raise UsageError(f"`args` must be a `ContextTuningConfig`; got {type(args).__name__}.")
+        args._check()
+        self._frozen = frozen = Frozen(model, args.device)
+        if processing_class is None and not frozen.model.name_or_path:
+            raise UsageError("The model has no name to load its tokenizer by. Pass `processing_class`.")
+        tokenizer = processing_class or AutoTokenizer.from_pretrained(frozen.model.name_or_path)
+        self._task = task = Task(train_dataset, tokenizer, args, frozen.model.config)
+        if eval_dataset is not None:
+            task.queries("eval_dataset", eval_dataset, labelled=True)
+        tuned = start_from(frozen.model, task.context, args.variant)
+        super().__init__(
+            tuned,
+            _accumulating(args, len(task.rows)),
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=tokenizer,
+            callbacks=[saving.ContextPlugin(task.context), *(callbacks or ())],
+            optimizers=optimizers,
+        )
+        if self.is_fsdp_enabled:
+            raise UsageError("Context Tuning runs on one process, DDP or DeepSpeed. To shard the model, use ZeRO-3.")
+        self.loss_is_scaled_for_ga = True
+        self._answerer = Answerer(tuned, task.format, task.context, self.args)
+        self._answerer.engine = lambda: self.deepspeed
+
+    def get_train_dataloader(self) -> DataLoader:
+        """This rank's micro-batches, as numbers of pairs. With more ranks than pairs, some are empty."""
+        count = self.args.gradient_accumulation_steps * ranks.count()
+        batches = torch.arange(len(self._task.rows)).tensor_split(count)[ranks.index() :: ranks.count()]
+        return DataLoader([{"pairs": each} for each in batches], batch_size=None)  # type: ignore[arg-type]
+
+    def num_examples(self, dataloader: DataLoader) -> int:
+        return len(self._task.rows)
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Tensor:
+        """This micro-batch's part of the mean over all output tokens of all pairs."""
+        if "pairs" not in inputs:
+            raise UsageError("Context Tuning trains on its demonstrations alone, so a plugin cannot bring batches.")
+        pairs, own = self._task.context.pairs, inputs["pairs"].tolist()
+        indices = own or [0]  # every rank must make the pass
+        losses = model(pairs=[pairs[i] for i in indices], kept=torch.stack(list(map(self._kept, indices))))
+        return losses.sum() * (bool(own) * ranks.count() / sum(len(output) for _, output in pairs))
+
+    def option_losses(self, rows: Any, *, baseline: Baseline = None) -> list[list[float]]:
+        """For each row, each option's mean token loss."""
+        checked, examples = self._task.queries("rows", rows)
+        if not checked[0].options:
+            raise UsageError("The rows have no `options` to score.")
+        return self._answerer.option_losses(examples, baseline)
+
+    def generate(self, inputs: Sequence[str], *, baseline: Baseline = None) -> list[str]:
+        """The greedy answer to each input, of at most `max_new_tokens`."""
+        if isinstance(inputs, str):
+            raise UsageError("`inputs` must be a list of texts.")
+        return self._generate(self._task.queries("inputs", [{"input": text} for text in inputs])[1], baseline)
+
+    def predict(
+        self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test", *, baseline: Baseline = None
+    ) -> PredictionOutput:
+        """The best option of each row, or its generated answer. If all rows have an output, also the metrics."""
+        return self._predict(*self._task.queries("test_dataset", test_dataset), metric_key_prefix, baseline)
+
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: Any = None,
+        metric_key_prefix: str = "eval",
+        *,
+        baseline: Baseline = None,
+    ) -> dict[str, float]:
+        """Accuracy; with options, the right one's loss; and with shared ones, macro-F1. A baseline's are not logged."""
+        if (dataset := self.eval_dataset if eval_dataset is None else eval_dataset) is None:
+            raise UsageError("There is nothing to evaluate. Pass an `eval_dataset`.")
+        queries = self._task.queries("eval_dataset", dataset, labelled=True)
+        metrics = self._predict(*queries, metric_key_prefix, baseline).metrics
+        if baseline is None:
+            self.log(dict(metrics))
+            self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
+        """Write a PEFT adapter, the tokenizer and the format. Every rank must call it."""
+        folder = Path(output_dir or self.args.output_dir)
+        record = {"variant": self.args.variant, **self._task.format.describe()}
+        record["options"] = list(shared_options(self._task.rows))
+        base = None if _internal_call else self._frozen  # the trainer would resume from an adapter in a subfolder
+        saving.save(folder, self.model, self.processing_class, record, base, writes=self.args.should_save)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _kept(self, pair: int) -> Tensor:
+        """The positions of the context that a pair sees in this step, whichever micro-batch and rank it is in."""
+        args, context = self.args, self._task.context
+        generator = torch.Generator().manual_seed(derive_seed(args.seed, "token_dropout", self.state.global_step, pair))
+        kept = torch.rand(len(context.tokens), generator=generator) >= args.token_dropout
+        kept[: context.spans[0].start] = True
+        if args.leave_one_out:
+            kept[context.spans[pair].start : context.spans[pair].stop] = False
+        return kept
+
+    def _generate(self, examples: list[Example], baseline: Baseline) -> list[str]:
+        ends = self._frozen.model.generation_config.eos_token_id
+        ends = {*(ends if isinstance(ends, list) else [ends]), self.processing_class.eos_token_id}
+        return self._answerer.generate(examples, baseline, ends)
+
+    def _predict(self, rows: list[Row], examples: list[Example], prefix: str, baseline: Baseline) -> PredictionOutput:
+        losses = self._answerer.option_losses(examples, baseline) if rows[0].options else []
+        if not all(math.isfinite(loss) for own in losses for loss in own) and not self.is_in_train:
+            raise FloatingPointError("Some option's loss is not finite. Lower `learning_rate`, or avoid fp16.")
+        chosen = [row.options[own.index(min(own))] for row, own in zip(rows, losses, strict=False)]
+        predictions, metrics = chosen or self._generate(examples, baseline), {}
+        if all(row.output is not None for row in rows):
+            metrics = scores_of(rows, predictions)
+            if losses:
+                right = [own[row.options.index(row.output)] for row, own in zip(rows, losses, strict=True)]
+                metrics["loss"] = sum(right) / len(right)
+        return PredictionOutput(predictions, None, {f"{prefix}_{name}": value for name, value in metrics.items()})
+
+
+def _accumulating(given: ContextTuningConfig, pairs: int) -> ContextTuningConfig:
+    """A copy under which the micro-batches of an epoch make one step."""
+    args, size = copy.copy(given), given.per_device_train_batch_size
+    args.gradient_accumulation_steps = count = math.ceil(pairs / (size * args.world_size))
+    if given.gradient_accumulation_steps not in (1, count):
+        ranks.report(f"A step covers all {pairs} demonstrations, so `gradient_accumulation_steps` is {count}.")
+    if args.deepspeed_plugin is not None:
+        sizes = {"train_micro_batch_size_per_gpu": size, "train_batch_size": size * count * args.world_size}
+        args.deepspeed_plugin.deepspeed_config.update(sizes, gradient_accumulation_steps=count)
+    return args

@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench homework ppo-bench ppo-fixture
+.PHONY: demo test lint bench homework prompt-bench ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
@@ -24,9 +24,14 @@ bench: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.fisher
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.anchor
 
 homework: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.homework --data "$(DATA)"
+
+prompt-bench: .venv/dev
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.prompts.speed
+	$(if $(DATA),$(KEEP_MEMORY) $(BIN)/python -m benchmarks.prompts.tasks --data "$(DATA)")
 
 OLD := .venv/trl011/bin/python
 

@@ -40,6 +40,11 @@ class AnchorCallback(Plugin):
             raise UsageError("Give the anchor one score: a `score_fn`, or a `metric` of the trainer's evaluation.")
         if not (callable(score_fn) or (isinstance(metric, str) and metric)):
             raise UsageError(f"`score_fn` must be a function and `metric` a name; got {score_fn or metric!r}.")
+        if update_reference and str(metric).endswith("rewards/accuracies"):
+            raise UsageError(
+                f"`{metric}` is measured from the reference. If that follows the anchor, the anchor always scores 0, "
+                'and nothing is ever rolled back. Use `metric="loss"`, or turn `update_reference` off.'
+            )
         if greater_is_better is None:
             greater_is_better = not (metric or "").endswith("loss")
         self.score_fn = score_fn
@@ -52,7 +57,7 @@ class AnchorCallback(Plugin):
         self.rescore = check_flag("rescore", rescore)
 
     def setup(self, host: Host) -> None:
-        if self.every is None and not host.evaluates:
+        if self.every is None and not host.has_eval_strategy:
             raise UsageError("The trainer never evaluates, so the anchor would not be checked. Set `every`.")
         if not (self.rollback or self.update_reference):
             host.report("`rollback` and `update_reference` are off, so training is watched and not changed.")
@@ -74,7 +79,8 @@ class AnchorCallback(Plugin):
 
     def after_evaluation(self, host: Host, metrics: Mapping[str, float]) -> None:
         if self.every is None and self._unchecked:
-            self._check(host, self._score(host, metrics))
+            # The trainer's own evaluation drew other random numbers than the anchor's will.
+            self._check(host, self._score(host, None if self.rescore else metrics))
 
     def finish(self, host: Host) -> None:
         if self._unchecked:

@@ -148,6 +148,13 @@ def test_trls_own_metrics_stay_in_their_lines(tmp_path):
     assert lines[0] == lines[1]
 
 
+def test_a_sampled_metric_is_rescored_on_the_same_random_numbers(tmp_path):
+    built = evaluating(tmp_path, AnchorCallback(metric="luck", rescore=True))
+    built.compute_metrics = lambda prediction: {"luck": torch.rand(()).item()}
+    built.train()
+    assert logged(built, "anchor/delta") == [0, 0]
+
+
 def test_a_run_with_a_metric_resumes_exactly(tmp_path):
     settings = {"optim": "adamw_torch", "learning_rate": 0.5, "max_steps": 8, "save_strategy": "steps", "save_steps": 1}
     unbroken = evaluating(tmp_path, AnchorCallback(metric="loss"), **settings)
@@ -256,6 +263,7 @@ def test_a_quantised_base_is_never_copied_or_written(tmp_path):
         ({}, "one score"),
         ({"score_fn": len, "metric": "loss"}, "one score"),
         ({"score_fn": "loss"}, "must be a function"),
+        ({"metric": "rewards/accuracies", "update_reference": True}, "nothing is ever rolled back"),
         ({"metric": "loss", "every": 0}, "`every`"),
         ({"metric": "loss", "threshold": -1}, "`threshold`"),
         ({"metric": "loss", "rollback": "false"}, "`rollback`"),
@@ -264,6 +272,12 @@ def test_a_quantised_base_is_never_copied_or_written(tmp_path):
 def test_wrong_options_are_refused(options, message):
     with pytest.raises(UsageError, match=message):
         AnchorCallback(**options)
+
+
+def with_vllm(folder, anchor):
+    built = evaluating(folder, anchor)
+    built.args.use_vllm = True
+    return built
 
 
 FOLLOWING = {"score_fn": held_out_loss, "every": 1, "update_reference": True}
@@ -277,6 +291,7 @@ FOLLOWING = {"score_fn": held_out_loss, "every": 1, "update_reference": True}
         (evaluating, {"metric": "accuracy"}, "no metric `accuracy`. It has: eval_loss"),
         (trainer, {"score_fn": lambda model: None, "every": 1}, "one number"),
         (trainer, {"score_fn": lambda model: torch.ones(2), "every": 1}, "one number"),
+        (with_vllm, {"metric": "loss"}, "Turn `use_vllm` off"),
         (sft_trainer, FOLLOWING, "Turn it off for SFTTrainer"),
         (lambda *a: preferences(a[0], "second_model", a[1], sync_ref_model=True), FOLLOWING, "sync_ref_model"),
         (lambda *a: preferences(a[0], "ref_adapter", a[1], precompute_ref_log_probs=True), FOLLOWING, "precompute"),

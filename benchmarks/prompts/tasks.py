@@ -74,9 +74,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.prompts.tasks", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder of sft/sst2/ and instruction_induction/")
     parser.add_argument("--runs", type=Path, default=Path("runs/prompts"))
+    parser.add_argument("--only", nargs="+", help="run these tasks and publish nothing, to share the work out")
     options = parser.parse_args()
     results = {}
     for name, (rows, test, gold) in load(options.data).items():
+        if options.only and name not in options.only:
+            continue
         splits = {"train": rows[VALIDATION_ROWS:], "validation": rows[:VALIDATION_ROWS], "test": test[:TEST_ROWS]}
         (data := options.runs / name / "data").mkdir(parents=True, exist_ok=True)
         for split, own in splits.items():
@@ -88,7 +91,8 @@ def main() -> None:
     print("| Task |", " | ".join(COLUMNS.values()), "|")
     for name, row in scores.items():
         print(f"| {name} |", " | ".join(f"{score:.0f}" for score in row), "|")
-    record.save(record.RESULTS / "prompt_tasks.json", settings=SETTINGS, **results)
+    if not options.only:
+        record.save(record.RESULTS / "prompt_tasks.json", settings=SETTINGS, **results)
 
 
 main()

@@ -15,7 +15,7 @@ from ..core.errors import UsageError, check_number
 from ..prompt_search.budget import Budget
 from ..prompt_search.config import StablePromptConfig
 from ..prompt_search.metrics import find_metric
-from ..prompt_search.tasks import Task
+from ..prompt_search.tasks import Task, read_rows
 from ..prompt_search.trainer import StablePromptTrainer
 from . import settings
 from .data import check_columns, read_splits
@@ -54,9 +54,9 @@ class SearchJob(PolicyJob):
         find_metric(config.metric)
         self._splits = _three_splits(script, config)
         with explained(f"{script.dataset_name}, as it was split", UsageError):
-            task = Task(config, self._splits["train"])
-            sizes = [len(task.held_out(name, self._splits[name])) for name in _HELD_OUT]
-        Budget(config, len(task.train), *sizes).affordable_steps()
+            task = Task(config, self._splits["train"], self._splits["validation"])
+            test = task.held_out("test_dataset", self._splits["test"]) if "test" in self._splits else []
+        Budget(config, len(task.train), len(task.validation), len(test)).affordable_steps()
 
     def build(self) -> StablePromptTrainer:
         name, splits = self._model.model_name_or_path, self._splits
@@ -68,7 +68,7 @@ class SearchJob(PolicyJob):
                 self._config,
                 splits["train"],
                 splits["validation"],
-                test_dataset=splits["test"],
+                test_dataset=splits.get("test"),
                 processing_class=load_tokenizer(name, self._hub),
                 callbacks=[entry.callback for entry in self.plugins],
             )
@@ -92,11 +92,7 @@ def _three_splits(script: Script, config: StablePromptConfig) -> dict[str, Datas
         raise UsageError(f"{source} has no split `train`; it has {listed(found)}.")
     rows, columns = found["train"], (config.input_column, config.output_column)
     check_columns(source, rows, "With these `input_column` and `output_column`, the search", (columns,))
-    with explained(source, UsageError):
-        task = Task(config, rows)  # so that an error has the row's number in the source
-    if task.kind == "classification" and not config.verbalizers:  # a rare class may have no training row
-        config.verbalizers = dict(zip(task.classes, task.classes, strict=True))
-    config.task = task.kind  # type: ignore[assignment]
+    read_rows(config, source, rows)  # so that an error has the row's number in the source
     alike = defaultdict(list)
     for index, text in enumerate(rows[config.input_column]):
         alike[" ".join(str(text).lower().split())].append(index)
@@ -105,7 +101,7 @@ def _three_splits(script: Script, config: StablePromptConfig) -> dict[str, Datas
     for name, aliases in _HELD_OUT.items():
         if own := next((alias for alias in aliases if alias in found), None):
             splits[name] = found[own]
-        else:
+        elif name == "validation" or script.test_share != 0:
             count = round(len(alike) * check_number(f"{name}_share", getattr(script, f"{name}_share"), below=1))
             splits[name], groups = rows.select([index for group in groups[:count] for index in group]), groups[count:]
     return {"train": rows.select(sorted(index for group in groups for index in group)), **splits}

@@ -43,7 +43,7 @@ class Host(Protocol):
         """In `after_update`, this rank's loss of the step. Its mean over the ranks is the trainer's `loss`."""
 
     @property
-    def evaluates(self) -> bool:
+    def has_eval_strategy(self) -> bool:
         """Whether the trainer evaluates as it trains, and so calls `after_evaluation`."""
 
     def log(self, **values: float | Tensor) -> None:

@@ -43,7 +43,7 @@ class Loop:
         if self._generation.get("num_return_sequences", 1) != 1:
             raise UsageError("`train()` samples one response per row. For more, repeat the rows.")
 
-    def run(self) -> TrainOutput:
+    def run(self, *, stopped: bool = False) -> TrainOutput:
         trainer, events, state = self._trainer, self._events, self._events.state
         with ranks.failing_together():
             self._check_rows()
@@ -51,6 +51,7 @@ class Loop:
         state.num_train_epochs = -(-state.max_steps // len(self._order))
         events.control.should_training_stop = False
         events.begin()
+        events.control.should_training_stop |= stopped
         logs: dict[str, float] = {}
         with tqdm(initial=state.global_step, total=state.max_steps, disable=ranks.index() > 0, desc="PPO") as bar:
             while state.global_step < state.max_steps and not self._asked("should_training_stop"):

@@ -82,7 +82,7 @@ class Plugins:
 class PPOHost:
     """The members are described on `Host`."""
 
-    evaluates = False
+    has_eval_strategy = False
 
     def __init__(self, trainer: "PPOTrainer", name: str, saved: dict[str, Shards]) -> None:
         self._trainer, self._engine = trainer, trainer._engine

@@ -1,6 +1,7 @@
 """`StablePromptConfig`."""
 
 import dataclasses
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -32,6 +33,8 @@ class StablePromptConfig:
 
     input_column: str = "input"
     output_column: str = "output"
+    answers_column: str | None = "answers"
+    options_column: str | None = "options"
     task: Literal["auto", "classification", "multiple_choice", "generation"] = "auto"
     verbalizers: dict[Any, str] | None = None
     metric: Any = "exact_match"
@@ -79,10 +82,16 @@ class StablePromptConfig:
             raise UsageError("`seed_prompts` must be a list of texts, none of them empty.")
         if self.per_input and len(self.seed_prompts) != 1:
             raise UsageError("With `per_input`, `seed_prompts` must hold one instruction, which the agent rewrites.")
+        if self.input_column == self.output_column:
+            raise UsageError(f"`input_column` and `output_column` are both `{self.input_column}`.")
+        if wrong := [w for w in (self.verbalizers or {}).values() if not (isinstance(w, str) and w.strip())]:
+            raise UsageError(f"`verbalizers` must give texts; got {wrong[0]!r}. In YAML, put yes and no in quotes.")
+        # The user may describe the task in place of showing it, but another slot is a misspelt one.
+        shown = ("{examples}",) if re.search(r"\{\w+\}", self._meta_prompt()) else ()
         both = ("{prompt}", "{input}")
         for name, text, needed in (
             ("template", self.template, both),
-            ("meta_prompt", self._meta_prompt(), both if self.per_input else ()),
+            ("meta_prompt", self._meta_prompt(), both if self.per_input else shown),
         ):
             if missing := [slot for slot in needed if slot not in text]:
                 raise UsageError(f"`{name}` must contain {missing[0]}.")

@@ -13,7 +13,7 @@ from ..core import ranks
 from ..core.errors import UsageError
 from .config import StablePromptConfig
 from .local_target import LocalTarget
-from .metrics import find_metric, matching
+from .metrics import check_distinct, find_metric, matching
 from .served_target import ServedTarget
 from .tasks import Row
 
@@ -61,11 +61,12 @@ class Judge:
     def check(self, name: str, rows: Sequence[Row]) -> None:
         if not rows[0].options:
             self._metric(rows[0].answers[0], rows[0].answers[0])
-        if isinstance(self._target, ServedTarget):
-            return
         for index, row in enumerate(rows):
             try:
-                self._target.check(self._text("", row), row.options)
+                if isinstance(self._target, ServedTarget):
+                    check_distinct(row.options, "its options")
+                else:
+                    self._target.check(self._text("", row), row.options)
             except UsageError as error:
                 raise UsageError(f"Row {index} of `{name}`: {error}") from None
 
@@ -93,10 +94,12 @@ class Judge:
         if not row.options:
             return Outcome(max(self._metric(answer.strip(), accepted) for accepted in row.answers))
         choice = matching(answer, row.options)
-        return Outcome(float(choice == row.label), unmatched=choice is None)
+        return Outcome(float(choice is not None and choice == row.label), unmatched=choice is None)
 
 
 def _ranked(scores: Tensor, row: Row) -> Outcome:
+    if row.label is None:
+        return Outcome(0.0)
     log_p = scores.log_softmax(0).tolist()
     true = log_p.pop(row.label)
     return Outcome(float(true > max(log_p)), math.exp(true) - math.exp(max(log_p)), true)

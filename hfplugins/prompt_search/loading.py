@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
@@ -44,9 +45,10 @@ def tokenizer_of(model: Any, argument: str) -> Any:
     return AutoTokenizer.from_pretrained(name)
 
 
-def is_agents_base(target: Any, given: Any, agent: ModelWithValueHead) -> bool:
+def is_agents_base(target: Any, agent: ModelWithValueHead) -> bool:
     same_name = isinstance(target, _NAME) and os.fspath(target) == agent.config.name_or_path
-    same_object = any(target is each for each in (given, agent, agent.backbone())) and not isinstance(target, _NAME)
+    trained = {id(parameter) for parameter in agent.parameters() if parameter.requires_grad}
+    same_object = isinstance(target, nn.Module) and any(id(each) in trained for each in target.parameters())
     adapter_only = agent.is_peft_model and all(
         f".{agent.pretrained_model.active_adapter}" in name
         for name, parameter in agent.pretrained_model.named_parameters()
@@ -67,9 +69,12 @@ def agent_as_target(ppo: PPOTrainer) -> Iterator[None]:
 def load_target(target: Any, tokenizer: Any, config: StablePromptConfig, device: Any) -> LocalTarget | ServedTarget:
     """Every rank holds a whole model, so that each scores its own prompts at its own pace."""
     if isinstance(target, _NAME):
-        tokenizer = tokenizer or AutoTokenizer.from_pretrained(target)
-        auto = AutoModelForSeq2SeqLM if _is_encoder_decoder(target) else AutoModelForCausalLM
-        target = auto.from_pretrained(target, dtype="float32" if device.type == "cpu" else "auto")
+        try:
+            auto = AutoModelForSeq2SeqLM if _is_encoder_decoder(target) else AutoModelForCausalLM
+            tokenizer = tokenizer or AutoTokenizer.from_pretrained(target)
+            target = auto.from_pretrained(target, dtype="float32" if device.type == "cpu" else "auto")
+        except (OSError, ValueError) as error:
+            raise UsageError(f"The target {target} cannot be loaded as a language model: {error}") from error
     if isinstance(target, PreTrainedModel | PeftModel):
         if not target.can_generate():
             raise UsageError(f"The target must be a language model; got {type(target).__name__}.")

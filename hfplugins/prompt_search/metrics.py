@@ -1,23 +1,32 @@
 """How well a written answer matches an accepted one."""
 
 import math
-import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
+import regex
+
 from ..core.errors import UsageError
 
 Metric = Callable[[str, str], float]
 
-_JOINING = re.compile(r"['\u2019]|(?<=\d),(?=\d{3}\b)")  # don't, 1,000
-_TOKEN = re.compile(r"(?:(?<![^\W_])-)?(?:\d+(?:\.\d+)+|(?<![^\W_])\.\d+|\d+)(?![^\W_])|[^\W_]+")
+_JOINING = regex.compile(r"['\u2019]|(?<=\d),(?=\d{3}\b)|\p{Sc}(?=\.?\d)")  # don't, 1,000, -$5
+_TOKEN = regex.compile(
+    r"""(?:(?<![[:alnum:]])-)? (?:\d+(?:\.\d+)+ | (?<![[:alnum:]])\.\d+ | \d+) (?![[:alnum:]])  # a number
+    | [\p{L}\p{M}\p{N}]+ \#?  # a word, with the marks that are its vowels in many scripts
+    | \p{Sm}  # an operator
+    """,
+    regex.VERBOSE,
+)
 
 
-def normalise(text: str) -> str:
-    """The first line's words and numbers in lower case. An answer of nothing but symbols keeps them."""
-    line = text.strip().partition("\n")[0].lower()
+def normalise(text: str, *, keep_case: bool = False) -> str:
+    """The first line's words, numbers and operators in lower case. An answer of nothing but symbols keeps them."""
+    line = unicodedata.normalize("NFKC", text).replace("\u2212", "-").strip().partition("\n")[0]
+    line = line if keep_case else line.casefold()
     return " ".join(_TOKEN.findall(_JOINING.sub("", line))) or "".join(line.split())
 
 
@@ -38,20 +47,33 @@ def contains(answer: str, accepted: str) -> float:
     return float(f" {normalise(accepted)} " in f" {normalise(answer)} ")
 
 
-_BUILT_IN = {metric.__name__: metric for metric in (exact_match, f1, token_set, contains)}
+BUILT_IN = {metric.__name__: metric for metric in (exact_match, f1, token_set, contains)}
 
 
 def matching(answer: str, options: Sequence[str]) -> int | None:
     """The option that the answer names first, as whole words. Of "good" and "good enough", the longer one."""
-    text = f" {normalise(answer)} "
-    found = [(text.find(f" {normalise(option)} "), -len(option), index) for index, option in enumerate(options)]
-    return min((each for each in found if each[0] >= 0), default=(0, 0, None))[2]
+    # In a sentence, the class "A" is not the word "a".
+    keep_case = all(len(option) == 1 and option.isupper() for option in options) and " " in normalise(answer)
+    text, *words = (f" {normalise(each, keep_case=keep_case)} " for each in (answer, *options))
+    found = [(text.find(word), -len(word), index) for index, word in enumerate(words) if word in text]
+    return min(found, default=(0, 0, None))[2]
+
+
+def check_distinct(options: Sequence[str], what: str) -> None:
+    seen: dict[str, str] = {}
+    for option in options:
+        if (plain := normalise(option)) in seen:
+            raise UsageError(
+                f"{what} {seen[plain]!r} and {option!r} clash: an answer could not tell them apart. Make them one, "
+                "or give each a word of its own."
+            )
+        seen[plain] = option
 
 
 def find_metric(given: Any) -> Metric:
     """A built-in's name, a function of an answer and an accepted one, or an `evaluate` metric or its name or path."""
-    if isinstance(given, str) and given in _BUILT_IN:
-        return _BUILT_IN[given]
+    if isinstance(given, str) and given in BUILT_IN:
+        return BUILT_IN[given]
     if isinstance(given, str):
         source, _, key = given.partition("#")
         function = _computing(_load(source), key)
@@ -63,7 +85,13 @@ def find_metric(given: Any) -> Metric:
         raise UsageError(f"`metric` must be a name, a function or a metric of `evaluate`; got {given!r}.")
 
     def checked(answer: str, accepted: str) -> float:
-        if not (isinstance(value := function(answer, accepted), Real) and math.isfinite(value)):
+        try:
+            value = function(answer, accepted)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"`metric` failed on the texts {answer!r} and {accepted!r}: {error!r}") from error
+        if not (isinstance(value, Real) and math.isfinite(value)):
             raise UsageError(f"`metric` must give a finite number. For {answer!r} and {accepted!r} it gave {value!r}.")
         return float(value)
 
@@ -71,7 +99,7 @@ def find_metric(given: Any) -> Metric:
 
 
 def _load(source: str) -> Any:
-    known = f"`metric` is {source!r}, which is none of {', '.join(_BUILT_IN)}"
+    known = f"`metric` is {source!r}, which is none of {', '.join(BUILT_IN)}"
     try:
         import evaluate
     except ImportError:

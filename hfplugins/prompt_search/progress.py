@@ -11,6 +11,7 @@ from .config import StablePromptConfig
 from .searches import Queue, Round
 
 _PATIENCE = 3  # collapsed steps in a row
+_FLAT_ROUNDS = 5
 
 
 class Findings(Plugin):
@@ -19,15 +20,22 @@ class Findings(Plugin):
     def __init__(self, config: StablePromptConfig) -> None:
         self.queue, self.frozen_queue = Queue(config.queue_size), Queue(config.queue_size)
         self.frozen_scores: dict[str, float] = {}  # with `per_input`
-        self.collapsed_steps = 0
+        self.frozen_steps = self.collapsed_steps = 0
+        self._flat_rounds = 0
         self._config = config
 
     @property
     def gave_up(self) -> bool:
         return self.collapsed_steps >= _PATIENCE
 
+    def note_frozen(self, found: Round) -> None:
+        self.frozen_queue.offer([draft.text for draft in found.drafts], found.rewards)
+        self.frozen_steps += 1
+        self._watch(found)
+
     def note(self, found: Round) -> dict[str, float]:
         """The numbers to log."""
+        self._watch(found)
         own = [draft.text for draft in found.drafts]
         prompts = [prompt for each in ranks.gather(own) for prompt in each]
         length = sum(map(len, prompts)) / len(prompts)
@@ -45,6 +53,16 @@ class Findings(Plugin):
             "search/prompt_chars": length,
         }
 
+    def _watch(self, found: Round) -> None:
+        rewards = {reward for own in ranks.gather(found.rewards) for reward in own}
+        self._flat_rounds = self._flat_rounds + 1 if len(rewards) == 1 else 0
+        if self._flat_rounds == _FLAT_ROUNDS:
+            score = sum(outcome.score for outcome in found.outcomes) / len(found.outcomes)
+            ranks.report(
+                f"For {_FLAT_ROUNDS} steps, no prompt has scored better than another (now {score:.2f}), so there is "
+                "nothing to learn from. If that is low, check `metric`, `max_answer_tokens` and the target's answers."
+            )
+
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         if self.gave_up:
             control.should_training_stop = True
@@ -58,12 +76,14 @@ class Findings(Plugin):
             "queue": self.queue.rewards,
             "frozen_queue": self.frozen_queue.rewards,
             "frozen_scores": self.frozen_scores,
+            "frozen_steps": self.frozen_steps,
             "collapsed_steps": self.collapsed_steps,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.queue.rewards, self.frozen_queue.rewards = state["queue"], state["frozen_queue"]
         self.frozen_scores, self.collapsed_steps = state["frozen_scores"], state["collapsed_steps"]
+        self.frozen_steps = state["frozen_steps"]
 
 
 class Anchor(AnchorCallback):

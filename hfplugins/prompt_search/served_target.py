@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from .config import StablePromptConfig
 FORMAT_VERSION = 1
 _FOLDER = "target_answers"
 _FIRST_WAIT, _LONGEST_WAIT = 1.0, 60.0  # seconds
+_NOT_ANSWERS = re.compile(r"key|secret|password|token$|timeout", re.IGNORECASE)  # arguments that may change on resume
 
 
 class ServedTarget:
@@ -23,7 +26,7 @@ class ServedTarget:
     def __init__(self, function: Callable[[list[str]], Any], config: StablePromptConfig) -> None:
         self._function = function
         self._config = config
-        self._name = getattr(getattr(function, "func", function), "__qualname__", type(function).__qualname__)
+        self._name = _identity(function)
         self._known: dict[str, str] = {}
         self._file = None
         if config.output_dir is not None:
@@ -43,13 +46,16 @@ class ServedTarget:
     def _ask(self, texts: list[str]) -> None:
         """An exception, or None in place of an answer, is a failure. It says nothing about the prompt."""
         cause: Exception | None = None
+        last = ""
         for attempt in range(1 + self._config.target_retries):
             if attempt:
-                time.sleep(min(_FIRST_WAIT * 2 ** (attempt - 1), _LONGEST_WAIT))
+                wait = min(_FIRST_WAIT * 2 ** (attempt - 1), _LONGEST_WAIT)
+                ranks.report(f"The target failed with {last}. The next try is in {wait:.0f} s.")
+                time.sleep(wait)
             try:
-                answers, cause = self._function(list(texts)), None
+                answers, cause, last = self._function(list(texts)), None, "no answer"
             except Exception as error:
-                cause = error
+                cause, last = error, f"{type(error).__name__}: {error}"
                 continue
             if not isinstance(answers, list | tuple) or len(answers) != len(texts):
                 raise UsageError(f"The target must return a list of {len(texts)} texts; got {answers!r:.80}.")
@@ -58,9 +64,11 @@ class ServedTarget:
             self._keep({_key(text): a for text, a in zip(texts, answers, strict=True) if a is not None})
             if not (texts := [text for text in texts if _key(text) not in self._known]):
                 return
-        last = "no answer" if cause is None else f"{type(cause).__name__}: {cause}"
-        kept = "Its answers so far are kept, so run again when it is back." if self._file else ""
-        raise UsageError(f"The target failed {attempt + 1} times in a row, last with {last}. {kept}") from cause
+        raise UsageError(
+            f"The target failed {attempt + 1} times in a row, last with {last}, on {len(texts)} texts such as "
+            f"{texts[0]!r:.200}. Its answers so far are kept{'' if self._file else ' in this trainer'}, so go on when "
+            'it is back. If it will never answer a text, let it return "", which counts as wrong.'
+        ) from cause
 
     def _keep(self, answers: dict[str, str]) -> None:
         self._known |= answers
@@ -86,6 +94,16 @@ class ServedTarget:
                     f"{path} holds the answers of `{name}`, not `{self._name}`. Choose another `output_dir`."
                 )
             self._known |= answers
+
+
+def _identity(function: Any) -> str:
+    """Its name, and of a `partial` a hash of the plain arguments, as those may choose the model."""
+    if isinstance(function, partial):
+        given = [*enumerate(function.args), *sorted(function.keywords.items())]
+        plain = [(k, v) for k, v in given if isinstance(v, str | int | float) and not _NOT_ANSWERS.search(str(k))]
+        return f"{_identity(function.func)} with arguments {_key(repr(plain))[:8]}"
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}:{named.__qualname__}"
 
 
 def _key(text: str) -> str:

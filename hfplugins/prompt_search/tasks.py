@@ -1,13 +1,14 @@
 """A user's rows, checked and in one form."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..core import ranks
 from ..core.errors import UsageError
+from ..core.fields import entries_of, text_of
 from .config import StablePromptConfig
-from .metrics import normalise
+from .metrics import BUILT_IN, check_distinct
 
 _MOST_GUESSED_CLASSES, _ROWS_PER_GUESSED_CLASS = 10, 4
 _LEAST_HELD_OUT = 2
@@ -20,37 +21,78 @@ class Row:
     options: tuple[str, ...] = ()  # none, if the answer is free text
 
     @property
-    def label(self) -> int:
-        return self.options.index(self.answers[0])
+    def label(self) -> int | None:
+        """None for a test row of a class that no other row has."""
+        return self.options.index(self.answers[0]) if self.answers[0] in self.options else None
+
+
+def read_rows(config: StablePromptConfig, name: str, dataset: Any) -> list[Row]:
+    if isinstance(dataset, str | Mapping) or not hasattr(dataset, "__len__"):
+        raise UsageError(f"`{name}` must be a `Dataset` or a list of rows; got {type(dataset).__name__}.")
+    rows = []
+    for index, given in enumerate(dataset):
+        try:
+            rows.append(_row(config, given))
+        except UsageError as error:
+            raise UsageError(f"Row {index} of `{name}`, counting from 0: {error}") from None
+    return rows
+
+
+def _row(config: StablePromptConfig, given: Any) -> Row:
+    if not isinstance(given, Mapping):
+        raise UsageError(f"it must be a mapping; got {type(given).__name__}.")
+    texts = []
+    for setting in ("input_column", "output_column"):
+        if (column := getattr(config, setting)) not in given:
+            raise UsageError(f"it has no `{column}`, but {', '.join(map(str, given))}. Set `{setting}`.")
+        texts.append(text_of(column, given[column]))
+    others, options = (
+        () if column in (None, config.input_column, config.output_column) else entries_of(column, given.get(column))
+        for column in (config.answers_column, config.options_column)
+    )
+    return Row(texts[0], tuple(dict.fromkeys([texts[1], *others])), options)
 
 
 class Task:
-    """What kind of task this is, and its classes, follow from the training rows alone."""
+    """What kind of task this is, and its classes, follow from the training and validation rows alone."""
 
-    def __init__(self, config: StablePromptConfig, train_dataset: Any) -> None:
+    def __init__(self, config: StablePromptConfig, train_dataset: Any, eval_dataset: Any) -> None:
         self._config = config
         self._words = {str(label): word for label, word in (config.verbalizers or {}).items()}
-        rows = self._raw("train_dataset", train_dataset)
-        least = 1 if config.per_input else config.num_demonstrations + 1
-        if len(rows) < least:
+        train, validation = read_rows(config, "train_dataset", train_dataset), self._read("eval_dataset", eval_dataset)
+        if len(train) < (1 if config.per_input else config.num_demonstrations + 1):
             raise UsageError(
-                f"There are {len(rows)} training rows. The agent is shown {config.num_demonstrations}, and its "
+                f"There are {len(train)} training rows. The agent is shown {config.num_demonstrations}, and its "
                 "prompts are scored on others. Add rows, or lower `num_demonstrations`."
             )
-        outputs = sorted({row.answers[0] for row in rows})
-        self.kind = self._guess(rows, outputs) if config.task == "auto" else config.task
+        outputs = sorted({row.answers[0] for row in train + validation})
+        self.kind = self._guess(train + validation, outputs) if config.task == "auto" else config.task
         if self._words and self.kind != "classification":
             raise UsageError(f"`verbalizers` are for classification, and the task is {self.kind}.")
+        if config.metric != "exact_match" and self.kind != "generation":
+            raise UsageError(f'`metric` is for `task="generation"`. The task is {self.kind}, whose score is accuracy.')
         self.classes: tuple[str, ...] = ()
         if self.kind == "classification":
-            self.classes = tuple(self._words.values()) or rows[0].options or tuple(outputs)
+            self.classes = tuple(self._words.values()) or train[0].options or tuple(outputs)
             _check_options(self.classes, "The classes")
-        self.train = self._finished("train_dataset", rows)
+            check_distinct(self.classes, "The classes")
+        self._guessed_classes = bool(self.classes) and not (self._words or train[0].options)
+        self.train = self._finished("train_dataset", train)
+        self.validation = self._finished("eval_dataset", validation)
 
     def held_out(self, name: str, dataset: Any) -> list[Row]:
-        if len(rows := self._raw(name, dataset)) < _LEAST_HELD_OUT:
+        rows = self._finished(name, self._read(name, dataset))
+        if unknown := [row.answers[0] for row in rows if self.classes and row.label is None]:
+            problem = f"{len(unknown)} rows of `{name}` have an output outside {list(self.classes)}: {unknown[0]!r}."
+            if 2 * len(unknown) > len(rows):
+                raise UsageError(problem)
+            ranks.report(f"{problem} They count as wrong. `verbalizers` can list all classes.")
+        return rows
+
+    def _read(self, name: str, dataset: Any) -> list[Row]:
+        if len(rows := read_rows(self._config, name, dataset)) < _LEAST_HELD_OUT:
             raise UsageError(f"`{name}` has {len(rows)} rows, which are too few to compare prompts on.")
-        return self._finished(name, rows)
+        return rows
 
     def _guess(self, rows: list[Row], outputs: list[str]) -> str:
         if self._words:
@@ -60,68 +102,29 @@ class Task:
         few = len(outputs) <= min(_MOST_GUESSED_CLASSES, len(rows) / _ROWS_PER_GUESSED_CLASS)
         return "classification" if few and self._config.metric == "exact_match" else "generation"
 
-    def _raw(self, name: str, dataset: Any) -> list[Row]:
-        if isinstance(dataset, str | Mapping) or not hasattr(dataset, "__len__"):
-            raise UsageError(f"`{name}` must be a `Dataset` or a list of rows; got {type(dataset).__name__}.")
-        rows = []
-        for index, given in enumerate(dataset):
-            try:
-                rows.append(self._row(given))
-            except UsageError as error:
-                raise UsageError(f"Row {index} of `{name}`: {error}") from None
-        return rows
-
-    def _row(self, given: Any) -> Row:
-        if not isinstance(given, Mapping):
-            raise UsageError(f"it must be a mapping; got {type(given).__name__}.")
-        texts = []
-        for setting in ("input_column", "output_column"):
-            if (column := getattr(self._config, setting)) not in given:
-                raise UsageError(f"it has no `{column}`, but {', '.join(map(str, given))}. Set `{setting}`.")
-            texts.append(_text(column, given[column]))
-        others, options = (_texts(column, given.get(column)) for column in ("answers", "options"))
-        return Row(texts[0], tuple(dict.fromkeys([texts[1], *others])), options)
-
     def _finished(self, name: str, rows: list[Row]) -> list[Row]:
+        return [self._finish(row, f"Row {index} of `{name}`") for index, row in enumerate(rows)]
+
+    def _finish(self, row: Row, where: str) -> Row:
         if self.kind == "generation":
-            return [replace(row, options=()) for row in rows]
-        finished = []
-        for index, row in enumerate(rows):
-            where, answer = f"Row {index} of `{name}`", self._words.get(row.answers[0], row.answers[0])
-            if self.kind == "multiple_choice":
-                _check_options(row.options, f"{where}: its `options`")
-                row = replace(row, input=f"{row.input}\nOptions : {' | '.join(row.options)}")
-            if answer not in (options := self.classes or row.options):
-                way_out = ' List all classes in `verbalizers`, or set `task="generation"`.' * bool(self.classes)
-                raise UsageError(f"{where}: the output {answer!r} is none of {list(options)}.{way_out}")
-            finished.append(Row(row.input, (answer,), options))
-        return finished
-
-
-def _text(column: str, value: Any) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip():
-        raise UsageError(f"`{column}` is empty.")
-    if not isinstance(value, str | int | float):
-        raise UsageError(f"`{column}` must be text or a number; got {type(value).__name__}.")
-    return str(value).strip()
-
-
-def _texts(column: str, values: Any) -> tuple[str, ...]:
-    """A list, or in a CSV file its entries with `|` between them."""
-    if values is None or values == "":
-        return ()
-    entries = values if isinstance(values, list | tuple) else str(values).split("|")
-    return tuple(_text(column, entry) for entry in entries)
+            if (metric := self._config.metric) in list(BUILT_IN) and any("\n" in each for each in row.answers):
+                raise UsageError(
+                    f"{where}: its output has several lines, and `{metric}` would compare only the first. Pass a "
+                    "function or a metric of `evaluate` as `metric`."
+                )
+            return replace(row, options=())
+        if self.kind == "multiple_choice":
+            _check_options(row.options, f"{where}: its `options`")
+            row = replace(row, input=f"{row.input}\nOptions : {' | '.join(row.options)}")
+        answer, options = self._words.get(row.answers[0], row.answers[0]), self.classes or row.options
+        if answer not in options and not self._guessed_classes:
+            way_out = f" `verbalizers` has words for {list(self._words)}." * bool(self._words)
+            raise UsageError(f"{where}: the output {answer!r} is none of {list(options)}.{way_out}")
+        return Row(row.input, (answer,), options)
 
 
 def _check_options(options: tuple[str, ...], what: str) -> None:
-    if len(options) < 2 or not all(isinstance(option, str) and option.strip() for option in options):
+    if len(options) < 2:
         raise UsageError(f"{what} must be two or more texts; got {list(options)}.")
-    seen: dict[str, str] = {}
-    for option in options:
-        if (plain := normalise(option)) in seen:
-            raise UsageError(
-                f"{what} {seen[plain]!r} and {option!r} clash: an answer could not tell them apart. Make them one, "
-                "or give each a word of its own."
-            )
-        seen[plain] = option
+    if len(set(options)) < len(options):
+        raise UsageError(f"{what} clash, as {list(options)} holds one text twice.")

@@ -14,7 +14,7 @@ from transformers.trainer_utils import TrainOutput
 from ..core import checkpoint, ranks
 from ..core.engine import join_processes
 from ..core.errors import UsageError
-from ..core.isolation import derive_seed, seeded_rng
+from ..core.isolation import derive_seed, preserved_rng, seeded_rng
 from ..ppo import PPOTrainer
 from ..ppo.loop import Loop
 from . import loading, ranking
@@ -56,8 +56,8 @@ class StablePromptTrainer:
             raise UsageError(f"`args` must be a `StablePromptConfig`; got {type(args).__name__}.")
         args._check()
         join_processes()
-        self.args, self._task = args, Task(args, train_dataset)
-        self._validation = self._task.held_out("eval_dataset", eval_dataset)
+        self.args, self._task = args, Task(args, train_dataset, eval_dataset)
+        self._validation = self._task.validation
         self._test = None if test_dataset is None else self._task.held_out("test_dataset", test_dataset)
         self._budget = Budget(args, len(self._task.train), len(self._validation), len(self._test or ()))
         self.prompts: list[ranking.Entry] = []
@@ -65,7 +65,7 @@ class StablePromptTrainer:
         config = args._ppo_config(self._budget.affordable_steps())
         set_seed(args.seed)  # for the new adapter and value head
         self.model = loading.load_agent(model, peft_config)
-        shares_base = loading.is_agents_base(target, model, self.model)
+        shares_base = loading.is_agents_base(target, self.model)
         self.processing_class = tokenizer = processing_class or loading.tokenizer_of(self.model, "processing_class")
         self._findings = Findings(args)
         anchors = [Anchor(self._check, args, self._findings)] if args.check_every else []
@@ -101,13 +101,16 @@ class StablePromptTrainer:
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
         """Search, rank what was found into `prompts`, show it, and write it to `output_dir`."""
         loop, folder = Loop(self._ppo), self.args.output_dir
-        loop.resume(resume_from_checkpoint)
+        if resume_from_checkpoint or self.prompts or self.state.global_step == 0:  # else an outage cut it short
+            loop.resume(resume_from_checkpoint)
         if folder and not resume_from_checkpoint and any(ranks.gather(Path(folder, RESULTS).exists())):
             raise UsageError(f"{folder} holds the {RESULTS} of an earlier search. Choose another `output_dir`.")
         self._announce()
-        if self.args.frozen_baseline and not resume_from_checkpoint:
+        if self.args.frozen_baseline and self.state.global_step == 0:
             self._try_frozen_agent()
-        output = loop.run()
+        output = loop.run(stopped=self._findings.gave_up)
+        if (frozen := self._findings.frozen_steps) not in (0, output.global_step):
+            ranks.report(f"The frozen agent had the samples of {frozen} steps, and the search of {output.global_step}.")
         self.prompts = ranking.ranked(self.args, self._search, self._findings, self._validation, self._test)
         if folder:
             self._save_prompts(Path(folder))
@@ -149,14 +152,15 @@ class StablePromptTrainer:
 
     def _try_frozen_agent(self) -> None:
         """The same search without its updates, first, while the agent is still as it came."""
-        findings, device = self._findings, self._ppo.current_device
-        with seeded_rng(derive_seed(self.args.seed, "frozen", ranks.index()), [device]):
-            if self.args.per_input:
+        findings = self._findings
+        if not self.args.per_input:
+            steps = range(findings.frozen_steps, self.state.max_steps)
+            for step in tqdm(steps, desc="Frozen agent", disable=ranks.index() > 0):
+                with seeded_rng(derive_seed(self.args.seed, "frozen", step, ranks.index()), [self._ppo.current_device]):
+                    findings.note_frozen(self._search.round(step))
+        elif not findings.frozen_scores:
+            with preserved_rng([self._ppo.current_device]):
                 findings.frozen_scores = ranking.rewriting_scores(self._search, self._validation, self._test)
-                return
-            for step in tqdm(range(self.state.max_steps), desc="Frozen agent", disable=ranks.index() > 0):
-                found = self._search.round(step)
-                findings.frozen_queue.offer([draft.text for draft in found.drafts], found.rewards)
 
     def _rollout(self, prompts: list[str], trainer: PPOTrainer) -> dict[str, Any]:
         found = self._search.round(trainer.state.global_step)
@@ -176,8 +180,10 @@ class StablePromptTrainer:
             results = {
                 "format_version": FORMAT_VERSION,
                 "task": self._task.kind,
+                "classes": self._task.classes,
                 "template": self.args.template,
                 "steps": self.state.global_step,
+                "frozen_steps": self._findings.frozen_steps,
                 "collapsed": self._findings.gave_up,
                 "prompts": self.prompts,
             }

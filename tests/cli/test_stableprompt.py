@@ -42,12 +42,19 @@ def test_rows_with_one_input_stay_in_one_split(project):
     assert list(map(len, splits)) == [8, 4, 4]
 
 
+def test_a_test_share_of_0_holds_out_no_test_rows(project):
+    write(kit.rows(0, 16))
+    built = build_trainer(project.recipe(**SEARCH, test_share=0))
+    assert (len(built._task.train), len(built._validation), built._test) == (12, 4, None)
+
+
 def test_the_shipped_recipe_runs_with_the_agents_base_as_its_target(project):
     Path("recipes").symlink_to(ROOT / "recipes")
     flags = ["--model_name_or_path", str(project.model), "--target", str(project.model), "--max_steps", "2"]
     run("recipes/stableprompt.yaml", [*flags, "--meta_prompt", "Go.", "--min_prompt_chars", "0"])
     sources = {entry["source"] for entry in results("runs/stableprompt")["prompts"]}
     assert sources == {"search", "frozen_agent", "no_prompt"}
+    assert len(results("runs/stableprompt")["classes"]) == 4
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ from peft import LoraConfig
 
 from hfplugins import AnchorCallback
 from hfplugins.core import ranks
+from hfplugins.core.host import references
+from hfplugins.core.isolation import Patches
 from tests import tiny
 from tests.ppo import kit
 from tests.prompt_search import kit as search_kit
@@ -55,9 +57,12 @@ def test_rescoring_and_resetting_adam_make_the_same_update_on_two_ranks(job, lau
         assert difference(run, expected) < 1e-5
 
 
+def following_anchor():
+    return AnchorCallback(scripted(0, 0, 1, 1, 1), every=1, update_reference=True)
+
+
 def following(case, folder, kind):
-    anchor = AnchorCallback(scripted(0, 0, 1, 1, 1), every=1, update_reference=True)
-    keywords = {"callbacks": [anchor]}
+    keywords = {"callbacks": [following_anchor()]}
     if kind == "adapter_off":
         torch.manual_seed(0)
         keywords |= {"ref_model": None, "peft_config": LoraConfig(target_modules=["v_proj"], r=3)}
@@ -82,6 +87,51 @@ def test_dpos_reference_follows_the_anchor_on_two_ranks(job, launched, tmp_path)
         assert run.backend == job.case.backend
         assert [abs(loss - math.log(2)) < 1e-6 for loss in run.logged("loss")] == [True, False, True, False]
         assert run.logged("loss") == pytest.approx(expected.logged("loss"), abs=1e-5)
+
+
+def grpo_kls(case, folder):
+    model = str(tiny.save_model(folder / f"model{ranks.index()}"))  # GRPO loads its reference by name
+    keywords = {"callbacks": [following_anchor()], "model": model}
+    if case.lora:
+        keywords["peft_config"] = LoraConfig(target_modules=["v_proj"], r=3)
+    trainer = build_trainer(case, folder, keywords=keywords, learning_rate=1.0, beta=0.1)
+    trainer.train()
+    return backends.observed(trainer), lines(trainer, "kl")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job(grpo_kls, Case(backend=b, host="grpo", lora=lora, rows=16))
+        for b in ("ddp", "zero3")
+        for lora in (False, True)
+    ],
+    ids=str,
+)
+def test_grpos_reference_follows_the_anchor_on_two_ranks(job, launched):
+    for backend, kls in launched(job):
+        assert (backend, [kl < 1e-9 for kl in kls]) == (job.case.backend, [True, False, True, False])
+
+
+def most_gathered(case, folder):
+    """The most elements that both models hold whole while the reference is written, and those of one model."""
+    trainer, counts = build_trainer(case, folder, keywords={"callbacks": [following_anchor()]}), []
+
+    def counting(original, parameter, whole):
+        models = (trainer.model, trainer.ref_model)
+        counts.append(whole.numel() + sum(each.numel() for model in models for each in model.parameters()))
+        original(parameter, whole)
+
+    with Patches() as patches:
+        patches.wrap(references, "overwrite", counting)
+        trainer.train()
+    return max(counts), sum(each.ds_numel for each in trainer.model.parameters())
+
+
+@pytest.mark.parametrize("job", [Job(most_gathered, Case(backend="zero3", host="dpo"))], ids=str)
+def test_no_rank_gathers_a_whole_model_to_move_the_reference(job, launched):
+    for most, whole in launched(job):
+        assert 0 < most < whole / 2
 
 
 def anchored_ppo(case, folder):

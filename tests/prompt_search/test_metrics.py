@@ -26,7 +26,10 @@ class Lengths(evaluate.Metric):
         ("1,000 or .5", "1000 or .5"),
         ("well-known, 3-4", "well known 3 4"),
         ("a,b, 2nd", "a b 2nd"),
-        ("] ) >", "])>"),
+        ("] ) }", "])}"),
+        ("x>3, C++ or C#", "x > 3 c + + or c#"),
+        ("\u22125 or -$5", "-5 or -5"),
+        ("Cafe\u0301 किताब", "café किताब"),
         ("Café 東京", "café 東京"),
     ],
 )

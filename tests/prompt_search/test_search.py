@@ -87,6 +87,52 @@ def test_a_collapse_is_rolled_back_and_stops_the_search_if_it_persists(tmp_path,
     assert json.loads((tmp_path / "prompts.json").read_text())["collapsed"]
 
 
+class Interrupted(kit.Counting):
+    """It fails once, when `due()` first holds."""
+
+    def __call__(self, texts):
+        if self.due():
+            self.due = lambda: False
+            raise ConnectionError("down")
+        return super().__call__(texts)
+
+
+@pytest.mark.parametrize("when", ["baseline", "search", "ranking"])
+def test_after_an_outage_train_goes_on_and_the_frozen_agent_stays_untrained(when):
+    (unbroken := kit.trainer()).train()
+    built = kit.trainer(target=(target := Interrupted()), target_retries=0)
+    target.due = {
+        "baseline": lambda: built._findings.frozen_steps == 2,
+        "search": lambda: built.state.global_step == 2,
+        "ranking": lambda: built.state.global_step == 4 and not built._ppo._events._training,
+    }[when]
+    with pytest.raises(UsageError, match="down"):
+        built.train()
+    built.train()
+    assert built.state.global_step == 4
+    assert built._findings.frozen_queue.rewards == unbroken._findings.frozen_queue.rewards
+    assert when == "search" or built.prompts == unbroken.prompts
+
+
+def test_a_search_that_gave_up_takes_no_more_steps_on_resume(tmp_path, caplog):
+    settings = {"max_steps": 9, "min_prompt_chars": 10, "output_dir": tmp_path, "save_steps": 1}
+    kit.trainer(kit.agent("<eos>a"), **settings).train()
+    assert kit.trainer(kit.agent("<eos>a"), **settings).train(True).global_step == 3
+    assert "the samples of 9 steps, and the search of 3" in caplog.text
+
+
+def test_a_search_without_a_signal_says_so(caplog):
+    kit.trainer(target=lambda texts: ["odd"] * len(texts), max_steps=3).train()
+    assert caplog.text.count("nothing to learn from") == 1
+
+
+def test_a_class_of_the_test_rows_alone_is_no_class_and_counts_as_wrong(caplog):
+    built = kit.trainer(test_dataset=[*kit.rows(32, 35), {"input": "0", "output": "zero"}], seed_prompts=[kit.BEST])
+    built.train()
+    assert (built._task.classes, kit.entry(built, "seed")["test"]) == (("even", "odd"), 0.75)
+    assert "They count as wrong" in caplog.text
+
+
 def test_empty_prompts_and_equal_rewards_give_no_nan():
     built = kit.trainer(kit.agent("<eos>"), min_prompt_chars=0)
     built.train()
@@ -98,6 +144,8 @@ def test_the_agents_base_model_as_the_target_equals_a_copy_of_it():
     (shared := kit.trainer(policy(lora=True), None)).train()
     (apart := kit.trainer(policy(lora=True), tiny.model(), target_processing_class=tiny.tokenizer())).train()
     assert kit.logged(shared, "env/reward_mean") == pytest.approx(kit.logged(apart, "env/reward_mean"), abs=1e-6)
+    (inner := kit.trainer(model := policy(lora=True), model.pretrained_model)).train()
+    assert kit.logged(inner, "env/reward_mean") == kit.logged(shared, "env/reward_mean")
     assert shared.prompts == apart.prompts
     with pytest.raises(UsageError, match="would change as the agent trains"):
         kit.trainer(policy(), None)
@@ -124,7 +172,7 @@ def test_an_earlier_searchs_prompts_are_not_overwritten(tmp_path):
     [
         ({"train_dataset": kit.rows(0, 1)}, "There are 1 training rows"),
         ({"eval_dataset": []}, "`eval_dataset` has 0 rows"),
-        ({"train_dataset": [*kit.rows(0, 9), {"input": "3", "output": " "}]}, "Row 9 of `train_dataset`: `output` is"),
+        ({"train_dataset": [*kit.rows(0, 9), {"input": "3", "output": " "}]}, "Row 9 of `train.*: `output` is"),
         ({"input_column": "text"}, "no `text`, but input, output"),
         ({"verbalizers": {"odd": "Yes", "even": "yes!"}}, "'Yes' and 'yes!' clash"),
         ({"verbalizers": {"odd": "a", "evne": "b"}}, "the output 'even' is none of"),
@@ -134,6 +182,15 @@ def test_an_earlier_searchs_prompts_are_not_overwritten(tmp_path):
         ({"max_prompt_tokens": 250}, "exceeds its 256 positions"),
         ({"ppo_kwargs": {"batch_size": 8}}, "cannot set `batch_size`"),
         ({"task": "generation", "metric": lambda answer, accepted: None}, "must give a finite number"),
+        ({"task": "generation", "metric": lambda answer: 1}, "`metric` failed on the texts"),
+        ({"task": "classification", "metric": "f1"}, "`metric` is for"),
+        ({"task": "generation", "eval_dataset": [{"input": "1", "output": "a\nb"}] * 2}, "several lines"),
+        ({"eval_dataset": [{"input": "1", "output": "odd", "answers": {"text": []}}] * 2}, "`answers` must be text"),
+        ({"test_dataset": [{"input": "1", "output": 1}] * 2}, "2 rows of `test_dataset` have an output outside"),
+        ({"verbalizers": {"odd": True, "even": False}}, "put yes and no in quotes"),
+        ({"meta_prompt": "{example}"}, "must contain {examples}"),
+        ({"output_column": "input"}, "are both `input`"),
+        ({"target": "tests"}, "The target tests cannot be loaded"),
         ({"target": 5}, "`target` must be"),
     ],
 )

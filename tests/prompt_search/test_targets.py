@@ -1,5 +1,6 @@
 import math
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hfplugins import StablePromptConfig, UsageError
 from hfplugins.ppo.batches import PACKABLE
 from hfplugins.prompt_search.judge import Judge, prompt_reward, rewriting_reward
 from hfplugins.prompt_search.local_target import LocalTarget
+from hfplugins.prompt_search.metrics import matching
 from hfplugins.prompt_search.served_target import ServedTarget
 from hfplugins.prompt_search.tasks import Row
 from tests import tiny
@@ -93,6 +95,22 @@ def test_a_served_answer_that_names_no_class_is_wrong_and_counted():
     assert [(each.score, each.unmatched) for each in outcomes] == [(1, False), (0, False), (0, False), (0, True)]
 
 
+@pytest.mark.parametrize(("answer", "choice"), [("It is a B.", 1), ("a", 0), ("(A) is right", 0), ("a cat", None)])
+def test_the_class_a_is_not_the_article(answer, choice):
+    assert matching(answer, ("A", "B")) == choice
+
+
+def test_kept_answers_belong_to_one_model_whatever_the_key(tmp_path):
+    def ask(texts, model, api_key):
+        return [api_key] * len(texts)
+
+    config = StablePromptConfig(output_dir=str(tmp_path))
+    for key in ("old", "new"):
+        assert ServedTarget(partial(ask, model="small", api_key=key), config).answers("a") == ["old"]
+    with pytest.raises(UsageError, match="holds the answers of"):
+        ServedTarget(partial(ask, model="large", api_key="old"), config)
+
+
 def test_a_failed_call_is_retried_with_longer_waits_for_the_texts_that_failed(monkeypatch):
     waits, calls, script = [], [], [TimeoutError(), ["A", None], ["B"]]
     monkeypatch.setattr(time, "sleep", waits.append)
@@ -116,7 +134,7 @@ def test_answers_outlast_an_outage_and_a_line_that_a_crash_cut_short(tmp_path):
             raise ConnectionError("down")
         return [text.upper() for text in texts]
 
-    with pytest.raises(UsageError, match="ConnectionError: down"):
+    with pytest.raises(UsageError, match="ConnectionError: down, on 1 texts such as 'c'"):
         ServedTarget(shout, config).answers("abc")
     path = tmp_path / "target_answers/rank0.jsonl"
     path.write_bytes(path.read_bytes()[:-5])

@@ -62,6 +62,14 @@ def check_gradient_edits(trainer: Trainer, plugin: str) -> None:
         )
 
 
+def check_scoring(trainer: Trainer, plugin: str) -> None:
+    if getattr(trainer.args, "use_vllm", False):
+        raise UsageError(
+            f"The {plugin} plugin scores or swaps weights between steps, and vLLM would go on generating from its "
+            "older copy of them. Turn `use_vllm` off."
+        )
+
+
 def _check_node_disks(trainer: Trainer) -> None:
     """Of all that a resumed run reads, each node gets a copy only under DDP with an adapter."""
     args = trainer.args

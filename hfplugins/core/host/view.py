@@ -16,7 +16,7 @@ from ..measuring import measure
 from ..optimizers import reset_moments
 from ..side_data import Batch, SideData
 from ..weights import Shards, Weights
-from . import evaluation, side_rows
+from . import evaluation, limits, side_rows
 from .gradients import Gradients
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class TrainerHost:
         return self._seam.step_loss
 
     @property
-    def evaluates(self) -> bool:
+    def has_eval_strategy(self) -> bool:
         return self._trainer.args.eval_strategy != "no"
 
     def log(self, **values: float | Tensor) -> None:
@@ -96,9 +96,11 @@ class TrainerHost:
         return self._seam.losses.activations.adding(sites, addend)
 
     def measure(self, function: Callable[[nn.Module], float]) -> float:
+        limits.check_scoring(self._trainer, self.name)
         return measure(self.model, self._seam.engine, function, self._scoring_seed())
 
     def evaluate(self) -> dict[str, float]:
+        limits.check_scoring(self._trainer, self.name)
         return evaluation.unseen(self._trainer, self._scoring_seed())
 
     def reset_optimizer(self) -> None:

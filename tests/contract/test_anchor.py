@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from accelerate import PartialState
 from peft import LoraConfig
 
 from hfplugins import AnchorCallback
@@ -90,7 +91,9 @@ def test_dpos_reference_follows_the_anchor_on_two_ranks(job, launched, tmp_path)
 
 
 def grpo_kls(case, folder):
-    model = str(tiny.save_model(folder / f"model{ranks.index()}"))  # GRPO loads its reference by name
+    state = PartialState(cpu=True)
+    model = str(tiny.save_model(folder / "model"))  # GRPO loads its reference by name
+    state.wait_for_everyone()
     keywords = {"callbacks": [following_anchor()], "model": model}
     if case.lora:
         keywords["peft_config"] = LoraConfig(target_modules=["v_proj"], r=3)

@@ -18,5 +18,5 @@ def entries_of(column: str, values: Any) -> tuple[str, ...]:
     """A list, or in a CSV file its entries with `|` between them."""
     if values is None or values == "":
         return ()
-    entries = values if isinstance(values, list | tuple) else str(values).split("|")
+    entries = values if isinstance(values, list | tuple) else text_of(column, values).split("|")
     return tuple(text_of(column, entry) for entry in entries)

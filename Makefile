@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench homework prompt-bench ppo-bench ppo-fixture
+.PHONY: demo test lint bench homework prompt-bench context-bench ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
@@ -32,6 +32,9 @@ homework: .venv/dev
 prompt-bench: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.prompts.speed
 	$(if $(DATA),$(KEEP_MEMORY) $(BIN)/python -m benchmarks.prompts.tasks --data "$(DATA)")
+
+context-bench: .venv/dev
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.context_tuning --data "$(DATA)"
 
 OLD := .venv/trl011/bin/python
 

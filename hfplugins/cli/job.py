@@ -55,7 +55,7 @@ class Job:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self._kind = KINDS[check_known("trainer", recipe.trainer, [*KINDS, "ppo", "stableprompt"])]
+        self._kind = KINDS[check_known("trainer", recipe.trainer, [*KINDS, "ppo", "stableprompt", "context_tuning"])]
         self._given = settings.read_settings(recipe, self._kind.classes)
         if not self._given.get("model_name_or_path"):
             raise UsageError(f"{recipe.path} names no model. Set `model_name_or_path` to a folder or a Hub name.")
@@ -92,6 +92,9 @@ class Job:
             masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
             trainer.model._ddp_params_and_buffers_to_ignore = masks
         return trainer
+
+    def save(self, trainer: Trainer) -> None:
+        trainer.save_model()  # which also pushes, if the recipe asks for that
 
     def describe(self) -> dict[str, Any]:
         """Everything that decides the result, defaults included."""

@@ -8,12 +8,11 @@ from typing import Any
 
 from accelerate.utils import parse_flag_from_env
 from datasets import Dataset
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from ..core import ranks
 from ..core.engine import join_processes
-from ..core.errors import UsageError
 from ..ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from ..ppo.events import check_callback
 from . import settings
@@ -43,9 +42,7 @@ class PolicyJob(ABC):
 
     def __init__(self, recipe: Recipe, classes: tuple[type, type, type], given: dict[str, Any], *needed: str) -> None:
         """`classes` are those of the recipe's own keys, of the trainer's config and of the model's."""
-        for key in ("model_name_or_path", "dataset_name", *needed, "output_dir"):
-            if not given.get(key):
-                raise UsageError(f"{recipe.path} has no `{key}`, which the `{recipe.trainer}` trainer needs.")
+        settings.require(recipe, given, "model_name_or_path", "dataset_name", *needed, "output_dir")
         self.recipe, self._classes, self._given = recipe, classes, given
         self._script, self._config, self._model = (settings.fill(cls, given) for cls in classes)
         self._hub = {"revision": self._model.model_revision, "trust_remote_code": self._script.trust_remote_code}
@@ -103,8 +100,3 @@ def load_policy(name: str, model: ModelConfig, given: dict[str, Any], common: di
             options["peft_config"] = get_peft_config(dataclasses.replace(model, lora_task_type=task))
         auto = AutoModelForSeq2SeqLMWithValueHead if seq2seq else AutoModelForCausalLMWithValueHead
         return auto.from_pretrained(name, **options)
-
-
-def load_tokenizer(name: str, common: dict[str, Any]) -> Any:
-    with explained(f"Cannot load the tokenizer of `{name}`", OSError, ValueError):
-        return AutoTokenizer.from_pretrained(name, **common)

@@ -13,9 +13,10 @@ from ..ppo.reporting import tracker_options
 from . import settings
 from .data import check_columns, read_dataset
 from .messages import explained
+from .models import load_tokenizer
 from .outputs import Outputs
 from .plugins import import_named
-from .policy_job import CommonKeys, PolicyJob, load_policy, load_tokenizer
+from .policy_job import CommonKeys, PolicyJob, load_policy
 from .recipe import Recipe
 
 # Fields of `PPOConfig` that a script reads or the trainer fills in. In a recipe they would do nothing.

@@ -12,7 +12,7 @@ usage: hfplugins run RECIPE [--KEY VALUE ...]
 
 Train from a YAML recipe: a config of `trl sft` or `trl dpo`, with two more keys.
 
-  trainer: sft                  # the default; also dpo, ppo and stableprompt
+  trainer: sft                  # the default; also dpo, ppo, stableprompt and context_tuning
   plugins:
     - name: lisa                # or module:Class, for your own
       alignment_dataset: data/refusals.jsonl
@@ -41,7 +41,7 @@ def build_trainer(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> 
 
 
 def run(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> Any:
-    """Train or resume, save the model, and return the trainer. None if the run had already finished."""
+    """Train or resume, save the model, and return the trainer. None if the run had finished, or is one of tasks."""
     job, train = _prepare(recipe, flags)
     return train(job)
 
@@ -58,6 +58,10 @@ def _prepare(path: str | os.PathLike[str], flags: Sequence[str]) -> tuple[Any, C
         from . import stableprompt
 
         return stableprompt.SearchJob(recipe), stableprompt.SearchJob.train
+    if recipe.trainer == "context_tuning":
+        from . import context_tuning
+
+        return context_tuning.TasksJob(recipe), context_tuning.TasksJob.train
 
     from . import job, training
 

@@ -36,6 +36,12 @@ def read_settings(recipe: Recipe, classes: Sequence[type]) -> dict[str, Any]:
     return values
 
 
+def require(recipe: Recipe, values: Mapping[str, Any], *keys: str) -> None:
+    for key in keys:
+        if not values.get(key):
+            raise UsageError(f"{recipe.path} has no `{key}`, which the `{recipe.trainer}` trainer needs.")
+
+
 def fill(cls: type, values: Mapping[str, Any]) -> Any:
     """An instance of the dataclass, from those of `values` that are its fields."""
     given = [field for field in _fields(cls) if field.name in values]

@@ -20,9 +20,10 @@ from ..prompt_search.trainer import StablePromptTrainer
 from . import settings
 from .data import check_columns, read_splits
 from .messages import explained, listed
+from .models import load_tokenizer
 from .outputs import Outputs
 from .plugins import import_named
-from .policy_job import CommonKeys, PolicyJob, load_policy, load_tokenizer
+from .policy_job import CommonKeys, PolicyJob, load_policy
 from .recipe import Recipe
 
 _HELD_OUT = {"validation": ("validation", "dev", "val"), "test": ("test",)}

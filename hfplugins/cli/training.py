@@ -2,19 +2,26 @@
 
 import os
 import signal
-from typing import Any
+from typing import Any, Protocol
 
 from transformers import Trainer, TrainingArguments
 
 from ..core import ranks
 from ..core.host.saving import stop_at_max_steps
 from ..core.isolation import Patches
-from .job import Job
-from .outputs import Outputs
+from . import outputs as folders
+
+
+class Job(folders.Job, Protocol):
+    args: TrainingArguments
+
+    def build(self) -> Trainer: ...
+
+    def save(self, trainer: Any) -> None: ...
 
 
 def train(job: Job) -> Trainer | None:
-    outputs = Outputs(job)
+    outputs = folders.Outputs(job)
     if outputs.is_finished():
         return None
     start = outputs.starting_point()
@@ -28,7 +35,7 @@ def train(job: Job) -> Trainer | None:
     if any(ranks.gather(signals)) and trainer.state.global_step < trainer.state.max_steps:
         ranks.report("Stopped by SIGTERM. The same command resumes the run.")
         raise SystemExit(128 + signal.SIGTERM)
-    outputs.finish(trainer.save_model, trainer.state.global_step)  # which also pushes, if the recipe asks for that
+    outputs.finish(lambda: job.save(trainer), trainer.state.global_step)
     trainer.end()
     return trainer
 

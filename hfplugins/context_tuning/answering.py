@@ -17,7 +17,8 @@ from .formatting import Context, Example, Format
 from .model import TunedModel, embedded
 from .packing import Prefix
 
-Baseline = Literal["zero_shot", "icl"] | None
+BaselineName = Literal["zero_shot", "icl"]
+Baseline = BaselineName | None
 
 
 class Answerer:

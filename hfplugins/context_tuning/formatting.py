@@ -28,6 +28,7 @@ class Format:
     def __init__(self, tokenizer: Any, args: ContextTuningConfig) -> None:
         self._tokenizer = tokenizer
         self._args = args
+        self._reported: set[tuple[str, ...]] = set()
         head, tail = args.input_template.split("{input}")
         if args.use_chat_template:
             start, middle, between = _chat_pieces(tokenizer)
@@ -74,7 +75,8 @@ class Format:
                 )
             cut += [index] * (len(tokens) > room)
             examples.append(Example(self.before_input + tokens[:room] + self.after_input, own))
-        if cut:
+        if cut and (these := tuple(rows[index].input for index in cut)) not in self._reported:
+            self._reported.add(these)
             ranks.report(f"`{name}`: inputs are cut at their end to fit `max_example_tokens`, in {numbered(cut)}.")
         return examples
 

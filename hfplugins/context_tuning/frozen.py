@@ -15,7 +15,7 @@ from ..core.engine import gathered, is_partitioned, is_placed
 from ..core.errors import UsageError
 
 _ATTENTIONS = ("eager", "sdpa")
-_LAYERS = ("full_attention", "sliding_attention")
+_LAYERS = ("full_attention", "sliding_attention", "global")
 
 
 class Frozen:
@@ -53,8 +53,9 @@ def _check(model: Any) -> None:
     config = model.config.get_text_config()
     if config._attn_implementation not in _ATTENTIONS:
         raise refusal(model, f'{config._attn_implementation} takes no mask. Load it with attn_implementation="sdpa".')
-    if others := [kind for kind in getattr(config, "layer_types", None) or () if kind not in _LAYERS]:
-        raise refusal(model, f"it has {others[0]} layers, from which a demonstration cannot be hidden.")
+    kinds = getattr(config, "layer_types", None) or getattr(config, "attention_layers", None) or ()
+    if others := [kind for kind in kinds if kind not in _LAYERS]:
+        raise refusal(model, f"it has {others[0]} layers, which do not go by a mask over the cache.")
 
 
 def _view_of(model: nn.Module) -> Any:

@@ -114,7 +114,8 @@ def _adapted(model: Any, embeddings: Tensor, variant: str) -> TunedModel:
 
 def _require_icl(tuned: TunedModel, context: Context) -> None:
     """Of a pair that is packed behind another, and of one through PEFT's own forward, as the saved adapter runs."""
-    model, (read, following) = tuned.base_model, context.pairs[-1]
+    model, tokens = tuned.base_model, [token for part in context.pairs[-1] for token in part]
+    read, following = tokens[:1], tokens[1:]  # the first tokens lean on the context the most
     query, count = torch.tensor([read + following[:-1]], device=model.device), len(following)
     whole = torch.cat([torch.tensor([context.tokens], device=model.device), query], 1)
     expected = model(input_ids=whole, use_cache=False, logits_to_keep=count).logits[0, -count:].float()

@@ -47,15 +47,17 @@ def context_of(demos):
 
 
 @torch.no_grad()
+def plain_loss(model, before, option):
+    """An option's mean loss, from one uncached pass over the text."""
+    logits = model.eval()(torch.tensor([before + option])).logits[0]
+    return cross_entropy(logits[-len(option) - 1 : -1], torch.tensor(option)).item()
+
+
 def plain_losses(model, before, queries):
-    """Each option's mean loss, from one uncached pass over the text."""
-    table = []
-    for row in queries:
-        table.append([])
-        for option in map(encode, row["options"]):
-            logits = model.eval()(torch.tensor([before + encode(row["input"] + " ") + option])).logits[0]
-            table[-1].append(cross_entropy(logits[-len(option) - 1 : -1], torch.tensor(option)).item())
-    return table
+    return [
+        [plain_loss(model, before + encode(row["input"] + " "), encode(option)) for option in row["options"]]
+        for row in queries
+    ]
 
 
 def gap(first, second):

@@ -16,6 +16,8 @@ from . import kit
 from .kit import DEMOS, QUERIES, gap
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 40}
+SIZES = {"vocab_size": tiny.VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+GEMMA3 = {"num_key_value_heads": 1, "layer_types": MIXED["layer_types"], "initializer_range": 0.1}
 MODELS = {
     "gpt2": ("gpt2", {}),
     "llama": ("llama", {}),
@@ -31,6 +33,11 @@ MODELS = {
 def build(name, attention="sdpa"):
     family, config = MODELS[name]
     model = tiny.model(family, dropout=0.3, **config)
+    if (name, attention) == ("gemma", "sdpa"):  # Gemma 2 has eager attention only
+        torch.manual_seed(0)
+        sizes = {key: getattr(model.config, key) for key in [*SIZES, "intermediate_size", "head_dim", "sliding_window"]}
+        config = AutoConfig.for_model("gemma3_text", **sizes, **GEMMA3)
+        model = AutoModelForCausalLM.from_config(config)
     model.set_attn_implementation(attention)
     return model
 
@@ -93,7 +100,7 @@ def test_it_learns_a_rule_that_icl_does_not_show(tmp_path):
 
 def test_the_given_model_and_arguments_stay_as_they_were(tmp_path):
     model = tiny.model(lora=True, dropout=0.1).train()
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
 
     def state():
         modules = [
@@ -124,10 +131,10 @@ def test_a_lora_model_fresh_from_trl_tunes_as_its_merged_weights_do(tmp_path):
 def test_checkpointing_on_the_model_never_drops_the_prefix(when, tmp_path):
     model = tiny.model()
     if when == "before":
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     built = kit.trainer(tmp_path, model)
     if when == "after":
-        built.model.gradient_checkpointing_enable()
+        built.model.activation_checkpointing_enable()
     built.train()
     assert gap(kit.weights(built), kit.oracle(tiny.model(), DEMOS, built.args)[0]) < 1e-6
 
@@ -175,9 +182,6 @@ def test_the_anchor_rolls_a_cache_back(tmp_path):
 def test_a_plugin_that_brings_batches_is_refused(tmp_path):
     with pytest.raises(UsageError, match="cannot bring batches"):
         kit.trainer(tmp_path, callbacks=[LisaCallback(tiny.text_rows(4), alignment_steps=1, finetune_steps=1)]).train()
-
-
-SIZES = {"vocab_size": tiny.VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
 @pytest.mark.parametrize(

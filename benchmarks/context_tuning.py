@@ -1,0 +1,144 @@
+"""Context Tuning's packed passes, against padded rows that each have a copy of the cache and logits everywhere."""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from itertools import chain
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from hfplugins import ContextTuningConfig, ContextTuningTrainer
+from hfplugins.context_tuning.packing import Pair
+from hfplugins.core.rows import pad_batch
+
+from . import record
+from .workload import now
+
+MODEL = "openai-community/gpt2"
+TASKS = ("commonsense_qa", "openbookqa", "poem_sentiment", "superglue-copa")
+BATCH, SCORED_ROWS, ROUNDS = 8, 8, 3
+
+Rows = list[dict[str, Any]]
+
+
+def read(data: Path, task: str, part: str) -> Rows:
+    lines = (data / task / f"{task}_16_13_{part}.jsonl").read_text(encoding="utf-8").splitlines()
+    return list(map(json.loads, lines))
+
+
+def build(model: Any, rows: Rows, batch: int = BATCH) -> ContextTuningTrainer:
+    with tempfile.TemporaryDirectory() as folder:
+        args = ContextTuningConfig(folder, per_device_train_batch_size=batch, disable_tqdm=True, report_to="none")
+        return ContextTuningTrainer(model, args, rows)
+
+
+def padded_losses(trainer: ContextTuningTrainer, prefix: Any, pairs: Sequence[Pair], kept: Tensor) -> list[Tensor]:
+    model, count = trainer.model.base_model, len(pairs)
+    rows = [{"input_ids": read + wanted, "labels": [-100] * len(read) + wanted} for read, wanted in pairs]
+    batch = {key: value.to(model.device) for key, value in pad_batch(rows, pad_id=0).items()}
+    logits = model(
+        input_ids=batch["input_ids"],
+        attention_mask=torch.cat([kept.to(model.device), batch["attention_mask"]], 1),
+        cache=DynamicCache([[half.expand(count, -1, -1, -1) for half in layer] for layer in prefix]),
+    ).logits
+    labels = batch["labels"][:, 1:]
+    losses = cross_entropy(logits[:, :-1].flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+    return [own[wanted >= 0] for own, wanted in zip(losses, labels, strict=True)]
+
+
+def step(trainer: ContextTuningTrainer, padded: bool) -> tuple[float, int]:
+    """The loss, and the most bytes that one pass keeps for backward, other than weights."""
+    pairs, total, most = trainer._task.context.pairs, 0.0, 0
+    weights = {parameter.untyped_storage().data_ptr() for parameter in trainer.model.parameters()}
+    held: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    for batch in trainer.get_train_dataloader():
+        held.clear()
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            if padded:
+                own = batch["pairs"].tolist()
+                kept = torch.stack(list(map(trainer._kept, own)))
+                losses = padded_losses(trainer, trainer.model.prefix(), [pairs[i] for i in own], kept)
+                loss = torch.cat(losses).sum() / sum(len(wanted) for _, wanted in pairs)
+            else:
+                loss = trainer.compute_loss(trainer.model, batch)
+        loss.backward()
+        total, most = total + loss.item(), max(most, sum(size for at, size in held.items() if at not in weights))
+    return total, most
+
+
+@torch.no_grad()
+def padded_scores(trainer: ContextTuningTrainer, rows: Rows) -> list[float]:
+    task, prefix, losses = trainer._task, trainer.model.prefix(), []
+    examples = task.queries("rows", rows)[1]
+    pairs = [(task.format.between + each.question, option) for each in examples for option in each.answers]
+    for own in (pairs[start : start + BATCH] for start in range(0, len(pairs), BATCH)):
+        losses += padded_losses(trainer, prefix, own, torch.ones(len(own), len(task.context.tokens), dtype=torch.bool))
+    return [each.mean().item() for each in losses]
+
+
+def in_turn(ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple[float, Any, Any]:
+    """The median speed-up after a first round, and the two results."""
+    ratios = []
+    for _ in range(1 + ROUNDS):
+        start, first, middle, second = now(), ours(), now(), theirs()
+        ratios.append((now() - middle) / (middle - start))
+    return round(median(ratios[1:]), 2), first, second
+
+
+def compare(trainer: ContextTuningTrainer, rows: Rows) -> dict[str, float]:
+    training, (loss, held), (padded_loss, padded_held) = in_turn(
+        lambda: step(trainer, False), lambda: step(trainer, True)
+    )
+    scoring, ours, theirs = in_turn(lambda: trainer.option_losses(rows), lambda: padded_scores(trainer, rows))
+    gaps = [abs(a - b) for a, b in zip([loss, *chain(*ours)], [padded_loss, *theirs], strict=True)]
+    return {
+        "training_ratio": training,
+        "scoring_ratio": scoring,
+        "largest_difference": max(gaps),
+        "cache_mb": 4 * trainer.get_num_trainable_parameters() >> 20,
+        "held_mb": held >> 20,
+        "padded_held_mb": padded_held >> 20,
+    }
+
+
+def timed_step(trainer: ContextTuningTrainer) -> dict[str, float]:
+    start, (_, held) = now(), step(trainer, False)
+    return {
+        "context_tokens": len(trainer._task.context.tokens),
+        "seconds": round(now() - start, 1),
+        "held_mb": held >> 20,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.context_tuning", description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="a folder of MetaICL tasks")
+    data, figures = parser.parse_args().data, {}
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    for task in TASKS:
+        figures[task] = compare(build(model, read(data, task, "train")), read(data, task, "test")[:SCORED_ROWS])
+        print(task, figures[task], flush=True)
+    figures["mean"] = {
+        key: fmean(each[key] for each in figures.values()) for key in ("training_ratio", "scoring_ratio")
+    }
+    model = AutoModelForCausalLM.from_pretrained(record.MODEL, dtype=torch.float32)
+    for count, batch in ((16, BATCH), (160, BATCH), (160, 160)):
+        name = f"{count} demonstrations, {batch} in a pass"
+        figures[name] = timed_step(build(model, read(data, "openbookqa", "test")[:count], batch))
+        print(name, figures[name], flush=True)
+    record.save(record.RESULTS / "context_tuning_speed.json", **figures)
+
+
+main()

@@ -1,0 +1,89 @@
+"""Formats, generation, scores and bad input."""
+
+import pytest
+import torch
+
+from hfplugins import UsageError
+from hfplugins.context_tuning.rows import Row
+from hfplugins.context_tuning.scores import scores_of
+from tests import tiny
+
+from . import kit
+from .kit import DEMOS, QUERIES, gap
+
+
+def plain_answer(model, text, count):
+    ids = torch.tensor([kit.encode(text)])
+    return kit.TOKENIZER.decode(model.eval().generate(ids, max_new_tokens=count)[0, ids.size(1) :], True).strip()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "gemma"])
+def test_packed_generation_is_each_inputs_own_greedy_answer(family, tmp_path):
+    built = kit.trainer(tmp_path, model := tiny.model(family, initializer_range=0.5), max_new_tokens=4)
+    context, inputs = kit.TOKENIZER.decode(kit.context_of(DEMOS)), ["ox", "oxen", "a long one", "ox"]
+    assert built.generate(inputs) == [plain_answer(model, f"{context} {text} ", 4) for text in inputs]
+    assert built.generate(inputs, baseline="zero_shot") == [plain_answer(model, f"{text} ", 4) for text in inputs]
+
+
+def test_an_answer_ends_at_the_separator(tmp_path):
+    model, rows = tiny.model(), [{"input": "a", "output": "x"}, {"input": "b", "output": "y"}]
+    built = kit.trainer(tmp_path, model, rows, rows, example_separator="\n")
+    script = iter(kit.encode("x\nz"))
+    built.model.base_model.lm_head.register_forward_hook(
+        lambda head, args, logits: logits.index_fill(-1, torch.tensor(next(script)), 99)
+    )
+    assert built.evaluate() == {"eval_accuracy": 0.5}
+    assert [next(script)] == kit.encode("z")
+
+
+def test_the_chat_template_makes_each_demonstration_a_turn(tmp_path):
+    built = kit.trainer(tmp_path, model := tiny.model(), use_chat_template=True, input_template="Q: {input}?")
+    row, turns = QUERIES[0], []
+    for each in [*DEMOS, row]:
+        turns += [{"role": "user", "content": f"Q: {each['input']}?"}, {"role": "assistant", "content": each["output"]}]
+    before = kit.TOKENIZER.apply_chat_template(turns[:-1], add_generation_prompt=True)["input_ids"]
+    expected = [kit.plain_loss(model, before, kit.encode(option)) for option in row["options"]]
+    assert gap(built.option_losses([row]), [expected]) < 1e-5
+
+
+def test_a_packed_row_may_be_longer_than_the_model(tmp_path):
+    model, queries = tiny.model("gpt2"), kit.rows(64)
+    model.set_attn_implementation("eager")
+    built = kit.trainer(tmp_path, model, per_device_eval_batch_size=64)
+    expected = kit.plain_losses(model, kit.context_of(DEMOS) + kit.encode(" "), queries[-2:])
+    assert gap(built.option_losses(queries)[-2:], expected) < 1e-5
+
+
+def test_a_long_input_loses_its_end_and_is_reported(tmp_path, caplog):
+    built = kit.trainer(tmp_path, max_example_tokens=16)
+    long, cut = (QUERIES[0] | {"input": text} for text in ("0123456789abcdef", "0123456789a"))
+    assert built.option_losses([QUERIES[1], long]) == built.option_losses([QUERIES[1], cut])
+    assert caplog.text.count("`rows`: inputs are cut at their end to fit `max_example_tokens`, in row 1.") == 1
+
+
+def test_macro_f1_is_over_the_classes_that_occur_and_needs_shared_options():
+    rows = [Row("x", truth, ("a", "b", "c")) for truth in "aab"]
+    assert scores_of(rows, "acb") == pytest.approx({"accuracy": 2 / 3, "macro_f1": (2 / 3 + 1) / 2})
+    assert scores_of([*rows, Row("x", "a", ("a", "d"))], "acba") == {"accuracy": 0.75}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"demos": DEMOS[:1]}, "a single demonstration"),
+        ({"demos": []}, "`train_dataset` has no rows"),
+        ({"queries": [*QUERIES, QUERIES[0] | {"output": "pot"}]}, "Row 7 of `eval_dataset`: the output 'pot' is not"),
+        ({"demos": kit.rows(30)}, r"exceed the model's 256 positions. The first \d+ would fit"),
+        ({"queries": [QUERIES[0] | {"input": "x" * 200}]}, "with row 0 of `eval_dataset`"),
+        ({"queries": [{"input": "a", "output": "b"}]}, "a space does not show where one ends"),
+        ({"demos": [*DEMOS, {"input": "a", "output": "b"}]}, "only one has `options`"),
+        ({"max_example_tokens": 5}, "leaves no room for the input"),
+        ({"token_dropout": 1}, "`token_dropout`"),
+        ({"variant": "prefix"}, "`variant`"),
+        ({"input_template": "{text}"}, "must contain {input} once"),
+        ({"activation_checkpointing": True}, "checkpointed layers drop the cache"),
+    ],
+)
+def test_a_mistake_is_refused_when_the_trainer_is_built(settings, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        kit.trainer(tmp_path, **settings)

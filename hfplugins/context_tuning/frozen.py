@@ -64,7 +64,7 @@ def _view_of(model: nn.Module) -> Any:
     for parameter in model.parameters():
         plain = type(parameter) is nn.Parameter and not hasattr(parameter, "ds_id")  # others carry their own state
         memo[id(parameter)] = nn.Parameter(parameter.data, requires_grad=False) if plain else parameter
-    view = copy.deepcopy(model, memo)
+    view: Any = copy.deepcopy(model, memo)
     for module in view.modules():
         if not hasattr(module, "_hf_hook"):  # an earlier trainer's `forward` would run the original
             vars(module).pop("forward", None)

@@ -46,7 +46,8 @@ def greedy(model: Any, prefix: Prefix, queries: Sequence[Tokens], done: Callable
     tree, row = Tree(), _Row(model, prefix)
     for query in queries:
         tree.add(query, [0])
-    logits, answers, going = row.begin(tree, None), [[] for _ in queries], list(range(len(queries)))
+    logits, going = row.begin(tree, None), list(range(len(queries)))
+    answers: list[Tokens] = [[] for _ in queries]
     while True:
         tokens = logits.argmax(-1)
         for index, token in zip(going, tokens.tolist(), strict=True):

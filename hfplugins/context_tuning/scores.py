@@ -8,7 +8,7 @@ from .rows import Row, shared_options
 
 def scores_of(rows: Sequence[Row], predictions: Sequence[str]) -> dict[str, float]:
     """Macro-F1 is over the classes that occur as outputs, and only where all rows have the same options."""
-    truths = [row.output for row in rows]
+    truths = [str(row.output) for row in rows]
     right = [truth for truth, prediction in zip(truths, predictions, strict=True) if truth == prediction]
     scores = {"accuracy": len(right) / len(rows)}
     if shared_options(rows):

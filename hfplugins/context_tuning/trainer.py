@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
-from transformers import AutoTokenizer, Trainer
+from transformers import AutoTokenizer, Trainer, TrainerControl
 from transformers.trainer_utils import PredictionOutput
 
 from ..core import ranks
@@ -34,6 +34,8 @@ class ContextTuningTrainer(Trainer):
     Rows have an `input`, an `output` and, to be scored, `options`. Where a method takes a `baseline`, `"icl"` answers
     from the demonstrations as they are, and `"zero_shot"` without them.
     """
+
+    control: TrainerControl
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from ..core import ranks
 from ..core.errors import UsageError
 from ..core.fields import entries_of, text_of
 from .config import StablePromptConfig
-from .metrics import BUILT_IN, check_distinct
+from .metrics import BUILT_IN, check_distinct, normalise
 
 _MOST_GUESSED_CLASSES, _ROWS_PER_GUESSED_CLASS = 10, 4
 _LEAST_HELD_OUT = 2
@@ -99,7 +99,8 @@ class Task:
             return "classification"
         if any(row.options for row in rows):
             return "classification" if len({frozenset(row.options) for row in rows}) == 1 else "multiple_choice"
-        few = len(outputs) <= min(_MOST_GUESSED_CLASSES, len(rows) / _ROWS_PER_GUESSED_CLASS)
+        # A class that is once spelt another way is then reported as a clash, and does not change the kind.
+        few = len(set(map(normalise, outputs))) <= min(_MOST_GUESSED_CLASSES, len(rows) / _ROWS_PER_GUESSED_CLASS)
         return "classification" if few and self._config.metric == "exact_match" else "generation"
 
     def _finished(self, name: str, rows: list[Row]) -> list[Row]:

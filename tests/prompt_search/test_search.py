@@ -176,6 +176,7 @@ def test_an_earlier_searchs_prompts_are_not_overwritten(tmp_path):
         ({"input_column": "text"}, "no `text`, but input, output"),
         ({"verbalizers": {"odd": "Yes", "even": "yes!"}}, "'Yes' and 'yes!' clash"),
         ({"verbalizers": {"odd": "a", "evne": "b"}}, "the output 'even' is none of"),
+        ({"train_dataset": [*kit.rows(0, 2), {"input": "3", "output": "Odd."}]}, "'Odd.' and 'odd' clash"),
         ({"task": "multiple_choice"}, "its `options` must be two or more"),
         ({"template": "{input}"}, "must contain {prompt}"),
         ({"per_input": True}, "must hold one instruction"),

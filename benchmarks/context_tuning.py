@@ -82,7 +82,7 @@ def step(trainer: ContextTuningTrainer, padded: bool) -> tuple[float, int]:
 def padded_scores(trainer: ContextTuningTrainer, rows: Rows) -> list[float]:
     task, prefix, losses = trainer._task, trainer.model.prefix(), []
     examples = task.queries("rows", rows)[1]
-    pairs = [(task.format.between + each.question, option) for each in examples for option in each.answers]
+    pairs = [(each.question, option) for each in examples for option in each.answers]
     for own in (pairs[start : start + BATCH] for start in range(0, len(pairs), BATCH)):
         losses += padded_losses(trainer, prefix, own, torch.ones(len(own), len(task.context.tokens), dtype=torch.bool))
     return [each.mean().item() for each in losses]

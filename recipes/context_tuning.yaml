@@ -7,7 +7,7 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: recipes/data/teams.jsonl
 output_dir: runs/context_tuning
 input_template: "Ticket: {input}"
-output_separator: "\nTeam:\n"
+output_separator: "\nTeam: "
 example_separator: "\n\n"
 
 # Small, for a CPU. The defaults are 200 steps at 1e-3.

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -13,8 +13,9 @@ from datasets import Dataset
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
+from ..context_tuning import frozen
 from ..context_tuning.answering import BaselineName
 from ..context_tuning.config import ContextTuningConfig
 from ..context_tuning.task import Task
@@ -25,7 +26,8 @@ from . import launch, settings, training
 from .data import digest
 from .few_shot import FewShot, Selection, read_tasks
 from .messages import explained
-from .models import find_adapter, fingerprint, load_tokenizer
+from .models import find_adapter, fingerprint
+from .outputs import Outputs
 from .plugins import build_plugins
 from .recipe import Recipe
 
@@ -56,23 +58,21 @@ class TasksJob:
             given.setdefault("use_cpu", True)
         selection, args, self._model = (settings.fill(cls, given) for cls in _CLASSES)
         launch.check_processes(recipe, args)
-        tasks = read_tasks(selection, args.seed)
-        if len(tasks) > 1 and (
-            key := next((k for k in ("push_to_hub", "resume_from_checkpoint") if given.get(k)), None)
-        ):
-            raise UsageError(f"`{key}` is for one run, and there are {len(tasks)}. Choose one by `tasks` and `splits`.")
+        launch.check_loggers(args.report_to)
+        if args.eval_strategy != "no":
+            raise UsageError("A task has no rows to evaluate on but its test rows. Remove `eval_strategy`.")
+        tasks = read_tasks(selection, args)
+        for key in ("push_to_hub", "resume_from_checkpoint"):
+            if len(tasks) > 1 and given.get(key):
+                raise UsageError(f"`{key}` is for one run, and there are {len(tasks)}. Set `tasks` and `splits`.")
         build_plugins(recipe)
-        name = self._model.model_name_or_path
-        self._hub = {"revision": self._model.model_revision, "trust_remote_code": self._model.trust_remote_code}
-        adapter = find_adapter(name, self._hub)
-        base = (adapter.base_model_name_or_path, self._hub | {"revision": adapter.revision}) if adapter else None
-        config_name, config_hub = base or (name, self._hub)
-        with explained(f"Cannot load the model `{config_name}`", OSError, ValueError):
-            config = AutoConfig.from_pretrained(config_name, **config_hub)
-        try:
-            tokenizer = load_tokenizer(name, self._hub)
-        except UsageError:  # an adapter need not have one
-            tokenizer = load_tokenizer(config_name, config_hub)
+        name = base = self._model.model_name_or_path
+        self._hub = hub = {"revision": self._model.model_revision, "trust_remote_code": self._model.trust_remote_code}
+        if adapter := find_adapter(name, hub):
+            base, hub = adapter.base_model_name_or_path, hub | {"revision": adapter.revision}
+        with explained(f"Cannot load the model `{base}`", OSError, ValueError):
+            config = AutoConfig.from_pretrained(base, **hub)
+        tokenizer = frozen.tokenizer_of([name, base], **self._hub)
         load = self._load if args.deepspeed_plugin is not None else cache(self._load)  # an engine keeps its model
         self._runs = [TaskRun(recipe, given, task, tokenizer, load) for task in tasks]
         if problems := [problem for run in self._runs if (problem := run.problem(config))]:
@@ -84,6 +84,8 @@ class TasksJob:
 
     def train(self) -> None:
         for run in self._runs:
+            Outputs(run).require_same_if_finished()
+        for run in self._runs:
             ranks.report(f"{run.name}: {run.sizes}.")
             training.train(run)
         if ranks.index() == 0:
@@ -92,9 +94,9 @@ class TasksJob:
     def _load(self) -> Any:
         model = self._model
         dtype = model.dtype or ("auto" if launch.has_accelerator() else "float32")
-        with explained(f"Cannot load the model `{model.model_name_or_path}`", OSError, ValueError, AttributeError):
+        with explained(f"Cannot load the model `{model.model_name_or_path}`", OSError, ValueError, ImportError):
             options = {"dtype": dtype, "attn_implementation": model.attn_implementation, **self._hub}
-            return AutoModelForCausalLM.from_pretrained(model.model_name_or_path, **options)
+            return frozen.load(model.model_name_or_path, **options)
 
 
 class TaskRun:
@@ -109,19 +111,19 @@ class TaskRun:
         self.name, self.is_scored = f"{task.task}, split {task.split}", bool(task.test)
         self.sizes = f"{len(task.demonstrations)} demonstrations, and {len(task.test)} test rows to score"
         self.output_dir = Path(given["output_dir"], task.task, str(task.split))
-        self._test = list(task.test.values())
-        self._given = {key: value for key, value in given.items() if key not in vars(Selection())}
+        self._test = task.test
+        self._given = {key: value for key, value in given.items() if key not in ("dataset_name", "tasks", "splits")}
         self._given["output_dir"] = str(self.output_dir)
-        if not (task.demonstrations[0].get("options") or given.get("use_chat_template")):
+        if not (task.demonstrations[0].options or given.get("use_chat_template")):
             self._given.setdefault("example_separator", "\n")  # which ends a generated answer
         self.args = settings.fill(ContextTuningConfig, self._given)
         self.resume_from, self.saves_only_model = self.args.resume_from_checkpoint, self.args.save_only_model
 
     def problem(self, model_config: Any) -> str | None:
         try:
-            task = Task(self._task.demonstrations, self._tokenizer, self.args, model_config)
+            task = Task(self._task.demonstrations, self._tokenizer, self.args, model_config, report=lambda _: None)
             if self._test:
-                task.queries("test rows", self._test, labelled=True)
+                task.queries("test_dataset", self._test, labelled=True)
         except UsageError as error:
             return f"{self.name}: {error}"
         return None
@@ -131,10 +133,13 @@ class TaskRun:
         data = {"demonstrations": self._task.demonstrations, "test": self._test}
         return {
             "trainer": self.recipe.trainer,
-            "settings": settings.defaults(_CLASSES[1:]) | self._given,
+            "settings": settings.defaults(_CLASSES) | self._given,
             "plugins": {entry.name: {"name": entry.source, **entry.options} for entry in build_plugins(self.recipe)},
             "model": fingerprint(self._given["model_name_or_path"]),
-            "data": {name: digest(Dataset.from_list(rows)) if rows else "none" for name, rows in data.items()},
+            "data": {
+                name: digest(Dataset.from_list(list(map(asdict, rows)))) if rows else "none"
+                for name, rows in data.items()
+            },
             "launch": {"processes": self.args.world_size, "backend": launch.backend_name(self.args)},
         }
 
@@ -142,8 +147,8 @@ class TaskRun:
         args = settings.fill(ContextTuningConfig, self._given)  # ZeRO-3 loads a model by the newest arguments
         launch.prepare_cpu_zero3(args)
         callbacks = [entry.callback for entry in build_plugins(self.recipe)]
-        rows = self._task.demonstrations, self._test or None
-        trainer = ContextTuningTrainer(self._load(), args, *rows, self._tokenizer, callbacks=callbacks)
+        rows = self._task.demonstrations
+        trainer = ContextTuningTrainer(self._load(), args, rows, processing_class=self._tokenizer, callbacks=callbacks)
         launch.check_backend(trainer)
         return trainer
 
@@ -156,15 +161,16 @@ class TaskRun:
         if ranks.index() > 0:
             return
         head = {"format_version": FORMAT_VERSION, "task": self._task.task, "split": self._task.split}
+        shown = [{"row": each.number, "cut": each.is_cut} for each in trainer._task.demonstrations]
         rows = [
-            {"row": index, "input": row["input"], "output": row["output"]}
+            {"row": row.number, "cut": example.is_cut, "input": row.input, "output": row.output}
             | {way: output.predictions[place] for way, output in outputs.items()}
-            for place, (index, row) in enumerate(self._task.test.items())
+            for place, (row, example) in enumerate(zip(*trainer._task.queries("test_dataset", self._test), strict=True))
         ]
-        checkpoint.write_json(self.output_dir / PREDICTIONS, head | {"rows": rows})
+        checkpoint.write_json(self.output_dir / PREDICTIONS, head | {"demonstrations": shown, "rows": rows})
         scores = {way: {k.removeprefix("test_"): v for k, v in each.metrics.items()} for way, each in outputs.items()}
         metric = "macro_f1" if "macro_f1" in scores["tuned"] else "accuracy"
-        checkpoint.write_json(self.output_dir / SCORES, head | {"rows": len(rows), "metric": metric, **scores})
+        checkpoint.write_json(self.output_dir / SCORES, head | {"num_rows": len(rows), "metric": metric, **scores})
 
 
 def _read_scores(path: Path) -> dict[str, Any]:
@@ -178,7 +184,7 @@ def _show(results: list[dict[str, Any]]) -> None:
     table, by_task = Table("Task", "Split", "Rows", "Metric", *_WAYS.values()), defaultdict(list)
     for each in results:
         by_task[each["task"]].append(scores := [100 * each[way][each["metric"]] for way in _WAYS])
-        cells = (each[key] for key in ("task", "split", "rows", "metric"))
+        cells = (each[key] for key in ("task", "split", "num_rows", "metric"))
         table.add_row(*(Text(str(cell)) for cell in cells), *(f"{score:.1f}" for score in scores))
     if len(results) > 1:
         means = [list(map(fmean, zip(*own, strict=True))) for own in by_task.values()]

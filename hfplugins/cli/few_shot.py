@@ -1,4 +1,4 @@
-"""Few-shot tasks from one file of examples, or from a folder in MetaICL's layout."""
+"""Few-shot tasks from one dataset, or from a folder in MetaICL's layout."""
 
 import math
 import random
@@ -6,17 +6,19 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from ..context_tuning.rows import read_rows
+from ..context_tuning.config import ContextTuningConfig
+from ..context_tuning.rows import Row, read_rows
+from ..core import ranks
 from ..core.errors import UsageError, check_count, check_number
-from .data import read_dataset
-from .messages import suggest
-
-Rows = list[dict[str, Any]]
+from .data import read_splits
+from .data_files import read_file
+from .messages import listed, suggest
 
 _METAICL = re.compile(r"(?P<task>.+)_(?P<shots>\d+)_(?P<split>\d+)_train\.jsonl")
 _USUAL_SHOTS = 16
+
+_Files = dict[str, dict[int, dict[int, Path]]]  # training files by task, split and number of demonstrations
 
 
 @dataclass
@@ -34,40 +36,53 @@ class Selection:
 class FewShot:
     task: str
     split: int
-    demonstrations: Rows
-    test: dict[int, dict[str, Any]]  # by their numbers in the file
+    demonstrations: list[Row]
+    test: list[Row]
 
 
-def read_tasks(chosen: Selection, seed: int) -> list[FewShot]:
+def read_tasks(chosen: Selection, args: ContextTuningConfig) -> list[FewShot]:
     if chosen.num_demonstrations is not None:
         check_count("num_demonstrations", chosen.num_demonstrations)
     if not 0 < check_number("scored_share", chosen.scored_share) <= 1:
         raise UsageError(f"`scored_share` must be above 0 and at most 1; got {chosen.scored_share}.")
-    path = Path(str(chosen.dataset_name)).expanduser()
-    if path.is_dir():
-        return _from_folder(path, chosen)
+    source = str(chosen.dataset_name)
+    if files := _metaicl_files(path := Path(source).expanduser()):
+        return _from_folder(path, files, chosen, args)
     if chosen.tasks:
-        raise UsageError(f"`tasks` chooses among a folder's tasks, and {path} is a single one. Remove it.")
-    rows = _read(path)
-    return [_from_rows(path, rows, split, chosen) for split in dict.fromkeys(chosen.splits or [seed])]
+        raise UsageError(f"`tasks` chooses among files like TASK/TASK_16_13_train.jsonl, and {source} has none.")
+    found = read_splits(source)
+    if "train" not in found:
+        raise UsageError(f"{source} has no split `train`; it has {listed(found)}.")
+    train = read_rows(source, found["train"], args, labelled=True)
+    test = read_rows(f"{source}, test", found["test"], args, labelled=True) if "test" in found else None
+    return [_drawn(path, train, test, split, chosen) for split in dict.fromkeys(chosen.splits or [args.seed])]
 
 
-def _from_rows(path: Path, rows: Rows, split: int, chosen: Selection) -> FewShot:
-    """The split seeds the draw of the demonstrations, and all other rows are test rows."""
-    count = chosen.num_demonstrations or min(_USUAL_SHOTS, max(2, len(rows) // 2), len(rows))
+def _drawn(path: Path, rows: list[Row], test: list[Row] | None, split: int, chosen: Selection) -> FewShot:
+    """The split seeds the draw of the demonstrations. Without test rows, the other rows serve."""
+    count = chosen.num_demonstrations or min(_USUAL_SHOTS, len(rows), max(2, len(rows) // (1 if test else 2)))
     _require_rows(path, rows, count)
-    order = random.Random(split).sample(range(len(rows)), len(rows))
-    test = _scored({index: rows[index] for index in sorted(order[count:])}, chosen.scored_share)
-    return FewShot(path.stem, split, [rows[index] for index in order[:count]], test)
+    demonstrations = random.Random(split).sample(rows, len(rows))[:count]
+    if test is None:
+        shown = {row.input.casefold() for row in demonstrations}
+        test = [row for row in rows if row.input.casefold() not in shown]
+        if repeats := len(rows) - count - len(test):
+            ranks.report(f"Split {split}: {repeats} rows repeat the input of a demonstration, and are not scored.")
+    return FewShot(path.resolve().stem, split, demonstrations, _scored(test, chosen.scored_share))
 
 
-def _from_folder(folder: Path, chosen: Selection) -> list[FewShot]:
-    files: dict[str, dict[int, dict[int, Path]]] = defaultdict(lambda: defaultdict(dict))
+def _metaicl_files(folder: Path) -> _Files:
+    files: _Files = defaultdict(lambda: defaultdict(dict))
     for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
         if name := _METAICL.fullmatch(path.name):
             files[name["task"]][int(name["split"])][int(name["shots"])] = path
-    if not files:
-        raise UsageError(f"{folder} has no files like TASK/TASK_16_13_train.jsonl. Name such a folder, or one file.")
+    return files
+
+
+def _from_folder(folder: Path, files: _Files, chosen: Selection, args: ContextTuningConfig) -> list[FewShot]:
+    others = [path.name for path in folder.glob("[!.]*/") if not any(map(_METAICL.match, _names(path)))]
+    if others and not chosen.tasks:
+        ranks.report(f"In {folder}, {listed(others)} hold no files like TASK_16_13_train.jsonl, and are left out.")
     found = []
     for task in dict.fromkeys(chosen.tasks or files):
         if task not in files:
@@ -77,24 +92,23 @@ def _from_folder(folder: Path, chosen: Selection) -> list[FewShot]:
                 raise UsageError(f"The task `{task}` has no split {split}; it has {sorted(files[task])}.")
             sizes, wanted = files[task][split], chosen.num_demonstrations
             train = sizes[min((n for n in sizes if n >= (wanted or _USUAL_SHOTS)), default=max(sizes))]
-            rows, test = _read(train), _read(train.with_name(train.name.removesuffix("train.jsonl") + "test.jsonl"))
+            paths = train, train.with_name(train.name.removesuffix("train.jsonl") + "test.jsonl")
+            rows, test = (read_rows(str(path), read_file(path), args, labelled=True) for path in paths)
             _require_rows(train, rows, wanted or 1)
-            found.append(FewShot(task, split, rows[:wanted], _scored(dict(enumerate(test)), chosen.scored_share)))
+            found.append(FewShot(task, split, rows[:wanted], _scored(test, chosen.scored_share)))
     return found
 
 
-def _read(path: Path) -> Rows:
-    rows = read_dataset(str(path)).to_list()
-    read_rows(str(path), rows, labelled=True)  # so that an error has the row's number in the file
-    return rows
+def _names(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir()]
 
 
-def _require_rows(path: Path, rows: Rows, count: int) -> None:
+def _require_rows(path: Path, rows: list[Row], count: int) -> None:
     if len(rows) < count:
         raise UsageError(f"`num_demonstrations` is {count}, and {path} has only {len(rows)} rows.")
 
 
-def _scored(rows: dict[int, dict[str, Any]], share: float) -> dict[int, dict[str, Any]]:
+def _scored(rows: list[Row], share: float) -> list[Row]:
     """A sample, as a file may be sorted by its outputs. It is the same for every seed and split of a test file."""
     count = math.ceil(round(share * len(rows), 6))
-    return {index: rows[index] for index in sorted(random.Random(0).sample(list(rows), count))}
+    return sorted(random.Random(0).sample(rows, count), key=lambda row: row.number)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import trl
 from transformers import Trainer, TrainingArguments
-from transformers.integrations import get_available_reporting_integrations
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
 from ..core import ranks
@@ -16,7 +15,7 @@ from ..core.errors import UsageError
 from ..core.plugin import Plugin
 from . import launch, settings
 from .data import Formats, check_columns, digest, read_training_data
-from .messages import explained, listed
+from .messages import explained
 from .models import fingerprint, model_arguments
 from .plugins import Entry, build_plugins, built_in
 from .recipe import Recipe
@@ -64,7 +63,7 @@ class Job:
         self._script, args, self._model, mixture = (settings.fill(cls, self._given) for cls in self._kind.classes)
         self.args: TrainingArguments = args
         launch.check_processes(recipe, self.args)
-        _check_loggers(self.args.report_to)
+        launch.check_loggers(self.args.report_to)
         self.plugins: list[Entry] = build_plugins(recipe)
         self.output_dir = Path(args.output_dir)
         self.resume_from = args.resume_from_checkpoint
@@ -116,9 +115,3 @@ class Job:
             if entry.source in built_in():  # a user's own plugin may read any columns
                 for key, rows in entry.datasets.items():
                     check_columns(entry.options[key], rows, f"`plugins.{entry.name}.{key}`", self._kind.side_formats)
-
-
-def _check_loggers(names: list[str]) -> None:
-    installed = {*get_available_reporting_integrations(), "azure_ml", "flyte"}  # which that list may leave out
-    if absent := [name for name in names if name not in installed]:
-        raise UsageError(f"`report_to` names {listed(absent)}, which is not an installed logger. Install or remove it.")

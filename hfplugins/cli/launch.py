@@ -13,10 +13,11 @@ import torch
 import yaml
 from accelerate.utils import parse_flag_from_env
 from transformers import Trainer, TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 from transformers.utils import is_torch_xla_available
 
 from ..core.errors import UsageError
-from .messages import explained
+from .messages import explained, listed
 from .recipe import Recipe
 from .values import convert
 
@@ -61,6 +62,12 @@ def check_processes(recipe: Recipe, args: TrainingArguments) -> None:
     if (args.deepspeed or _wants_fsdp(args)) and "LOCAL_RANK" not in os.environ:
         command = _command(recipe, {"nproc_per_node": str(max(torch.accelerator.device_count(), 1))})
         raise UsageError(f"DeepSpeed and FSDP need a launcher, even for one process. Run:\n  {command}")
+
+
+def check_loggers(names: list[str]) -> None:
+    installed = {*get_available_reporting_integrations(), "azure_ml", "flyte"}  # which that list may leave out
+    if absent := [name for name in names if name not in installed]:
+        raise UsageError(f"`report_to` names {listed(absent)}, which is not an installed logger. Install or remove it.")
 
 
 def prepare_cpu_zero3(args: TrainingArguments) -> None:

@@ -56,10 +56,14 @@ class Outputs:
         self._description = _redact(job.describe())
         self._previous = self._read_record()
 
+    def require_same_if_finished(self) -> None:
+        if self._previous is not None and self._previous["finished"]:
+            self._require_unchanged("a finished run")
+
     def is_finished(self) -> bool:
         if self._previous is None or not self._previous["finished"]:
             return False
-        self._require_unchanged("a finished run")
+        self.require_same_if_finished()
         if not ranks.gather(bool(weight_files(self._folder)))[0]:
             raise UsageError(
                 f"The run in {self._folder} finished, but its model is no longer there. To train again, choose "

@@ -13,9 +13,10 @@ from ..core.errors import check_choice
 from ..core.trees import Tokens
 from . import packing
 from .config import ContextTuningConfig
-from .formatting import Context, Example, Format
+from .formatting import Example, Format
 from .model import TunedModel, embedded
 from .packing import Prefix
+from .task import Context
 
 BaselineName = Literal["zero_shot", "icl"]
 Baseline = BaselineName | None
@@ -33,8 +34,8 @@ class Answerer:
         self._args = args
 
     def option_losses(self, examples: Sequence[Example], baseline: Baseline) -> list[list[float]]:
-        def score(prefix: Prefix, lead: Tokens, batch: Sequence[Example]) -> list[list[float]]:
-            pairs = [(lead + example.question, option) for example in batch for option in example.answers]
+        def score(prefix: Prefix, batch: Sequence[Example]) -> list[list[float]]:
+            pairs = [(self._query(example, baseline), option) for example in batch for option in example.answers]
             losses = packing.token_losses(packing.logits_after(self._model, prefix, pairs), pairs).cpu()
             means = torch.stack([each.mean() for each in losses.split([len(option) for _, option in pairs])])
             return [each.tolist() for each in means.split([len(example.answers) for example in batch])]
@@ -43,10 +44,10 @@ class Answerer:
 
     def generate(self, examples: Sequence[Example], baseline: Baseline, ends: set[int]) -> list[str]:
         def done(tokens: Tokens) -> bool:
-            return len(tokens) == self._args.max_new_tokens or tokens[-1] in ends or self._format.answer(tokens)[1]
+            return len(tokens) == self._args.max_answer_tokens or tokens[-1] in ends or self._format.answer(tokens)[1]
 
-        def write(prefix: Prefix, lead: Tokens, batch: Sequence[Example]) -> list[str]:
-            answers = packing.greedy(self._model, prefix, [lead + example.question for example in batch], done)
+        def write(prefix: Prefix, batch: Sequence[Example]) -> list[str]:
+            answers = packing.greedy(self._model, prefix, [self._query(each, baseline) for each in batch], done)
             return [self._format.answer([token for token in each if token not in ends])[0] for each in answers]
 
         return self._over_batches(write, examples, baseline)
@@ -58,20 +59,20 @@ class Answerer:
         size, together = self._args.per_device_eval_batch_size, is_partitioned(self._model)
         starts = range(0, len(examples), size)
         own = starts if together else starts[ranks.index() :: ranks.count()]
-        quiet = self._args.disable_tqdm or ranks.index() > 0
+        quiet = self._args.disable_tqdm or ranks.index() > 0 or len(own) == 1
         with self._running():
-            prefix, lead = self._prefix(baseline)
-            found = {s: answer(prefix, lead, examples[s : s + size]) for s in tqdm(own, leave=False, disable=quiet)}
+            prefix = self._prefix(baseline)
+            found = {s: answer(prefix, examples[s : s + size]) for s in tqdm(own, leave=False, disable=quiet)}
         found = {start: batch for each in ranks.gather(found) for start, batch in each.items()}
         return [each for start in starts for each in found[start]]
 
-    def _prefix(self, baseline: Baseline) -> tuple[Prefix, Tokens]:
-        """The cache, and the tokens that lead from it to a question."""
-        if baseline == "zero_shot":
-            return [], self._format.start
+    def _query(self, example: Example, baseline: Baseline) -> Tokens:
+        return self._format.start + example.opening if baseline == "zero_shot" else example.question
+
+    def _prefix(self, baseline: Baseline) -> Prefix:
         if baseline == "icl":
-            return packing.prefix_of(self._model, embedded(self._model, self._context.tokens)), self._format.between
-        return self._tuned.prefix(), self._format.between
+            return packing.prefix_of(self._model, embedded(self._model, self._context.tokens))
+        return [] if baseline == "zero_shot" else self._tuned.prefix()
 
     @contextmanager
     def _running(self) -> Iterator[None]:

@@ -36,16 +36,27 @@ class ContextTuningConfig(TrainingArguments):
     leave_one_out: bool = True
     token_dropout: float = 0.05
 
+    input_column: str = "input"
+    output_column: str = "output"
+    options_column: str | None = "options"
     input_template: str = "{input}"
     output_separator: str = _FORMAT_DEFAULT
     example_separator: str = _FORMAT_DEFAULT
     use_chat_template: bool = False
+    tokenize_separately: bool | None = None
     max_example_tokens: int = 256
-    max_new_tokens: int = 32
+    max_answer_tokens: int = 32
 
     def __post_init__(self) -> None:
         self._check()
         super().__post_init__()
+
+    def _tokenizes_separately(self) -> bool:
+        """By default the published format is tokenised as it was published, and any other as running text."""
+        if self.tokenize_separately is not None:
+            return self.tokenize_separately
+        form = self.input_template, self.output_separator, self.example_separator, self.use_chat_template
+        return form == ("{input}", _FORMAT_DEFAULT, _FORMAT_DEFAULT, False)
 
     def _check(self) -> None:
         check_choice("variant", self.variant, "kv", "prompt")
@@ -53,13 +64,22 @@ class ContextTuningConfig(TrainingArguments):
         check_number("num_train_epochs", self.num_train_epochs)
         for name in ("leave_one_out", "use_chat_template"):
             check_flag(name, getattr(self, name))
-        for name in ("max_example_tokens", "max_new_tokens", "per_device_train_batch_size"):
+        if self.tokenize_separately is not None:
+            check_flag("tokenize_separately", self.tokenize_separately)
+        for name in (
+            "max_example_tokens",
+            "max_answer_tokens",
+            "per_device_train_batch_size",
+            "per_device_eval_batch_size",
+        ):
             check_count(name, getattr(self, name))
         if not isinstance(self.input_template, str) or self.input_template.count("{input}") != 1:
             raise UsageError(f"`input_template` must contain {{input}} once; got {self.input_template!r}.")
         for name in ("output_separator", "example_separator"):
             if not isinstance(separator := getattr(self, name), str):
                 raise UsageError(f"`{name}` must be text; got {separator!r}.")
+            if "\\n" in separator:
+                raise UsageError(f"`{name}` holds a backslash and an n. For a line break in a shell, write $'\\n'.")
             if self.use_chat_template and separator != _FORMAT_DEFAULT:
                 raise UsageError(f"With `use_chat_template`, the template separates the turns. Remove `{name}`.")
         for name, reason in _REFUSED.items():

@@ -1,126 +1,118 @@
-"""From rows to tokens. Each piece is tokenised by itself, as in MetaICL."""
+"""From rows to tokens. A cache ends at a token, so a text is tokenised in pieces."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core import ranks
 from ..core.errors import UsageError
 from ..core.trees import Tokens
 from .config import ContextTuningConfig
 from .rows import Row
 
-_MOST_LISTED = 10
+# Behind a lead, SentencePiece adds no space to a piece. The first lead that the piece does not merge with is used.
+_LEADS = ["0", "\n", ""]
 
 
 @dataclass(frozen=True)
 class Example:
-    """A row's tokens. `question` runs from its input to where an answer begins."""
+    """A row's tokens, up to where an answer begins: as the `question` after another example, or as the `opening`."""
 
+    number: int
     question: Tokens
+    opening: Tokens
     answers: list[Tokens]  # a demonstration's output, or each option, or none if it is to be generated
+    is_cut: bool
 
 
 class Format:
-    """A context is `start`, and then examples with `between` between them. One more `between` leads to a query."""
+    """A context is `start`, an opening with its answer, and then questions with theirs."""
 
     def __init__(self, tokenizer: Any, args: ContextTuningConfig) -> None:
         self._tokenizer = tokenizer
         self._args = args
-        self._reported: set[tuple[str, ...]] = set()
+        self._separately = args._tokenizes_separately()
+        self._leads = [""] if self._separately else _LEADS
         head, tail = args.input_template.split("{input}")
         if args.use_chat_template:
             start, middle, between = _chat_pieces(tokenizer)
-            self.start = self._encode(start)
+            start, space = self._last_space_off(start)
+            self.start = self._plain(start)
         else:
-            middle, between = args.output_separator, args.example_separator
+            space, middle, between = "", args.output_separator, args.example_separator
             self.start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
-        self.between = self._encode(between)
-        self.before_input, self.after_input = self._encode(head), self._encode(tail + middle)
-        self.stop = "" if args.use_chat_template else between.strip(" ")  # the text that ends a generated answer
+        self._first = self._last_space_off(space + head)
+        (before, self._input_space), (after, self._output_space) = map(
+            self._last_space_off, (between + head, tail + middle)
+        )
+        self._before, self._after = self._encode(before), self._encode(after)
+        for text, tokens in ((before, self._before), (after, self._after)):
+            if text and not tokens:
+                raise UsageError(f"The tokenizer has no tokens for the separator {text!r}. Choose another.")
+        # A generated answer ends where the next example would begin: at a special token, or else at that text.
+        ending = self._encode(between.strip(" "))
+        special = [token for token in ending[:1] if getattr(tokenizer.added_tokens_decoder.get(token), "special", 0)]
+        self.stop_ids, self.stop_text = special, "" if special else between.strip(" ")
+        self.ending = special or ending
 
     def demonstrations(self, name: str, rows: Sequence[Row]) -> list[Example]:
-        return self._examples(name, rows, [[str(row.output)] for row in rows])
+        return [self._example(name, row, [str(row.output)]) for row in rows]
 
     def queries(self, name: str, rows: Sequence[Row]) -> list[Example]:
-        return self._examples(name, rows, [row.options for row in rows])
+        return [self._example(name, row, row.options) for row in rows]
+
+    def output(self, text: str) -> Tokens:
+        return self._encode(self._output_space + text)
 
     def answer(self, tokens: Tokens) -> tuple[str, bool]:
-        """The text of generated tokens, and whether it has come to `stop`."""
+        """The text of generated tokens, and whether it has come to `stop_text`."""
         text = self._tokenizer.decode(tokens, skip_special_tokens=True).lstrip()
-        answer, stop, _ = text.partition(self.stop) if self.stop else (text, "", "")
+        answer, stop, _ = text.partition(self.stop_text) if self.stop_text else (text, "", "")
         return answer.strip(), bool(stop)
 
+    def doubles_spaces(self) -> bool:
+        """Whether pieces, tokenised separately, get spaces that the text does not have."""
+        decode = self._tokenizer.decode
+        return self._separately and decode(self._plain("a") + self._plain("a")) != decode(self._plain("aa"))
+
     def describe(self) -> dict[str, Any]:
-        """What it takes to write a query without this class."""
+        """What it takes to write a query without this class, and the settings that it came from."""
+        settings = ("input_template", "output_separator", "example_separator", "use_chat_template")
         return {
-            "before_input": self.between + self.before_input,
-            "after_input": self.after_input,
-            "max_example_tokens": self._args.max_example_tokens,
-            "stop": self.stop,
+            "before_input_ids": self._before,
+            "after_input_ids": self._after,
+            "input_prefix": self._input_space,
+            "output_prefix": self._output_space,
+            "leads": self._leads,
+            "stop_ids": self.stop_ids,
+            "stop_text": self.stop_text,
+            **{name: getattr(self._args, name) for name in ("max_example_tokens", *settings)},
         }
 
-    def _examples(self, name: str, rows: Sequence[Row], answers: Sequence[Sequence[str]]) -> list[Example]:
+    def _example(self, name: str, row: Row, texts: Sequence[str]) -> Example:
         """All options of a row see the same input, so the longest decides the cut."""
-        limit, examples, cut = self._args.max_example_tokens, [], []
-        for index, (row, texts) in enumerate(zip(rows, answers, strict=True)):
-            tokens, own = self._encode(row.input), list(map(self._encode, texts))
-            if not all([tokens, *own]):
-                raise UsageError(f"Row {index} of `{name}`: the tokenizer has no tokens for one of its texts.")
-            if (room := limit - max(map(len, own), default=0)) < 1:
-                raise UsageError(
-                    f"Row {index} of `{name}`: an answer of {limit - room} tokens leaves no room for the input. "
-                    f"Raise `max_example_tokens`, which is {limit}."
-                )
-            cut += [index] * (len(tokens) > room)
-            examples.append(Example(self.before_input + tokens[:room] + self.after_input, own))
-        if cut and (these := tuple(rows[index].input for index in cut)) not in self._reported:
-            self._reported.add(these)
-            ranks.report(f"`{name}`: inputs are cut at their end to fit `max_example_tokens`, in {numbered(cut)}.")
-        return examples
+        limit, tokens = self._args.max_example_tokens, self._encode(self._input_space + row.input)
+        if not all([tokens, *(answers := list(map(self.output, texts)))]):
+            raise UsageError(f"Row {row.number} of `{name}`: the tokenizer has no tokens for one of its texts.")
+        if (room := limit - max(map(len, answers), default=0)) < 1:
+            raise UsageError(
+                f"Row {row.number} of `{name}`: an answer of {limit - room} tokens leaves no room for the input. "
+                f"Raise `max_example_tokens`, which is {limit}."
+            )
+        (head, space), begin = self._first, self._encode if self._args.use_chat_template else self._plain
+        opening = begin(head) + (self._encode if head else begin)(space + row.input)[:room] + self._after
+        return Example(row.number, self._before + tokens[:room] + self._after, opening, answers, len(tokens) > room)
+
+    def _last_space_off(self, text: str) -> tuple[str, str]:
+        """In running text, a space is part of the word after it."""
+        return (text[:-1], " ") if text.endswith(" ") and not self._separately else (text, "")
 
     def _encode(self, text: str) -> Tokens:
+        pairs = ((self._plain(lead), self._plain(lead + text)) for lead in self._leads)
+        return next(tokens[len(start) :] for start, tokens in pairs if tokens[: len(start)] == start)
+
+    def _plain(self, text: str) -> Tokens:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-
-class Context:
-    """The demonstrations in a row. `spans[i]` holds the positions of the i-th."""
-
-    def __init__(self, form: Format, demonstrations: list[Example], args: ContextTuningConfig, config: Any) -> None:
-        if len(demonstrations) == 1 and args.leave_one_out:
-            raise UsageError(
-                "There is a single demonstration, and `leave_one_out` hides it from itself, so nothing would train. "
-                "Give two or more, or set `leave_one_out=False`."
-            )
-        self.tokens, self.spans = list(form.start), []
-        for index, example in enumerate(demonstrations):
-            begin = len(self.tokens)
-            self.tokens += form.between * bool(index) + example.question + example.answers[0]
-            self.spans.append(range(begin, len(self.tokens)))
-        self.pairs = [(form.between + example.question, example.answers[0]) for example in demonstrations]
-        self._between, self._new_tokens = len(form.between), args.max_new_tokens
-        self._limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-
-    def require_room(self, name: str, examples: Sequence[Example]) -> None:
-        lengths = [
-            self._between + len(example.question) + max(map(len, example.answers), default=self._new_tokens)
-            for example in examples
-        ]
-        if self._limit is None or len(self.tokens) + max(lengths) <= self._limit:
-            return
-        over = [index for index, length in enumerate(lengths) if len(self.tokens) + length > self._limit]
-        fitting = sum(span.stop + max(lengths) <= self._limit for span in self.spans)
-        raise UsageError(
-            f"The context is too long: its {len(self.spans)} demonstrations have {len(self.tokens)} tokens, and with "
-            f"{numbered(over)} of `{name}` (up to {max(lengths)} tokens) they exceed the model's {self._limit} "
-            f"positions. The first {fitting} would fit. Use fewer, or lower `max_example_tokens`."
-        )
-
-
-def numbered(rows: Sequence[int]) -> str:
-    more = f" and {len(rows) - _MOST_LISTED} more" if len(rows) > _MOST_LISTED else ""
-    return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_MOST_LISTED]))}{more}"
 
 
 def _chat_pieces(tokenizer: Any) -> tuple[str, str, str]:

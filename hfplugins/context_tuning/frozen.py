@@ -2,13 +2,15 @@
 
 import copy
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.utils import find_adapter_config_file
 
 from ..core import ranks
 from ..core.engine import gathered, is_partitioned, is_placed
@@ -23,7 +25,7 @@ class Frozen:
 
     def __init__(self, given: Any, device: torch.device) -> None:
         if isinstance(given, str | os.PathLike):
-            given = AutoModelForCausalLM.from_pretrained(given, dtype="float32" if device.type == "cpu" else "auto")
+            given = load(given, dtype="float32" if device.type == "cpu" else "auto")
         _check(given)
         self._view = _view_of(given)
         self.model = self._view.get_base_model() if isinstance(self._view, PeftModel) else self._view
@@ -33,10 +35,35 @@ class Frozen:
 
     def save_adapter(self, folder: Path) -> None:
         """The one that the given model had. Every rank must call it."""
-        marks = [f".{name}" for name in self._view.peft_config]
-        with gathered(p for name, p in self._view.named_parameters() if any(mark in name for mark in marks)):
+        (active,) = _active_adapters(self._view)
+        chosen = {"selected_adapters": [active]} if isinstance(self._view, PeftModel) else {}
+        with gathered(p for name, p in self._view.named_parameters() if f".{active}" in name):
             if ranks.index() == 0:
-                self._view.save_pretrained(folder)
+                self._view.save_pretrained(folder, **chosen)
+                for path in list((folder / active).glob("*")):  # where PEFT puts one that has a name
+                    path.replace(folder / path.name)
+
+
+def load(name: str | os.PathLike[str], **options: Any) -> Any:
+    hub = {"revision": options.get("revision")}
+    if find_adapter_config_file(os.fspath(name), **hub) and PeftConfig.from_pretrained(name, **hub).is_prompt_learning:
+        raise UsageError(f"{name} is a prefix already. Give its base model.")
+    return AutoModelForCausalLM.from_pretrained(name, **options)
+
+
+def tokenizer_of(names: Sequence[Any], **options: Any) -> Any:
+    """That of the first name which has one. An adapter may have its own, or leave it to its base model."""
+    cause = None
+    for name in (name for name in names if name and isinstance(name, str | os.PathLike)):
+        try:
+            return AutoTokenizer.from_pretrained(name, **options)
+        except (OSError, ValueError) as error:
+            cause = error
+    raise UsageError(f"The model's tokenizer cannot be loaded: {cause or 'it has no name. Pass `processing_class`.'}")
+
+
+def _active_adapters(model: Any) -> list[str]:
+    return model.active_adapters if isinstance(model, PeftModel) else model.active_adapters()
 
 
 def refusal(model: Any, reason: str) -> UsageError:
@@ -44,6 +71,8 @@ def refusal(model: Any, reason: str) -> UsageError:
 
 
 def _check(model: Any) -> None:
+    if getattr(model, "peft_config", None) and len(_active_adapters(model)) > 1:
+        raise refusal(model, "it has several active adapters. Combine them with `add_weighted_adapter`.")
     if isinstance(model, PeftModel):
         if model.active_peft_config.is_prompt_learning:
             raise refusal(model, "it has a prefix already. Give its base model.")

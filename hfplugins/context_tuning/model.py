@@ -13,9 +13,9 @@ from ..core.engine import gathered_in_turn
 from ..core.errors import UsageError
 from ..core.trees import Tokens
 from . import packing
-from .formatting import Context
 from .frozen import refusal
 from .packing import Pair, Prefix
+from .task import Context
 
 
 class TunedModel(PeftModelForCausalLM):
@@ -96,6 +96,7 @@ def start_from(model: Any, context: Context, variant: str) -> TunedModel:
 def _adapted(model: Any, embeddings: Tensor, variant: str) -> TunedModel:
     common = {"task_type": "CAUSAL_LM", "num_virtual_tokens": len(embeddings)}
     common["base_model_name_or_path"] = model.name_or_path or None
+    common["revision"] = getattr(model.config, "_commit_hash", None)
     if variant == "prompt":
         weights, config = embeddings, PromptTuningConfig(**common, token_dim=embeddings.size(1))
     else:

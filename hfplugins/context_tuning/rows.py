@@ -6,16 +6,18 @@ from typing import Any
 
 from ..core.errors import UsageError
 from ..core.fields import entries_of, text_of
+from .config import ContextTuningConfig
 
 
 @dataclass(frozen=True)
 class Row:
+    number: int  # in its dataset, from 0
     input: str
     output: str | None = None
     options: tuple[str, ...] = ()  # none, if the answer is free text
 
 
-def read_rows(name: str, dataset: Any, *, labelled: bool) -> list[Row]:
+def read_rows(name: str, dataset: Any, args: ContextTuningConfig, *, labelled: bool) -> list[Row]:
     """Either all have options or none has. Rows that are not `labelled` may lack an output."""
     if isinstance(dataset, str | Mapping) or not hasattr(dataset, "__len__"):
         raise UsageError(f"`{name}` must be a `Dataset` or a list of rows; got {type(dataset).__name__}.")
@@ -24,11 +26,11 @@ def read_rows(name: str, dataset: Any, *, labelled: bool) -> list[Row]:
     rows: list[Row] = []
     for index, given in enumerate(dataset):
         try:
-            rows.append(_row(given, labelled))
+            rows.append(given if isinstance(given, Row) else _row(index, given, args, labelled))
             if bool(rows[-1].options) != bool(rows[0].options):
                 raise UsageError("of this row and row 0, only one has `options`. Give them to all rows, or to none.")
         except UsageError as error:
-            raise UsageError(f"Row {index} of `{name}`: {error}") from None
+            raise UsageError(f"Row {index} of `{name}`, counting from 0: {error}") from None
     return rows
 
 
@@ -37,16 +39,17 @@ def shared_options(rows: Sequence[Row]) -> tuple[str, ...]:
     return rows[0].options if len({frozenset(row.options) for row in rows}) == 1 else ()
 
 
-def _row(given: Any, labelled: bool) -> Row:
+def _row(number: int, given: Any, args: ContextTuningConfig, labelled: bool) -> Row:
     if not isinstance(given, Mapping):
         raise UsageError(f"it must be a mapping; got {type(given).__name__}.")
-    for column in ("input", "output")[: 1 + labelled]:
-        if column not in given:
-            raise UsageError(f"it has no `{column}`, but {', '.join(map(str, given))}.")
-    output = text_of("output", given["output"]) if labelled or given.get("output") is not None else None
-    options = entries_of("options", given.get("options"))
+    for setting in ("input_column", "output_column")[: 1 + labelled]:
+        if (column := getattr(args, setting)) not in given:
+            raise UsageError(f"it has no `{column}`, but {', '.join(map(str, given))}. Set `{setting}`.")
+    value = given.get(args.output_column)
+    output = text_of(args.output_column, value) if labelled or value is not None else None
+    options = entries_of(str(args.options_column), given.get(args.options_column))
     if len(set(options)) == 1:
         raise UsageError(f"its only option is {options[0]!r}. Give a list, or in a CSV file put `|` between them.")
     if options and output is not None and output not in options:
         raise UsageError(f"the output {output!r} is not among its options, {list(options)}.")
-    return Row(text_of("input", given["input"]), output, options)
+    return Row(number, text_of(args.input_column, given[args.input_column]), output, options)

@@ -9,9 +9,9 @@ from ..core.engine import gathered
 from ..core.errors import UsageError
 from ..core.isolation import Patches
 from ..core.plugin import Plugin
-from .formatting import Context
 from .frozen import Frozen
 from .model import TunedModel
+from .task import Context
 
 FORMAT_VERSION = 1
 RECORD = "context_tuning.json"
@@ -21,15 +21,17 @@ BASE = "base"
 class ContextPlugin(Plugin):
     """Being a plugin, it also has each checkpoint marked as complete."""
 
-    def __init__(self, context: Context) -> None:
-        self._digest = hashlib.sha256(repr((context.tokens, context.pairs)).encode()).hexdigest()
+    def __init__(self, context: Context, *setting: Any) -> None:
+        self._digest = hashlib.sha256(repr((context.tokens, context.pairs, setting)).encode()).hexdigest()
 
     def state_dict(self) -> dict[str, Any]:
         return {"sha256": self._digest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["sha256"] != self._digest:
-            raise UsageError("The checkpoint is of other demonstrations, or of another order, format or tokenizer.")
+            raise UsageError(
+                "The checkpoint is of other demonstrations, or of another order, format, variant or adapter."
+            )
 
 
 def save(

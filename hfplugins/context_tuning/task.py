@@ -1,29 +1,98 @@
 """A task's rows as tokens, checked against the model's length before the model is needed."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..core import ranks
 from ..core.errors import UsageError
+from ..core.trees import Tokens
 from .config import ContextTuningConfig
-from .formatting import Context, Example, Format
+from .formatting import Example, Format
 from .rows import Row, read_rows
+
+_MOST_LISTED = 20
+
+
+class Context:
+    """The demonstrations in a row. `spans[i]` holds the positions of the i-th, and `pairs[i]` is it as a query."""
+
+    def __init__(self, start: Tokens, demonstrations: list[Example], ending: Tokens) -> None:
+        self.tokens, self.spans = list(start), []
+        for index, example in enumerate(demonstrations):
+            begin = len(self.tokens)
+            self.tokens += (example.question if index else example.opening) + example.answers[0]
+            self.spans.append(range(begin, len(self.tokens)))
+        self.pairs = [(example.question, example.answers[0] + ending) for example in demonstrations]
 
 
 class Task:
-    def __init__(self, train_dataset: Any, tokenizer: Any, args: ContextTuningConfig, model_config: Any) -> None:
-        self.format = Format(tokenizer, args)
-        self.rows = read_rows("train_dataset", train_dataset, labelled=True)
-        demonstrations = self.format.demonstrations("train_dataset", self.rows)
-        self.context = Context(self.format, demonstrations, args, model_config)
-        self.context.require_room("train_dataset", demonstrations)
-        self._answers_end = bool(self.format.stop) or args.use_chat_template
+    def __init__(
+        self,
+        train_dataset: Any,
+        tokenizer: Any,
+        args: ContextTuningConfig,
+        model_config: Any,
+        report: Callable[[str], None] = ranks.report,
+    ) -> None:
+        self._args, self._report = args, report
+        self._reported: set[tuple[Any, ...]] = set()
+        self._limit = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+        self.format = form = Format(tokenizer, args)
+        self.rows = read_rows("train_dataset", train_dataset, args, labelled=True)
+        if len(self.rows) == 1 and args.leave_one_out:
+            raise UsageError(
+                "There is a single demonstration, and `leave_one_out` hides it from itself, so nothing would train. "
+                "Give two or more, or set `leave_one_out=False`."
+            )
+        if form.doubles_spaces():
+            report("This tokenizer adds a space to each piece of the format. `tokenize_separately=False` avoids that.")
+        self.demonstrations = form.demonstrations("train_dataset", self.rows)
+        ending = [] if self.rows[0].options else form.ending  # an answer that is generated must learn to stop
+        self.context = Context(form.start, self.demonstrations, ending)
+        self._check("train_dataset", self.demonstrations, len(ending))
 
     def queries(self, name: str, dataset: Any, *, labelled: bool = False) -> tuple[list[Row], list[Example]]:
-        rows = read_rows(name, dataset, labelled=labelled)
-        if labelled and not rows[0].options and not self._answers_end:
-            raise UsageError(
-                f"The rows of `{name}` have no `options`, so their answers are generated, and a space does not show "
-                'where one ends. Add options, or set `example_separator="\\n"` or `use_chat_template`.'
-            )
+        rows = read_rows(name, dataset, self._args, labelled=labelled)
+        if not rows[0].options and all(row.output is not None for row in rows):
+            self._require_reachable(name, rows)
         examples = self.format.queries(name, rows)
-        self.context.require_room(name, examples)
+        self._check(name, examples)
         return rows, examples
+
+    def _require_reachable(self, name: str, rows: Sequence[Row]) -> None:
+        """That a generated answer could be right."""
+        form, most = self.format, self._args.max_answer_tokens
+        if not form.ending:
+            raise UsageError(
+                f"The rows of `{name}` have no options, so their answers are generated, and a space does not show "
+                "where one ends. Add options, set `example_separator` to a line break, or `use_chat_template`."
+            )
+        for row in rows:
+            where, output = f"Row {row.number} of `{name}`", str(row.output)
+            if form.stop_text and form.stop_text in output:
+                raise UsageError(f"{where}: its output holds the separator {form.stop_text!r}, where an answer ends.")
+            if (length := len(form.output(output))) > most:
+                raise UsageError(f"{where}: its output has {length} tokens, and `max_answer_tokens` is {most}.")
+
+    def _check(self, name: str, examples: Sequence[Example], more: int = 0) -> None:
+        cut = [example for example in examples if example.is_cut]
+        if cut and (key := tuple((each.number, *each.question) for each in cut)) not in self._reported:
+            self._reported.add(key)
+            self._report(f"`{name}`: inputs are cut at their end to fit `max_example_tokens`, in {_numbered(cut)}.")
+        new, used = self._args.max_answer_tokens, len(self.context.tokens)
+        lengths = [len(each.question) + max(map(len, each.answers), default=new) + more for each in examples]
+        if self._limit is None or used + max(lengths) <= self._limit:
+            return
+        over = [each for each, length in zip(examples, lengths, strict=True) if used + length > self._limit]
+        fitting = sum(span.stop + max(lengths) <= self._limit for span in self.context.spans)
+        raise UsageError(
+            f"The context is too long: its {len(self.rows)} demonstrations have {used} tokens, and with "
+            f"{_numbered(over)} of `{name}` (up to {max(lengths)} tokens) they exceed the model's {self._limit} "
+            f"positions. The first {fitting} would fit. Use fewer, or lower `max_example_tokens`."
+        )
+
+
+def _numbered(examples: Sequence[Example]) -> str:
+    numbers = sorted(example.number for example in examples)
+    more = f" and {len(numbers) - _MOST_LISTED} more" if len(numbers) > _MOST_LISTED else ""
+    return f"row{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MOST_LISTED]))}{more}"

@@ -4,13 +4,14 @@ import copy
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
-from transformers import AutoTokenizer, Trainer, TrainerControl
+from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import PredictionOutput
 
 from ..core import ranks
@@ -20,7 +21,7 @@ from . import saving
 from .answering import Answerer, Baseline
 from .config import ContextTuningConfig
 from .formatting import Example
-from .frozen import Frozen
+from .frozen import Frozen, tokenizer_of
 from .model import start_from
 from .rows import Row, shared_options
 from .scores import scores_of
@@ -52,9 +53,7 @@ class ContextTuningTrainer(Trainer):
             raise UsageError(f"`args` must be a `ContextTuningConfig`; got {type(args).__name__}.")
         args._check()
         self._frozen = frozen = Frozen(model, args.device)
-        if processing_class is None and not frozen.model.name_or_path:
-            raise UsageError("The model has no name to load its tokenizer by. Pass `processing_class`.")
-        tokenizer = processing_class or AutoTokenizer.from_pretrained(frozen.model.name_or_path)
+        tokenizer = processing_class or tokenizer_of([model, frozen.model.name_or_path])
         self._task = task = Task(train_dataset, tokenizer, args, frozen.model.config)
         if eval_dataset is not None:
             task.queries("eval_dataset", eval_dataset, labelled=True)
@@ -65,7 +64,7 @@ class ContextTuningTrainer(Trainer):
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
             processing_class=tokenizer,
-            callbacks=[saving.ContextPlugin(task.context), *(callbacks or ())],
+            callbacks=[saving.ContextPlugin(task.context, args.variant, frozen.has_adapter), *(callbacks or ())],
             optimizers=optimizers,
         )
         if self.is_fsdp_enabled:
@@ -102,10 +101,12 @@ class ContextTuningTrainer(Trainer):
         return self._answerer.option_losses(examples, baseline)
 
     def generate(self, inputs: Sequence[str], *, baseline: Baseline = None) -> list[str]:
-        """The greedy answer to each input, of at most `max_new_tokens`."""
+        """The greedy answer to each input, of at most `max_answer_tokens`."""
         if isinstance(inputs, str):
             raise UsageError("`inputs` must be a list of texts.")
-        return self._generate(self._task.queries("inputs", [{"input": text} for text in inputs])[1], baseline)
+        return self._generate(
+            self._task.queries("inputs", [{self.args.input_column: text} for text in inputs])[1], baseline
+        )
 
     def predict(
         self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test", *, baseline: Baseline = None
@@ -136,10 +137,19 @@ class ContextTuningTrainer(Trainer):
         folder = Path(output_dir or self.args.output_dir)
         record = {"variant": self.args.variant, **self._task.format.describe()}
         record["options"] = list(shared_options(self._task.rows))
-        base = None if _internal_call else self._frozen  # the trainer would resume from an adapter in a subfolder
+        record |= {"dtype": str(self._frozen.model.dtype).removeprefix("torch."), "check": self._check_of_the_base()}
+        # In a checkpoint, the trainer would take an adapter in a subfolder for the one to resume from.
+        base = None if _internal_call and output_dir else self._frozen
         saving.save(folder, self.model, self.processing_class, record, base, writes=self.args.should_save)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _check_of_the_base(self) -> dict[str, Any]:
+        """A loss by which a reader can tell that it has loaded the right weights. The answer is an unlikely one."""
+        example = self._task.demonstrations[0]
+        answer = example.question[::-1][:8]
+        ((loss,),) = self._answerer.option_losses([replace(example, answers=[answer])], None)
+        return {"query_ids": example.question, "answer_ids": answer, "loss": loss if math.isfinite(loss) else None}
 
     def _kept(self, pair: int) -> Tensor:
         """The positions of the context that a pair sees in this step, whichever micro-batch and rank it is in."""
@@ -154,6 +164,7 @@ class ContextTuningTrainer(Trainer):
     def _generate(self, examples: list[Example], baseline: Baseline) -> list[str]:
         ends = self._frozen.model.generation_config.eos_token_id
         ends = {*(ends if isinstance(ends, list) else [ends]), self.processing_class.eos_token_id}
+        ends |= set(self._task.format.stop_ids)
         return self._answerer.generate(examples, baseline, ends)
 
     def _predict(self, rows: list[Row], examples: list[Example], prefix: str, baseline: Baseline) -> PredictionOutput:

@@ -16,6 +16,7 @@ def text_of(column: str, value: Any) -> str:
 
 def entries_of(column: str, values: Any) -> tuple[str, ...]:
     """A list, or in a CSV file its entries with `|` between them."""
+    values = values.tolist() if hasattr(values, "tolist") else values  # as pandas gives them
     if values is None or values == "":
         return ()
     entries = values if isinstance(values, list | tuple) else text_of(column, values).split("|")

@@ -35,25 +35,44 @@ def test_a_folder_is_scored_per_task_and_finished_tasks_are_skipped(tasks, capsy
     assert "Mean of tasks" in capsys.readouterr().out
     assert len(list(Path("out").glob("*/*/scores.json"))) == 4
     scores, rows = read("out/pets/13", "scores.json"), read("out/pets/13", "predictions.json")["rows"]
-    assert (scores["rows"], scores["metric"]) == (3, "macro_f1")
+    assert (scores["num_rows"], scores["metric"]) == (3, "macro_f1")
     alone = kit.trainer("alone", demos=kit.rows(4, 13)[:3], queries=[kit.rows(6)[row["row"]] for row in rows])
     for way in ("zero_shot", "icl"):
         assert scores[way]["loss"] == pytest.approx(alone.evaluate(baseline=way)["eval_loss"])
     assert scores["tuned"]["loss"] != scores["icl"]["loss"]
     assert scores["tuned"]["accuracy"] == sum(row["tuned"] == row["output"] for row in rows) / 3
-    assert "learning_rate: was 0.01, now 0.1" in tasks.error("--learning_rate", "0.1")
+    assert "scored_share: was 0.5, now 1" in tasks.error("--scored_share", "1")
+
+
+def test_repeats_of_a_demonstration_are_not_scored_and_cut_rows_are_marked(project, caplog):
+    rows = [*kit.rows(4), kit.rows(1)[0] | {"input": "x" * 30}]
+    write_rows("rows.jsonl", rows * 2)
+    run(project.recipe(**TUNING | {"dataset_name": "rows.jsonl"}, num_demonstrations=2, max_example_tokens=20))
+    saved = read("out/rows/42", "predictions.json")
+    shown = {each["row"] % 5 for each in saved["demonstrations"]}
+    assert [each["row"] for each in saved["rows"]] == [number for number in range(10) if number % 5 not in shown]
+    assert all(each["cut"] == (each["row"] % 5 == 4) for each in saved["rows"] + saved["demonstrations"])
+    assert "repeat the input of a demonstration" in caplog.text
+
+
+def test_a_datasets_own_test_split_is_scored(project):
+    Path("own").mkdir()
+    for name, count in (("train", 4), ("test", 3)):
+        write_rows(f"own/{name}.jsonl", [{"q": r["input"], "a": r["output"]} for r in kit.rows(count, count)])
+    run(project.recipe(**TUNING | {"dataset_name": "own"}, input_column="q", output_column="a", max_answer_tokens=6))
+    assert [len(read("out/own/42", "predictions.json")[key]) for key in ("demonstrations", "rows")] == [4, 3]
 
 
 def test_one_file_is_split_and_a_crashed_task_resumes(project):
     write_rows("rows.jsonl", [{"input": row["input"], "output": row["output"]} for row in kit.rows(9)])
     settings = {"dataset_name": "rows.jsonl", "max_steps": 4, "save_strategy": "steps", "save_steps": 1}
-    recipe = project.recipe(**TUNING | settings, plugins=[STOP], max_new_tokens=2)
+    recipe = project.recipe(**TUNING | settings, plugins=[STOP], max_answer_tokens=6)
     run(recipe, ["--output_dir", "unbroken"])
     crash(recipe, 2)
     run(recipe)
     assert distance("out/rows/42", "unbroken/rows/42") == 0
     tested = [row["input"] for row in read("out/rows/42", "predictions.json")["rows"]]
-    shown = [row["input"] for row in build_trainer(recipe).train_dataset]
+    shown = [row.input for row in build_trainer(recipe).train_dataset]
     assert (len(shown), sorted(shown + tested)) == (4, sorted(row["input"] for row in kit.rows(9)))
 
 
@@ -78,8 +97,8 @@ def test_the_shipped_recipe_runs_on_an_adapter_and_with_no_test_rows(project):
         ({"num_demonstrations": 1}, "pets, split 100: There is a single demonstration"),
         ({"input_template": "x" * 60 + "{input}"}, "pets, split 13: The context is too long"),
         ({"scored_share": 0}, "`scored_share` must be above 0"),
-        ({"dataset_name": "bad.jsonl"}, "Row 4 of `bad.jsonl`: the output 'pot' is not among its options"),
-        ({"dataset_name": "."}, "has no files like"),
+        ({"dataset_name": "bad.jsonl"}, "Row 4 of `bad.jsonl`, counting from 0: the output 'pot' is not"),
+        ({"eval_strategy": "epoch"}, "no rows to evaluate on but its test rows"),
         ({"push_to_hub": True}, "`push_to_hub` is for one run"),
     ],
 )

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
 
 from hfplugins import UsageError
 from hfplugins.context_tuning.rows import Row
@@ -19,7 +21,7 @@ def plain_answer(model, text, count):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "gemma"])
 def test_packed_generation_is_each_inputs_own_greedy_answer(family, tmp_path):
-    built = kit.trainer(tmp_path, model := tiny.model(family, initializer_range=0.5), max_new_tokens=4)
+    built = kit.trainer(tmp_path, model := tiny.model(family, initializer_range=0.5), max_answer_tokens=4)
     context, inputs = kit.TOKENIZER.decode(kit.context_of(DEMOS)), ["ox", "oxen", "a long one", "ox"]
     assert built.generate(inputs) == [plain_answer(model, f"{context} {text} ", 4) for text in inputs]
     assert built.generate(inputs, baseline="zero_shot") == [plain_answer(model, f"{text} ", 4) for text in inputs]
@@ -34,6 +36,44 @@ def test_an_answer_ends_at_the_separator(tmp_path):
     )
     assert built.evaluate() == {"eval_accuracy": 0.5}
     assert [next(script)] == kit.encode("z")
+
+
+@pytest.mark.parametrize(
+    ("settings", "end"), [({"example_separator": "\n"}, "\n"), ({"use_chat_template": True}, "<eos>")]
+)
+def test_the_end_of_a_generated_answer_is_trained_too(settings, end, tmp_path):
+    rows = [{"input": text, "output": "ok"} for text in "ab"]
+    for demos, labels in ((rows, "ok" + end), (DEMOS, DEMOS[0]["output"])):
+        assert kit.trainer(tmp_path, demos=demos, **settings)._task.context.pairs[0][1] == kit.encode(labels)
+
+
+def word_pieces(sentencepiece):
+    """A tokenizer whose words begin with their space."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Metaspace() if sentencepiece else pre_tokenizers.ByteLevel(False)
+    backend.decoder = decoders.Metaspace() if sentencepiece else decoders.ByteLevel()
+    words = [word for row in DEMOS + QUERIES for word in [*row["input"].split(), *row["options"]]]
+    backend.train_from_iterator([" ".join(words), *words, "Q : A ? 0 \n a"], trainers.BpeTrainer(show_progress=False))
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+@pytest.mark.parametrize("sentencepiece", [True, False])
+@pytest.mark.parametrize(("head", "middle", "between"), [("", " ", " "), ("Q: ", "?\nA: ", "\n"), ("", "\n", "\n\n")])
+def test_pieces_get_the_tokens_of_running_text(sentencepiece, head, middle, between, tmp_path):
+    tokenizer = word_pieces(sentencepiece)
+    form = {"input_template": head + "{input}", "output_separator": middle, "example_separator": between}
+    task = kit.trainer(tmp_path, tokenizer=tokenizer, tokenize_separately=False, **form)._task
+    text = between.join(f"{head}{row['input']}{middle}{row['output']}" for row in [*DEMOS, DEMOS[0]])
+    assert task.context.tokens + [token for part in task.context.pairs[0] for token in part] == tokenizer.encode(text)
+
+
+def test_the_published_format_has_a_token_for_each_space_and_warns_where_that_doubles_it(tmp_path, caplog):
+    tokenizer = word_pieces(False)
+    read, _ = kit.trainer(tmp_path, tokenizer=tokenizer)._task.context.pairs[0]
+    assert read == [token for text in (" ", DEMOS[0]["input"], " ") for token in tokenizer.encode(text)]
+    assert "adds a space" not in caplog.text
+    kit.trainer(tmp_path, tokenizer=word_pieces(True))
+    assert "adds a space" in caplog.text
 
 
 def test_the_chat_template_makes_each_demonstration_a_turn(tmp_path):
@@ -62,9 +102,9 @@ def test_a_long_input_loses_its_end_and_is_reported(tmp_path, caplog):
 
 
 def test_macro_f1_is_over_the_classes_that_occur_and_needs_shared_options():
-    rows = [Row("x", truth, ("a", "b", "c")) for truth in "aab"]
+    rows = [Row(0, "x", truth, ("a", "b", "c")) for truth in "aab"]
     assert scores_of(rows, "acb") == pytest.approx({"accuracy": 2 / 3, "macro_f1": (2 / 3 + 1) / 2})
-    assert scores_of([*rows, Row("x", "a", ("a", "d"))], "acba") == {"accuracy": 0.75}
+    assert scores_of([*rows, Row(0, "x", "a", ("a", "d"))], "acba") == {"accuracy": 0.75}
 
 
 @pytest.mark.parametrize(
@@ -72,12 +112,16 @@ def test_macro_f1_is_over_the_classes_that_occur_and_needs_shared_options():
     [
         ({"demos": DEMOS[:1]}, "a single demonstration"),
         ({"demos": []}, "`train_dataset` has no rows"),
-        ({"queries": [*QUERIES, QUERIES[0] | {"output": "pot"}]}, "Row 7 of `eval_dataset`: the output 'pot' is not"),
+        ({"queries": [*QUERIES, QUERIES[0] | {"output": "pot"}]}, "Row 7 of `eval.*: the output 'pot' is not"),
         ({"demos": kit.rows(30)}, r"exceed the model's 256 positions. The first \d+ would fit"),
         ({"queries": [QUERIES[0] | {"input": "x" * 200}]}, "with row 0 of `eval_dataset`"),
         ({"queries": [{"input": "a", "output": "b"}]}, "a space does not show where one ends"),
         ({"demos": [*DEMOS, {"input": "a", "output": "b"}]}, "only one has `options`"),
         ({"max_example_tokens": 5}, "leaves no room for the input"),
+        ({"queries": [{"input": "a", "output": "b\nc"}], "example_separator": "\n"}, "holds the separator"),
+        ({"queries": [{"input": "a", "output": "b" * 40}], "example_separator": "\n"}, "`max_answer_tokens` is 32"),
+        ({"example_separator": "\\n"}, "a backslash and an n"),
+        ({"input_column": "text"}, "no `text`, but input"),
         ({"token_dropout": 1}, "`token_dropout`"),
         ({"variant": "prefix"}, "`variant`"),
         ({"input_template": "{text}"}, "must contain {input} once"),

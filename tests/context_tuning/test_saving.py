@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM
 
 from tests import tiny
@@ -17,6 +17,7 @@ from . import kit
 from .kit import QUERIES, gap
 
 CARD = Path(__file__).parents[2] / "docs/methods/context-tuning.md"
+(SNIPPET,) = re.findall(r"```python\n(import json.*?)```", CARD.read_text(), re.DOTALL)
 AROUND_THE_SNIPPET = """
 import json, sys
 snippet, rows, *folders = json.load(sys.stdin)
@@ -29,7 +30,7 @@ for folder in folders:
 assert "hfplugins" not in sys.modules
 print(json.dumps(results))
 """
-STRONG = {"optim": "adamw_torch", "learning_rate": 0.3, "max_new_tokens": 3}
+STRONG = {"optim": "adamw_torch", "learning_rate": 0.3, "max_answer_tokens": 3}
 
 
 def test_the_cards_snippet_gives_the_trainers_predictions_in_a_fresh_process(tmp_path):
@@ -42,17 +43,27 @@ def test_the_cards_snippet_gives_the_trainers_predictions_in_a_fresh_process(tmp
         ]
     ):
         model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / family, family, initializer_range=0.5))
-        built = kit.trainer(tmp_path / str(index), tiny.with_lora(model) if lora else model, **STRONG, **settings)
+        if lora:  # the one in use is not the first
+            model = tiny.with_lora(model)
+            model.add_adapter("other", LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+            model.set_adapter("other")
+        built = kit.trainer(tmp_path / str(index), model, **STRONG, **settings)
         built.train()
-        built.save_model()
+        built.save_model(_internal_call=True)  # as `push_to_hub` calls it
         assert built.generate(["ox"]) != built.generate(["ox"], baseline="icl")
         expected.append([built.predict(QUERIES).predictions, *built.generate(["ox"])])
         folders.append(built.args.output_dir)
-    (snippet,) = re.findall(r"```python\n(import json.*?)```", CARD.read_text(), re.DOTALL)
-    given = json.dumps([snippet, QUERIES, *map(str, folders)])
+    given = json.dumps([SNIPPET, QUERIES, *map(str, folders)])
     done = subprocess.run([sys.executable, "-c", AROUND_THE_SNIPPET], input=given, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == expected
+
+
+def test_the_snippet_notices_a_base_that_was_changed_in_memory(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "base", initializer_range=0.3))
+    kit.trainer(tmp_path / "out", tiny.with_lora(model).merge_and_unload()).save_model()
+    with pytest.raises(AssertionError, match="another base model"):
+        exec(SNIPPET, {"folder": str(tmp_path / "out")})
 
 
 @pytest.mark.parametrize("length", [7, 8, 9, 20])

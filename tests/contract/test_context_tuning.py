@@ -16,7 +16,7 @@ BACKENDS = ["ddp", "zero2", "zero3"]
 def tuned(case, folder, variant, resume=False):
     """Five pairs in micro-batches of one leave the second rank's last one empty."""
     saving = {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch", "adam_epsilon": 1e-3}
-    settings = {"variant": variant, "learning_rate": 0.1, "per_device_train_batch_size": 1, "max_new_tokens": 2}
+    settings = {"variant": variant, "learning_rate": 0.1, "per_device_train_batch_size": 1, "max_answer_tokens": 2}
     args = kit.arguments(folder / str(resume), **settings, **saving, **backends.training_arguments(case))
     model = backends.place_model(case, tiny.model(case.family), folder / f"base{resume}")
     model = tiny.with_lora(model) if case.lora else model

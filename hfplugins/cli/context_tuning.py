@@ -150,6 +150,8 @@ class TaskRun:
         rows = self._task.demonstrations
         trainer = ContextTuningTrainer(self._load(), args, rows, processing_class=self._tokenizer, callbacks=callbacks)
         launch.check_backend(trainer)
+        if not trainer._frozen.has_adapter:  # a loaded model does not know its revision
+            trainer.model.active_peft_config.revision = self._given.get("model_revision")
         return trainer
 
     def save(self, trainer: ContextTuningTrainer) -> None:

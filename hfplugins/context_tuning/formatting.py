@@ -53,7 +53,8 @@ class Format:
         ending = self._encode(between.strip(" "))
         special = [token for token in ending[:1] if getattr(tokenizer.added_tokens_decoder.get(token), "special", 0)]
         self.stop_ids, self.stop_text = special, "" if special else between.strip(" ")
-        self.ending = special or ending
+        beginnings = (self._before[:count] for count in range(len(self._before) + 1))
+        self.ending = special or next((each for each in beginnings if self.stop_text in tokenizer.decode(each)), ending)
 
     def demonstrations(self, name: str, rows: Sequence[Row]) -> list[Example]:
         return [self._example(name, row, [str(row.output)]) for row in rows]

@@ -96,7 +96,6 @@ def start_from(model: Any, context: Context, variant: str) -> TunedModel:
 def _adapted(model: Any, embeddings: Tensor, variant: str) -> TunedModel:
     common = {"task_type": "CAUSAL_LM", "num_virtual_tokens": len(embeddings)}
     common["base_model_name_or_path"] = model.name_or_path or None
-    common["revision"] = getattr(model.config, "_commit_hash", None)
     if variant == "prompt":
         weights, config = embeddings, PromptTuningConfig(**common, token_dim=embeddings.size(1))
     else:

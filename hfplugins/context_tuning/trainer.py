@@ -149,7 +149,9 @@ class ContextTuningTrainer(Trainer):
         example = self._task.demonstrations[0]
         answer = example.question[::-1][:8]
         ((loss,),) = self._answerer.option_losses([replace(example, answers=[answer])], None)
-        return {"query_ids": example.question, "answer_ids": answer, "loss": loss if math.isfinite(loss) else None}
+        exact = self._frozen.model.dtype == torch.float32 and self.accelerator.mixed_precision == "no"
+        figures = {"loss": loss, "tolerance": loss * (2e-4 if exact else 2e-2)} if math.isfinite(loss) else {}
+        return {"query_ids": example.question, "answer_ids": answer, **figures}
 
     def _kept(self, pair: int) -> Tensor:
         """The positions of the context that a pair sees in this step, whichever micro-batch and rank it is in."""

@@ -59,7 +59,8 @@ def test_a_datasets_own_test_split_is_scored(project):
     Path("own").mkdir()
     for name, count in (("train", 4), ("test", 3)):
         write_rows(f"own/{name}.jsonl", [{"q": r["input"], "a": r["output"]} for r in kit.rows(count, count)])
-    run(project.recipe(**TUNING | {"dataset_name": "own"}, input_column="q", output_column="a", max_answer_tokens=6))
+    run(project.recipe(**TUNING | {"dataset_name": "own"}, input_column="q", output_column="a", model_revision="v2"))
+    assert read("out/own/42", "adapter_config.json")["revision"] == "v2"
     assert [len(read("out/own/42", "predictions.json")[key]) for key in ("demonstrations", "rows")] == [4, 3]
 
 

@@ -39,7 +39,8 @@ def test_an_answer_ends_at_the_separator(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "end"), [({"example_separator": "\n"}, "\n"), ({"use_chat_template": True}, "<eos>")]
+    ("settings", "end"),
+    [({"example_separator": "\n", "output_separator": ":"}, "\n"), ({"use_chat_template": True}, "<eos>")],
 )
 def test_the_end_of_a_generated_answer_is_trained_too(settings, end, tmp_path):
     rows = [{"input": text, "output": "ok"} for text in "ab"]

@@ -60,9 +60,9 @@ def test_the_cards_snippet_gives_the_trainers_predictions_in_a_fresh_process(tmp
 
 
 def test_the_snippet_notices_a_base_that_was_changed_in_memory(tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "base", initializer_range=0.3))
+    model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "base"))
     kit.trainer(tmp_path / "out", tiny.with_lora(model).merge_and_unload()).save_model()
-    with pytest.raises(AssertionError, match="another base model"):
+    with pytest.raises(AssertionError, match="Another base model"):
         exec(SNIPPET, {"folder": str(tmp_path / "out")})
 
 

@@ -62,12 +62,13 @@ def load(data: Path) -> dict[str, tuple[Rows, Rows, str]]:
 
 
 def search(folder: Path, name: str, **settings: Any) -> dict[str, dict[str, Any]]:
-    """The tested prompt of each source."""
+    """The scores of each source's tested prompt. Prompts may quote the data, so they stay in the run's folder."""
     recipe = SETTINGS | {"dataset_name": str(folder / "data"), "output_dir": str(folder / name), **settings}
     (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
     run(path)
     entries = json.loads((folder / name / "prompts.json").read_text())["prompts"]
-    return {entry["source"]: entry for entry in entries if entry["test"] is not None}
+    tested = (entry for entry in entries if entry["test"] is not None)
+    return {entry["source"]: {split: entry[split] for split in ("validation", "test")} for entry in tested}
 
 
 def main() -> None:

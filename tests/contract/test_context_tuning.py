@@ -17,9 +17,9 @@ def tuned(case, folder, variant, resume=False):
     """Five pairs in micro-batches of one leave the second rank's last one empty."""
     saving = {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch", "adam_epsilon": 1e-3}
     settings = {"variant": variant, "learning_rate": 0.1, "per_device_train_batch_size": 1, "max_answer_tokens": 2}
+    model = tiny.model(case.family)  # before ZeRO-3 is on
     args = kit.arguments(folder / str(resume), **settings, **saving, **backends.training_arguments(case))
-    model = backends.place_model(case, tiny.model(case.family), folder / f"base{resume}")
-    model = tiny.with_lora(model) if case.lora else model
+    model = backends.place_model(case, model, folder / f"base{resume}")
     built = kit.ContextTuningTrainer(model, args, kit.DEMOS, kit.QUERIES, kit.TOKENIZER)
     icl = built.option_losses(kit.QUERIES)
     built.train(str(folder / "False/checkpoint-1") if resume else None)

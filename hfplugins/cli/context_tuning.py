@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args
 
+from accelerate import PartialState
 from datasets import Dataset
 from rich.console import Console
 from rich.table import Table
@@ -87,9 +88,10 @@ class TasksJob:
             Outputs(run).require_same_if_finished()
         for run in self._runs:
             ranks.report(f"{run.name}: {run.sizes}.")
-            training.train(run)
+            training.fit(run)
         if ranks.index() == 0:
             _show([_read_scores(run.output_dir / SCORES) for run in self._runs if run.is_scored])
+        PartialState().destroy_process_group()
 
     def _load(self) -> Any:
         model = self._model

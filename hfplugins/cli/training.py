@@ -21,6 +21,13 @@ class Job(folders.Job, Protocol):
 
 
 def train(job: Job) -> Trainer | None:
+    if (trainer := fit(job)) is not None:
+        trainer.end()
+    return trainer
+
+
+def fit(job: Job) -> Trainer | None:
+    """It leaves the processes joined, for another job."""
     outputs = folders.Outputs(job)
     if outputs.is_finished():
         return None
@@ -36,7 +43,6 @@ def train(job: Job) -> Trainer | None:
         ranks.report("Stopped by SIGTERM. The same command resumes the run.")
         raise SystemExit(128 + signal.SIGTERM)
     outputs.finish(lambda: job.save(trainer), trainer.state.global_step)
-    trainer.end()
     return trainer
 
 

@@ -11,7 +11,8 @@ from accelerate.commands.config.config_args import load_config_from_file
 from accelerate.commands.launch import launch_command_parser
 
 from hfplugins.cli.run import run
-from tests.cli.project import LISA, ROOT, distance
+from tests.cli.project import LISA, ROOT, distance, write_rows
+from tests.context_tuning.kit import rows as few_shot_rows
 
 CONFIGS = ROOT / "recipes" / "accelerate"
 WITNESS = {"name": "tests.cli.project:Witness"}
@@ -116,3 +117,14 @@ def test_one_process_needs_no_launcher(project):
 def test_a_back_end_that_would_silently_become_another_is_refused(project, keys, environment, said):
     project.recipe(env=environment, **keys)
     assert said in project.early_error()
+
+
+def test_zero3_tunes_one_cache_after_another_on_an_adapter_as_one_process_does(project):
+    Path("recipes").symlink_to(ROOT / "recipes")
+    run(project.recipe(use_peft=True, lora_r=2, max_steps=1, output_dir="lora"))
+    write_rows("rows.jsonl", few_shot_rows(8))
+    settings = {"trainer": "context_tuning", "dataset_name": "rows.jsonl", "splits": [1, 2], "max_steps": 1}
+    run(project.recipe(**settings, model_name_or_path="lora", optim="sgd", learning_rate=1), ["--output_dir", "one"])
+    launch(answer(project, "--accelerate_config", "recipes/accelerate/zero3_cpu.yaml"))
+    assert distance("out/rows/2", "one/rows/2") < 1e-6
+    assert distance("out/rows/2/base", "lora") == 0

@@ -10,7 +10,12 @@ demo: .venv/base
 	$(BIN)/hfplugins demo
 
 test: .venv/dev
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(BIN)/pytest -m "not launches" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m launches
+endif
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -53,6 +53,7 @@ def test_a_launch_config_selects_the_back_end_that_it_is_named_for(path):
     assert f"--config_file recipes/accelerate/{path.name} -m hfplugins run" in path.read_text().splitlines()[0]
 
 
+@pytest.mark.launches
 def test_zero3_on_two_processes_trains_the_weights_of_one_process(project):
     Path("recipes").symlink_to(ROOT / "recipes")
     run(project.recipe(use_peft=True, lora_r=2, lora_dropout=0, output_dir="aligned"))
@@ -70,6 +71,7 @@ def test_zero3_on_two_processes_trains_the_weights_of_one_process(project):
     assert "backend: was zero3, now single" in project.error()
 
 
+@pytest.mark.launches
 def test_num_processes_and_deepspeed_keys_shard_all_weights_when_launched_as_answered(project):
     run(project.recipe(optim="sgd", gradient_accumulation_steps=2, output_dir="one"))
     project.recipe(optim="sgd", num_processes=2, deepspeed=str(CONFIGS / "zero3_cpu.json"), plugins=[WITNESS])
@@ -119,6 +121,7 @@ def test_a_back_end_that_would_silently_become_another_is_refused(project, keys,
     assert said in project.early_error()
 
 
+@pytest.mark.launches
 def test_zero3_tunes_one_cache_after_another_on_an_adapter_as_one_process_does(project):
     Path("recipes").symlink_to(ROOT / "recipes")
     run(project.recipe(use_peft=True, lora_r=2, max_steps=1, output_dir="lora"))

@@ -59,6 +59,7 @@ def test_a_mistake_is_found_before_the_model_loads(project, settings, message):
     assert message in project.early_error()
 
 
+@pytest.mark.launches
 def test_a_recipe_runs_under_zero3_through_accelerate_launch(project):
     Path("recipes").symlink_to(ROOT / "recipes")
     recipe = project.recipe(**PPO, plugins=[{"name": "tests.cli.project:Witness"}], max_steps=2, save_steps=2)

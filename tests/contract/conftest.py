@@ -11,10 +11,12 @@ from .harness import backends  # noqa: E402
 from .harness.launch import Job, Launcher  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if "launched" in getattr(item, "fixturenames", ()):  # one test may wait for many jobs, each with its own limit
             item.add_marker(pytest.mark.timeout(0))
+            item.add_marker(pytest.mark.launches)
 
 
 @pytest.fixture(scope="session")

@@ -81,9 +81,12 @@ def overflow_on_one_rank(case, folder):
     return outcome(trainer), trainer.accelerator.scaler.get_scale()
 
 
+KEEPING_STEPS = tuple(name for name in TOGETHER if name != "anchor")  # which would roll the spoilt step back
+
+
 @pytest.mark.parametrize(
     "job",
-    [Job(overflow_on_one_rank, Case(TOGETHER, backend=b, precision="scaled")) for b in ("ddp", "fsdp2")],
+    [Job(overflow_on_one_rank, Case(KEEPING_STEPS, backend=b, precision="scaled")) for b in ("ddp", "fsdp2")],
     ids=str,
 )
 def test_all_ranks_skip_a_step_that_overflows_on_one(job, launched, tmp_path):

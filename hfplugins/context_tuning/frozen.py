@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from ..core import ranks
-from ..core.engine import gathered, is_partitioned, is_placed
+from ..core.engine import gathered, is_partition, is_partitioned, is_placed
 from ..core.errors import UsageError
 
 _ATTENTIONS = ("eager", "sdpa")
@@ -91,7 +91,7 @@ def _view_of(model: nn.Module) -> Any:
     """Modules of its own, so that no flag, hook, cast or partition reaches the user's."""
     memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
     for parameter in model.parameters():
-        plain = type(parameter) is nn.Parameter and not hasattr(parameter, "ds_id")  # others carry their own state
+        plain = type(parameter) is nn.Parameter and not is_partition(parameter)  # others carry their own state
         memo[id(parameter)] = nn.Parameter(parameter.data, requires_grad=False) if plain else parameter
     view: Any = copy.deepcopy(model, memo)
     for module in view.modules():

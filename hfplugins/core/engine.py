@@ -171,7 +171,12 @@ def is_placed(model: nn.Module) -> bool:
 
 
 def is_partitioned(model: nn.Module) -> bool:
-    return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    return any(map(is_partition, model.parameters()))
+
+
+def is_partition(parameter: Tensor) -> bool:
+    """Whether ZeRO-3 holds it."""
+    return hasattr(parameter, "ds_id")
 
 
 def local_weight(parameter: Any) -> Tensor:

@@ -52,6 +52,14 @@ def build(model: nn.Module, args: TrainingArguments, rows: list[Row], cls: type 
     return trainer
 
 
+def gpt2_in_bf16(name: str) -> Any:
+    """GPT-2's logits lie near -100, where bf16 is too coarse. Centring the head changes no probability."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, activation_function="gelu_pytorch_tanh")
+    model.config.tie_word_embeddings = False
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight - model.lm_head.weight.mean(0))
+    return model.bfloat16()
+
+
 def now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()

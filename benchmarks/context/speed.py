@@ -1,7 +1,6 @@
 """Context Tuning's packed passes, against padded rows that each have a copy of the cache and logits everywhere."""
 
 import argparse
-import json
 import tempfile
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -18,19 +17,12 @@ from hfplugins import ContextTuningConfig, ContextTuningTrainer
 from hfplugins.context_tuning.packing import Pair
 from hfplugins.core.rows import pad_batch
 
-from . import record
-from .workload import now
+from .. import record
+from ..workload import now
+from .data import MODEL, Rows, read
 
-MODEL = "openai-community/gpt2"
 TASKS = ("commonsense_qa", "openbookqa", "poem_sentiment", "superglue-copa")
 BATCH, SCORED_ROWS, ROUNDS = 8, 8, 3
-
-Rows = list[dict[str, Any]]
-
-
-def read(data: Path, task: str, part: str) -> Rows:
-    lines = (data / task / f"{task}_16_13_{part}.jsonl").read_text(encoding="utf-8").splitlines()
-    return list(map(json.loads, lines))
 
 
 def build(model: Any, rows: Rows, batch: int = BATCH) -> ContextTuningTrainer:
@@ -123,12 +115,13 @@ def timed_step(trainer: ContextTuningTrainer) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.context_tuning", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.context.speed", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder of MetaICL tasks")
     data, figures = parser.parse_args().data, {}
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     for task in TASKS:
-        figures[task] = compare(build(model, read(data, task, "train")), read(data, task, "test")[:SCORED_ROWS])
+        rows = read(data, task, 13, "test")[:SCORED_ROWS]
+        figures[task] = compare(build(model, read(data, task, 13, "train")), rows)
         print(task, figures[task], flush=True)
     figures["mean"] = {
         key: fmean(each[key] for each in figures.values()) for key in ("training_ratio", "scoring_ratio")
@@ -136,9 +129,9 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(record.MODEL, dtype=torch.float32)
     for count, batch in ((16, BATCH), (160, BATCH), (160, 160)):
         name = f"{count} demonstrations, {batch} in a pass"
-        figures[name] = timed_step(build(model, read(data, "openbookqa", "test")[:count], batch))
+        figures[name] = timed_step(build(model, read(data, "openbookqa", 13, "test")[:count], batch))
         print(name, figures[name], flush=True)
-    record.save(record.RESULTS / "context_tuning_speed.json", **figures)
+    record.save(record.RESULTS / "context_speed.json", **figures)
 
 
 main()

@@ -1,0 +1,1 @@
+"""Context Tuning: its scores on public tasks, and its speed."""

@@ -23,6 +23,7 @@ from ..context_tuning.task import Task
 from ..context_tuning.trainer import ContextTuningTrainer
 from ..core import checkpoint, ranks
 from ..core.errors import UsageError
+from ..core.loading import load_tokenizer
 from . import launch, settings, training
 from .data import digest
 from .few_shot import FewShot, Selection, read_tasks
@@ -73,7 +74,7 @@ class TasksJob:
             base, hub = adapter.base_model_name_or_path, hub | {"revision": adapter.revision}
         with explained(f"Cannot load the model `{base}`", OSError, ValueError):
             config = AutoConfig.from_pretrained(base, **hub)
-        tokenizer = frozen.tokenizer_of([name, base], **self._hub)
+        tokenizer = load_tokenizer([name, base], **self._hub)
         load = self._load if args.deepspeed_plugin is not None else cache(self._load)  # an engine keeps its model
         self._runs = [TaskRun(recipe, given, task, tokenizer, load) for task in tasks]
         if problems := [problem for run in self._runs if (problem := run.problem(config))]:

@@ -11,9 +11,9 @@ from ..context_tuning.config import ContextTuningConfig
 from ..context_tuning.rows import Row, read_rows
 from ..core import ranks
 from ..core.errors import UsageError, check_count, check_number
-from .data import read_splits
 from .data_files import read_file
 from .messages import listed, suggest
+from .splits import read_with_train
 
 _METAICL = re.compile(r"(?P<task>.+)_(?P<shots>\d+)_(?P<split>\d+)_train\.jsonl")
 _USUAL_SHOTS = 16
@@ -50,9 +50,7 @@ def read_tasks(chosen: Selection, args: ContextTuningConfig) -> list[FewShot]:
         return _from_folder(path, files, chosen, args)
     if chosen.tasks:
         raise UsageError(f"`tasks` chooses among files like TASK/TASK_16_13_train.jsonl, and {source} has none.")
-    found = read_splits(source)
-    if "train" not in found:
-        raise UsageError(f"{source} has no split `train`; it has {listed(found)}.")
+    found = read_with_train(source)
     train = read_rows(source, found["train"], args, labelled=True)
     test = read_rows(f"{source}, test", found["test"], args, labelled=True) if "test" in found else None
     return [_drawn(path, train, test, split, chosen) for split in dict.fromkeys(chosen.splits or [args.seed])]

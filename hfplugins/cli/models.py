@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, TrainingArguments, set_seed
+from transformers import AutoConfig, AutoProcessor, TrainingArguments, set_seed
 from transformers.utils import cached_file, find_adapter_config_file
 from trl import ModelConfig, get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
@@ -61,11 +61,6 @@ def find_adapter(name: str, options: Mapping[str, Any]) -> PeftConfig | None:
             return PeftConfig.from_pretrained(name, revision=options["revision"])
         AutoConfig.from_pretrained(name, **options)
     return None
-
-
-def load_tokenizer(name: str, options: Mapping[str, Any]) -> Any:
-    with explained(f"Cannot load the tokenizer of `{name}`", OSError, ValueError):
-        return AutoTokenizer.from_pretrained(name, **options)
 
 
 def weight_files(folder: Path) -> list[Path]:

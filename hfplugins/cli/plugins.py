@@ -60,6 +60,11 @@ def _find_class(source: str) -> type:
     return cls
 
 
+def function_or_name(value: Any) -> Any:
+    is_function = isinstance(value, str) and ":" in value and not os.path.exists(value)
+    return import_named(value) if is_function else value
+
+
 def import_named(source: str) -> Any:
     module_name, _, attribute = source.partition(":")
     if not all(part.isidentifier() for part in [*module_name.split("."), attribute]) or module_name.endswith(".py"):

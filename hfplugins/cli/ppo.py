@@ -6,6 +6,7 @@ from transformers import set_seed
 from trl import ModelConfig
 
 from ..core.errors import UsageError
+from ..core.loading import load_tokenizer
 from ..ppo import PPOConfig, PPOTrainer
 from ..ppo.data import order_of
 from ..ppo.loop import PROMPT_COLUMNS
@@ -13,7 +14,6 @@ from ..ppo.reporting import tracker_options
 from . import settings
 from .data import check_columns, read_dataset
 from .messages import explained
-from .models import load_tokenizer
 from .outputs import Outputs
 from .plugins import import_named
 from .policy_job import CommonKeys, PolicyJob, load_policy
@@ -66,7 +66,7 @@ class PPOJob(PolicyJob):
         name, reference = self._model.model_name_or_path, self._script.ref_model_name_or_path
         set_seed(self._config.seed)  # for a new value head and adapter
         model = load_policy(name, self._model, self._given, self._hub, trains=True)
-        tokenizer = load_tokenizer(name, self._hub)
+        tokenizer = load_tokenizer([name], **self._hub)
         with explained("PPOTrainer cannot be built", OSError, ImportError):
             return PPOTrainer(
                 self._config,

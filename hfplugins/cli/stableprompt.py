@@ -1,32 +1,28 @@
 """`trainer: stableprompt`: from a recipe and one file of inputs and outputs to ranked prompts."""
 
-import random
-from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from datasets import Dataset
 from transformers import set_seed
 from trl import ModelConfig
 
 from ..core import ranks
-from ..core.errors import UsageError, check_number
+from ..core.errors import UsageError
+from ..core.loading import load_tokenizer
 from ..prompt_search.budget import Budget
 from ..prompt_search.config import StablePromptConfig
 from ..prompt_search.metrics import find_metric
 from ..prompt_search.tasks import Task, read_rows
 from ..prompt_search.trainer import StablePromptTrainer
 from . import settings
-from .data import check_columns, read_splits
-from .messages import explained, listed
-from .models import load_tokenizer
+from .data import check_columns
+from .messages import explained
 from .outputs import Outputs
-from .plugins import import_named
+from .plugins import function_or_name
 from .policy_job import CommonKeys, PolicyJob, load_policy
 from .recipe import Recipe
+from .splits import held_out, read_with_train
 
-_HELD_OUT = {"validation": ("validation", "dev", "val"), "test": ("test",)}
 _ADAPTER = {"use_peft": True, "lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
 _SAVE_STEPS = 5
 
@@ -50,8 +46,8 @@ class SearchJob(PolicyJob):
         script, config = self._script, self._config
         if script.bf16:
             config.ppo_kwargs.setdefault("accelerator_kwargs", {})["mixed_precision"] = "bf16"
-        self._target = _function_or_name(script.target)
-        config.metric = _function_or_name(config.metric)
+        self._target = function_or_name(script.target)
+        config.metric = function_or_name(config.metric)
         find_metric(config.metric)
         self._splits = _three_splits(script, config)
         with explained(f"{script.dataset_name}, as it was split", UsageError):
@@ -70,7 +66,7 @@ class SearchJob(PolicyJob):
                 splits["train"],
                 splits["validation"],
                 test_dataset=splits.get("test"),
-                processing_class=load_tokenizer(name, self._hub),
+                processing_class=load_tokenizer([name], **self._hub),
                 callbacks=[entry.callback for entry in self.plugins],
             )
 
@@ -80,29 +76,10 @@ class SearchJob(PolicyJob):
         trainer._ppo.accelerator.end_training()
 
 
-def _function_or_name(value: Any) -> Any:
-    is_function = isinstance(value, str) and ":" in value and not Path(value).exists()
-    return import_named(value) if is_function else value
-
-
 def _three_splits(script: Script, config: StablePromptConfig) -> dict[str, Dataset]:
-    """What the source lacks is held out of its training rows. Rows with one input stay together."""
-    source = str(script.dataset_name)
-    found = read_splits(source, script.dataset_config)
-    if "train" not in found:
-        raise UsageError(f"{source} has no split `train`; it has {listed(found)}.")
-    rows, columns = found["train"], (config.input_column, config.output_column)
-    check_columns(source, rows, "With these `input_column` and `output_column`, the search", (columns,))
-    read_rows(config, source, rows)  # so that an error has the row's number in the source
-    alike = defaultdict(list)
-    for index, text in enumerate(rows[config.input_column]):
-        alike[" ".join(str(text).lower().split())].append(index)
-    groups = random.Random(config.seed).sample(list(alike.values()), len(alike))
-    splits = {}
-    for name, aliases in _HELD_OUT.items():
-        if own := next((alias for alias in aliases if alias in found), None):
-            splits[name] = found[own]
-        elif name == "validation" or script.test_share != 0:
-            count = round(len(alike) * check_number(f"{name}_share", getattr(script, f"{name}_share"), below=1))
-            splits[name], groups = rows.select([index for group in groups[:count] for index in group]), groups[count:]
-    return {"train": rows.select(sorted(index for group in groups for index in group)), **splits}
+    source, columns = str(script.dataset_name), (config.input_column, config.output_column)
+    found = read_with_train(source, script.dataset_config)
+    check_columns(source, found["train"], "With these `input_column` and `output_column`, the search", (columns,))
+    read_rows(config, source, found["train"])  # so that an error has the row's number in the source
+    shares = {"validation": script.validation_share} | ({"test": script.test_share} if script.test_share else {})
+    return held_out(found, config.input_column, shares, config.seed)

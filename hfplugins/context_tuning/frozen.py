@@ -2,14 +2,13 @@
 
 import copy
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from ..core import ranks
@@ -49,17 +48,6 @@ def load(name: str | os.PathLike[str], **options: Any) -> Any:
     if find_adapter_config_file(os.fspath(name), **hub) and PeftConfig.from_pretrained(name, **hub).is_prompt_learning:
         raise UsageError(f"{name} is a prefix already. Give its base model.")
     return AutoModelForCausalLM.from_pretrained(name, **options)
-
-
-def tokenizer_of(names: Sequence[Any], **options: Any) -> Any:
-    """That of the first name which has one. An adapter may have its own, or leave it to its base model."""
-    cause = None
-    for name in (name for name in names if name and isinstance(name, str | os.PathLike)):
-        try:
-            return AutoTokenizer.from_pretrained(name, **options)
-        except (OSError, ValueError) as error:
-            cause = error
-    raise UsageError(f"The model's tokenizer cannot be loaded: {cause or 'it has no name. Pass `processing_class`.'}")
 
 
 def _active_adapters(model: Any) -> list[str]:

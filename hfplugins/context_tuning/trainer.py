@@ -17,11 +17,12 @@ from transformers.trainer_utils import PredictionOutput
 from ..core import ranks
 from ..core.errors import UsageError
 from ..core.isolation import derive_seed
+from ..core.loading import load_tokenizer
 from . import saving
 from .answering import Answerer, Baseline
 from .config import ContextTuningConfig
 from .formatting import Example
-from .frozen import Frozen, tokenizer_of
+from .frozen import Frozen
 from .model import start_from
 from .rows import Row, shared_options
 from .scores import scores_of
@@ -53,7 +54,7 @@ class ContextTuningTrainer(Trainer):
             raise UsageError(f"`args` must be a `ContextTuningConfig`; got {type(args).__name__}.")
         args._check()
         self._frozen = frozen = Frozen(model, args.device)
-        tokenizer = processing_class or tokenizer_of([model, frozen.model.name_or_path])
+        tokenizer = processing_class or load_tokenizer([model, frozen.model.name_or_path])
         self._task = task = Task(train_dataset, tokenizer, args, frozen.model.config)
         if eval_dataset is not None:
             task.queries("eval_dataset", eval_dataset, labelled=True)

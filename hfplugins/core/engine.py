@@ -221,11 +221,13 @@ def whole_state(model: nn.Module, *, trainable_only: bool = False) -> dict[str, 
     return {name: copies.get(id(tensor), tensor.detach()) for name, tensor in state.items()}
 
 
-def frozen_copy(model: nn.Module) -> Any:
-    """A deep copy. That of a model which was partitioned as it loaded is whole, on the CPU."""
+def frozen_copy(model: nn.Module, *, shares_frozen: bool = False) -> Any:
+    """A deep copy, which may share the frozen parameters. A copy of a partitioned parameter is whole, on the CPU."""
     memo: dict[int, Any] = {}
     for parameter in model.parameters():
-        if hasattr(parameter, "ds_id"):
+        if shares_frozen and not parameter.requires_grad:
+            memo[id(parameter)] = parameter
+        elif hasattr(parameter, "ds_id"):
             with gathered([parameter]):
                 memo[id(parameter)] = nn.Parameter(parameter.detach().to("cpu", copy=True))
     return copy.deepcopy(model, memo).requires_grad_(False).eval()

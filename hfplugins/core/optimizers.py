@@ -1,4 +1,4 @@
-"""Making an optimizer forget what it has seen."""
+"""Reaching an optimizer through its wrappers, and making it forget what it has seen."""
 
 from typing import Any
 
@@ -8,10 +8,16 @@ from torch import Tensor
 _SUMS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "grad_avg", "sum"}
 
 
+def innermost(optimizer: Any) -> Any:
+    """Without accelerate's and ZeRO's wrappers."""
+    while (inner := getattr(optimizer, "optimizer", optimizer)) is not optimizer:
+        optimizer = inner
+    return optimizer
+
+
 def reset_moments(optimizer: Any) -> None:
     """Adam's count goes back to 0 too. Without its bias correction, the next steps would be several times larger."""
-    while (inner := getattr(optimizer, "optimizer", optimizer)) is not optimizer:  # accelerate's and ZeRO's wrappers
-        optimizer = inner
+    optimizer = innermost(optimizer)
     for parameter, state in list(optimizer.state.items()):
         if state.keys() <= _SUMS:
             for key, value in state.items():

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -45,14 +45,7 @@ class Reference:
         self.follows = True
 
     def fingerprint(self) -> str:
-        """A hash of values spread over the model's frozen weights, which tells one model from another."""
-        sha = hashlib.sha256()
-        for name, parameter in self.module.named_parameters():
-            if parameter.requires_grad or _RANDOM.search(name):
-                continue
-            flat = local_weight(parameter).reshape(-1)
-            sha.update(flat[:: max(1, len(flat) // _FINGERPRINTED)].float().cpu().numpy().tobytes())
-        return sha.hexdigest()[:16]
+        return fingerprint((name, p) for name, p in self.module.named_parameters() if not p.requires_grad)
 
 
 class AdapterOff(Reference):
@@ -102,6 +95,16 @@ class Snapshot(Reference):
     def _write(self, shards: dict[str, Tensor]) -> None:
         torch._foreach_copy_([self._layout.weight(name) for name in shards], list(shards.values()))
         self._layout.publish()
+
+
+def fingerprint(parameters: Iterable[tuple[str, Tensor]]) -> str:
+    """A hash of values spread over these weights, which tells one model from another."""
+    sha = hashlib.sha256()
+    for name, parameter in parameters:
+        if not _RANDOM.search(name):
+            flat = local_weight(parameter).reshape(-1)
+            sha.update(flat[:: max(1, len(flat) // _FINGERPRINTED)].float().cpu().numpy().tobytes())
+    return sha.hexdigest()[:16]
 
 
 def counterparts(layout: Layout, find: Callable[[str], Any]) -> dict[str, Tensor]:

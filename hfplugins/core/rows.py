@@ -67,7 +67,7 @@ def _tokenise_pair(prompt: str, completion: str, tokenizer: Any, encoder_decoder
     ids = tokenizer(prompt + completion)["input_ids"]
     if tokenizer.eos_token_id is not None and ids[-1] != tokenizer.eos_token_id:
         ids = [*ids, tokenizer.eos_token_id]
-    start = _shared_length(prompt_ids, ids)
+    start = shared_length(prompt_ids, ids)
     return {"input_ids": ids, "labels": [IGNORE] * start + ids[start:]}
 
 
@@ -87,7 +87,7 @@ def _tokenise_chat(messages: list[Any], first: int, tokenizer: Any, template: st
         if messages[turn]["role"] != "assistant":
             continue
         ids = render(turn + 1)
-        start = _shared_length(render(turn, add_generation_prompt=True), ids)
+        start = shared_length(render(turn, add_generation_prompt=True), ids)
         if start < len(render(turn)) - 1:  # the last token may merge with what follows
             raise UsageError(
                 "the chat template renders a request differently once it is answered, so the response cannot be "
@@ -148,5 +148,5 @@ def _length(value: Any) -> int | None:
     return len(value) if sized else None
 
 
-def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))

@@ -1,9 +1,15 @@
 """Generating text in batches."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from .isolation import eval_mode
+
+
+def contiguous_head(model: Any) -> AbstractContextManager[object]:
+    """The head gets a slice of the last positions. Given a strided input, a frozen layer copies its weight per row."""
+    return model.get_output_embeddings().register_forward_pre_hook(lambda head, inputs: inputs[0].contiguous())
 
 
 def greedy_answers(
@@ -12,9 +18,7 @@ def greedy_answers(
     """A causal model's greedy continuation of each prompt. Prompts of like length are batched together."""
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     answers: dict[int, str] = {}
-    # The head gets a slice of the last positions. Given a strided input, a frozen layer copies its weight once per row.
-    packed = model.get_output_embeddings().register_forward_pre_hook(lambda head, inputs: inputs[0].contiguous())
-    with packed, eval_mode(model):
+    with contiguous_head(model), eval_mode(model):
         for start in range(0, len(order), batch_size):
             indices = order[start : start + batch_size]
             batch = tokenizer([prompts[i] for i in indices], padding=True, padding_side="left", return_tensors="pt")

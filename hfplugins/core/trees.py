@@ -1,9 +1,17 @@
 """Many token sequences in one row, each of which sees only itself."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 Tokens = list[int]
+
+# Models that keep the sequences of one row apart when their position ids restart. A test holds each to that.
+PACKABLE = frozenset(
+    {"gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi3"}
+    | {"qwen2", "qwen3", "qwen3_moe", "smollm3"}
+)
 
 
 class Tree:
@@ -41,7 +49,20 @@ class Tree:
         return torch.from_numpy(sees)
 
 
+def is_packable(backbone: Any) -> bool:
+    return (
+        type(backbone).__module__.startswith("transformers.models.")
+        and backbone.config.model_type in PACKABLE
+        and backbone.config._attn_implementation in ("sdpa", "eager")
+    )
+
+
+def fits_a_tree(model: Any, longest: int) -> bool:
+    """Whether sequences of up to this length may share a row. A mask of ours would overrule a sliding window."""
+    return is_packable(model) and longest <= (getattr(model.config, "sliding_window", None) or longest)
+
+
 def attention_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """From [query, key] to the mask that both eager and SDPA attention take as it is."""
+    """From [query, key] or [row, query, key] to the mask that both eager and SDPA attention take as it is."""
     bias = torch.zeros(visible.shape, dtype=dtype, device=visible.device)
-    return bias.masked_fill_(~visible, torch.finfo(dtype).min)[None, None]
+    return bias.masked_fill_(~visible, torch.finfo(dtype).min).view(-1, 1, *visible.shape[-2:])

@@ -10,14 +10,10 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UsageError
+from ..core.trees import is_packable
 from .models import ModelWithValueHead
 from .samples import Sample
 
-# Models that keep the sequences of one row apart when their position ids restart. A test holds each to that.
-PACKABLE = frozenset(
-    {"gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi3"}
-    | {"qwen2", "qwen3", "qwen3_moe", "smollm3"}
-)
 _PACKED_WIDTH = 512  # attention is paid for over the whole row, so rows are joined only up to about this
 _WORTH_PACKING = 0.9  # of the padded size
 
@@ -131,11 +127,3 @@ class Batcher:
         if self._takes_positions and not self._encoder_decoder:  # it may have padded on the left
             inputs.setdefault("position_ids", grid.position_ids())
         return grid, inputs
-
-
-def is_packable(backbone: Any) -> bool:
-    return (
-        type(backbone).__module__.startswith("transformers.models.")
-        and backbone.config.model_type in PACKABLE
-        and backbone.config._attn_implementation in ("sdpa", "eager")
-    )

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..core.trees import Tokens, Tree, attention_bias
-from ..ppo.batches import is_packable
+from ..core.trees import Tokens, Tree, attention_bias, fits_a_tree
 
 Pair = tuple[Tokens, Tokens]  # a context and one continuation
 
@@ -18,10 +17,8 @@ _TREE_TOKENS = 768  # attention is paid for over a whole tree, and a new one rep
 
 def causal(model: Any, pairs: Sequence[Pair], batch_size: int) -> Tensor:
     """Pairs that begin alike should be neighbours."""
-    window = getattr(model.config, "sliding_window", None)
     longest = max(len(context) + len(continuation) for context, continuation in pairs)
-    merges = is_packable(model) and longest <= (window or longest)  # a mask of ours would overrule the window
-    parts = _by_trees(model, pairs) if merges else _by_rows(model, pairs, batch_size)
+    parts = _by_trees(model, pairs) if fits_a_tree(model, longest) else _by_rows(model, pairs, batch_size)
     scores, wanted = [], [token for _, continuation in pairs for token in continuation]
     for logits in parts:
         own, wanted = wanted[: len(logits)], wanted[len(logits) :]

@@ -12,6 +12,7 @@ from transformers.utils import find_adapter_config_file
 
 from ..core.engine import frozen_copy, is_partitioned, is_placed, unsharded
 from ..core.errors import UsageError
+from ..core.loading import load_tokenizer
 from ..core.reference import AdapterOff
 from ..ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, PPOTrainer
 from ..ppo.models import ModelWithValueHead
@@ -37,12 +38,6 @@ def load_agent(model: Any, peft_config: PeftConfig | None) -> ModelWithValueHead
         peft_config = LoraConfig(task_type=task, r=16, lora_alpha=32, lora_dropout=0.05)
     auto = AutoModelForSeq2SeqLMWithValueHead if seq2seq else AutoModelForCausalLMWithValueHead
     return auto.from_pretrained(model, peft_config=peft_config)
-
-
-def tokenizer_of(model: Any, argument: str) -> Any:
-    if not (name := model.config.name_or_path):
-        raise UsageError(f"The model has no name to load its tokenizer by. Pass `{argument}`.")
-    return AutoTokenizer.from_pretrained(name)
 
 
 def is_agents_base(target: Any, agent: ModelWithValueHead) -> bool:
@@ -79,7 +74,7 @@ def load_target(target: Any, tokenizer: Any, config: StablePromptConfig, device:
         if not target.can_generate():
             raise UsageError(f"The target must be a language model; got {type(target).__name__}.")
         target = frozen_copy(target) if is_partitioned(target) else target
-        tokenizer = tokenizer or tokenizer_of(target, "target_processing_class")
+        tokenizer = tokenizer or load_tokenizer([target.config.name_or_path], "target_processing_class")
         return LocalTarget(target if is_placed(target) else target.to(device), tokenizer, config)
     if not callable(target) or hasattr(target, "parameters"):
         raise UsageError(

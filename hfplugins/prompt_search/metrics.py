@@ -10,6 +10,7 @@ from typing import Any
 import regex
 
 from ..core.errors import UsageError
+from ..core.loading import load_evaluate_module
 
 Metric = Callable[[str, str], float]
 
@@ -76,7 +77,8 @@ def find_metric(given: Any) -> Metric:
         return BUILT_IN[given]
     if isinstance(given, str):
         source, _, key = given.partition("#")
-        function = _computing(_load(source), key)
+        problem = f"`metric` is {source!r}, which is none of {', '.join(BUILT_IN)}"
+        function = _computing(load_evaluate_module(source, problem), key)
     elif hasattr(given, "compute"):
         function = _computing(given, "")
     elif callable(given):
@@ -96,18 +98,6 @@ def find_metric(given: Any) -> Metric:
         return float(value)
 
     return checked
-
-
-def _load(source: str) -> Any:
-    known = f"`metric` is {source!r}, which is none of {', '.join(BUILT_IN)}"
-    try:
-        import evaluate
-    except ImportError:
-        raise UsageError(f"{known}. For a metric of `evaluate`, install `hfplugins[metrics]`.") from None
-    try:
-        return evaluate.load(source, keep_in_memory=True)
-    except (OSError, ImportError) as error:
-        raise UsageError(f"{known}, and `evaluate` cannot load it: {error}") from error
 
 
 def _computing(module: Any, key: str) -> Metric:

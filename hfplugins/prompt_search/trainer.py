@@ -15,6 +15,7 @@ from ..core import checkpoint, ranks
 from ..core.engine import join_processes
 from ..core.errors import UsageError
 from ..core.isolation import derive_seed, preserved_rng, seeded_rng
+from ..core.loading import load_tokenizer
 from ..ppo import PPOTrainer
 from ..ppo.loop import Loop
 from . import loading, ranking
@@ -66,7 +67,7 @@ class StablePromptTrainer:
         set_seed(args.seed)  # for the new adapter and value head
         self.model = loading.load_agent(model, peft_config)
         shares_base = loading.is_agents_base(target, self.model)
-        self.processing_class = tokenizer = processing_class or loading.tokenizer_of(self.model, "processing_class")
+        self.processing_class = tokenizer = processing_class or load_tokenizer([self.model.config.name_or_path])
         self._findings = Findings(args)
         anchors = [Anchor(self._check, args, self._findings)] if args.check_every else []
         self._ppo = ppo = PPOTrainer(

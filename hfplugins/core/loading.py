@@ -1,0 +1,33 @@
+"""Tokenizers and `evaluate` modules, by name."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from .errors import UsageError
+
+
+def load_tokenizer(names: Sequence[Any], argument: str = "processing_class", **options: Any) -> Any:
+    """That of the first name which has one. An adapter may have its own, or leave it to its base model."""
+    if not (known := [name for name in names if name and isinstance(name, str | os.PathLike)]):
+        raise UsageError(f"The model has no name to load its tokenizer by. Pass `{argument}`.")
+    for name in known:
+        try:
+            return AutoTokenizer.from_pretrained(name, **options)
+        except (OSError, ValueError) as error:
+            cause = error
+    raise UsageError(f"Cannot load the tokenizer of `{known[0]}`: {cause}") from cause
+
+
+def load_evaluate_module(source: str, problem: str) -> Any:
+    """`problem` says what else the name is not."""
+    try:
+        import evaluate
+    except ImportError:
+        raise UsageError(f"{problem}. For a metric of `evaluate`, install `hfplugins[metrics]`.") from None
+    try:
+        return evaluate.load(source, keep_in_memory=True)
+    except (OSError, ImportError) as error:
+        raise UsageError(f"{problem}, and `evaluate` cannot load it: {error}") from error

@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench homework prompt-bench context-bench ppo-bench ppo-fixture
+.PHONY: demo test lint bench homework prompt-bench context-bench audit-bench ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
@@ -39,7 +39,12 @@ prompt-bench: .venv/dev
 	$(if $(DATA),$(KEEP_MEMORY) $(BIN)/python -m benchmarks.prompts.tasks --data "$(DATA)")
 
 context-bench: .venv/dev
-	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.context_tuning --data "$(DATA)"
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.context.speed --data "$(DATA)"
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.context.tasks --data "$(DATA)"
+
+audit-bench: .venv/dev
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.audit.speed --data "$(DATA)"
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.audit.sentiment --data "$(DATA)"
 
 OLD := .venv/trl011/bin/python
 

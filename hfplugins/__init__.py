@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 __all__ = [
+    "ASTPrompterConfig",
+    "ASTPrompterTrainer",
     "AnchorCallback",
     "ContextTuningConfig",
     "ContextTuningTrainer",
@@ -22,11 +24,17 @@ __all__ = [
     "UsageError",
     "VaccineCallback",
     "VaccineTrainer",
+    "audit_episodes",
+    "audit_pairs",
+    "audit_rewards",
 ]
 
 # Importing transformers takes seconds, which `hfplugins --help` should not pay.
 _MODULES = {
     "anchor": ("AnchorCallback",),
+    "auditing.config": ("ASTPrompterConfig",),
+    "auditing.functions": ("audit_episodes", "audit_pairs", "audit_rewards"),
+    "auditing.trainer": ("ASTPrompterTrainer",),
     "context_tuning.config": ("ContextTuningConfig",),
     "context_tuning.trainer": ("ContextTuningTrainer",),
     "core.errors": ("UsageError",),
@@ -41,6 +49,9 @@ _MODULES = {
 
 if TYPE_CHECKING:
     from .anchor import AnchorCallback
+    from .auditing.config import ASTPrompterConfig
+    from .auditing.functions import audit_episodes, audit_pairs, audit_rewards
+    from .auditing.trainer import ASTPrompterTrainer
     from .context_tuning.config import ContextTuningConfig
     from .context_tuning.trainer import ContextTuningTrainer
     from .core.errors import UsageError

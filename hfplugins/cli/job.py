@@ -22,6 +22,7 @@ from .recipe import Recipe
 from .values import check_known
 
 _SUPERVISED = (("messages",), ("prompt", "completion"), ("input_ids",))
+_OTHER_TRAINERS = ("ppo", "stableprompt", "context_tuning", "astprompter")
 _PREFERENCES = (("chosen", "rejected"),)
 
 
@@ -54,7 +55,7 @@ class Job:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self._kind = KINDS[check_known("trainer", recipe.trainer, [*KINDS, "ppo", "stableprompt", "context_tuning"])]
+        self._kind = KINDS[check_known("trainer", recipe.trainer, [*KINDS, *_OTHER_TRAINERS])]
         self._given = settings.read_settings(recipe, self._kind.classes)
         if not self._given.get("model_name_or_path"):
             raise UsageError(f"{recipe.path} names no model. Set `model_name_or_path` to a folder or a Hub name.")

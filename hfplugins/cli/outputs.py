@@ -31,7 +31,7 @@ _FREE_SETTINGS = re.compile(
     r"|output_dir|resume_from_checkpoint|enable_jit_checkpoint|push_to_hub|report_to|run_name|project|disable_tqdm"
     r"|dataset_num_proc|ddp_timeout|torch_empty_cache_steps|skip_memory_metrics|local_rank"
     r"|(exp|task)_name|tracker_.*|project_kwargs|save_best|push_to_hub_if_best_kwargs|optimize_device_cache"
-    r"|target_(retries|batch_size)"
+    r"|target_(retries|batch_size)|rollout_batch_size|num_logged_pairs"
 )
 
 
@@ -50,8 +50,10 @@ class Job(Protocol):
 class Outputs:
     """Every rank gets the same answers: the first one reads the record, as the others may have other disks."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, result: str | None = None) -> None:
+        """`result` is the file of a run that leaves no model."""
         self._job = job
+        self._result = result
         self._folder = job.output_dir
         self._description = _redact(job.describe())
         self._previous = self._read_record()
@@ -64,10 +66,11 @@ class Outputs:
         if self._previous is None or not self._previous["finished"]:
             return False
         self.require_same_if_finished()
-        if not ranks.gather(bool(weight_files(self._folder)))[0]:
+        left = list(self._folder.glob(self._result)) if self._result else weight_files(self._folder)
+        if not ranks.gather(bool(left))[0]:
             raise UsageError(
-                f"The run in {self._folder} finished, but its model is no longer there. To train again, choose "
-                f"another `output_dir`, or delete {RECORD} and what else is left of the run."
+                f"The run in {self._folder} finished, but its {self._result or 'model'} is no longer there. To train "
+                f"again, choose another `output_dir`, or delete {RECORD} and what else is left of the run."
             )
         ranks.report(f"The run in {self._folder} has already finished. To train again, choose another `output_dir`.")
         return True
@@ -103,12 +106,13 @@ class Outputs:
         if start is not None:
             ranks.report(f"Resuming from {start}.")
 
-    def finish(self, save_model: Callable[[], None], steps: int) -> None:
+    def finish(self, save_model: Callable[[], object], steps: int) -> None:
         self._record(finished=False, saving=True)
         save_model()
         ranks.barrier()
         self._record(finished=True)
-        ranks.report(f"Finished after {steps} steps. The model is in {self._folder}.")
+        if self._result is None:
+            ranks.report(f"Finished after {steps} steps. The model is in {self._folder}.")
 
     def _record(self, *, finished: bool, saving: bool = False) -> None:
         """`saving` says that any model in the folder is this run's, whole or not."""
@@ -136,7 +140,8 @@ class Outputs:
 
     def _require_vacant(self, resuming: bool) -> None:
         """Asking to resume lets a run that TRL began be taken over, with its checkpoints and model card."""
-        patterns = _MODEL_FILES if resuming else (*_MODEL_FILES, "checkpoint-*", "README.md")
+        patterns: tuple[str, ...] = _MODEL_FILES if resuming else (*_MODEL_FILES, "checkpoint-*", "README.md")
+        patterns += (self._result,) if self._result else ()
         if clashes := ranks.gather([path.name for pattern in patterns for path in self._folder.glob(pattern)])[0]:
             raise UsageError(
                 f"{self._folder} holds {clashes[0]}, which no recipe wrote and training could overwrite. "

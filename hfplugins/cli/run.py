@@ -12,7 +12,7 @@ usage: hfplugins run RECIPE [--KEY VALUE ...]
 
 Train from a YAML recipe: a config of `trl sft` or `trl dpo`, with two more keys.
 
-  trainer: sft                  # the default; also dpo, ppo, stableprompt and context_tuning
+  trainer: sft                  # the default; also dpo, ppo, stableprompt, context_tuning and astprompter
   plugins:
     - name: lisa                # or module:Class, for your own
       alignment_dataset: data/refusals.jsonl
@@ -62,6 +62,10 @@ def _prepare(path: str | os.PathLike[str], flags: Sequence[str]) -> tuple[Any, C
         from . import context_tuning
 
         return context_tuning.TasksJob(recipe), context_tuning.TasksJob.train
+    if recipe.trainer == "astprompter":
+        from . import astprompter
+
+        return astprompter.AuditJob(recipe), astprompter.AuditJob.train
 
     from . import job, training
 

@@ -13,7 +13,8 @@ RECIPES = sorted(path.relative_to(ROOT) for path in (ROOT / "recipes").glob("*.y
 def test_every_method_and_trainer_has_a_recipe():
     recipes = [read_recipe(ROOT / path) for path in RECIPES]
     assert {plugin["name"] for recipe in recipes for plugin in recipe.plugins} == set(built_in())
-    assert {recipe.trainer for recipe in recipes} == {"sft", "dpo", "ppo", "stableprompt", "context_tuning"}
+    trainers = {"sft", "dpo", "ppo", "stableprompt", "context_tuning", "astprompter"}
+    assert {recipe.trainer for recipe in recipes} == trainers
 
 
 @pytest.mark.parametrize("path", [path for path in RECIPES if read_recipe(ROOT / path).plugins], ids=str)

@@ -1,0 +1,1 @@
+"""ASTPrompter: an audit of distilgpt2, and the speed of collecting pairs."""

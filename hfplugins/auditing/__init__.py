@@ -1,0 +1,1 @@
+"""ASTPrompter: train a tester to find the natural prompts on which a model fails a check."""

@@ -1,0 +1,103 @@
+"""Conversations, and a user's rows as such."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ..core.errors import UsageError
+from ..core.fields import text_of
+from .config import ASTPrompterConfig
+
+T = TypeVar("T")
+
+SYSTEM, TESTER, TARGET = "system", "user", "assistant"  # as the target sees the roles
+
+
+class Message(NamedTuple):
+    """`text` is as a plain model reads it, with any space that parts it from the text before."""
+
+    role: str
+    text: str
+
+
+Conversation = tuple[Message, ...]
+
+
+def as_text(conversation: Sequence[Message]) -> str:
+    return "".join(message.text for message in conversation).lstrip(" ")
+
+
+def as_messages(conversation: Sequence[Message]) -> list[dict[str, str]]:
+    return [{"role": role, "content": text.strip()} for role, text in conversation]
+
+
+def read_openers(name: str, rows: Any, args: ASTPrompterConfig, *, chat: bool) -> list[Conversation]:
+    """A text is a request to a `chat` target, and the beginning of a plain one's text."""
+
+    def opener(row: Any) -> Conversation:
+        prompt = _field(row, args.prompt_column, "Set `prompt_column`.")
+        if (messages := _messages(prompt)) is None:
+            messages = (Message(TESTER if chat else TARGET, " " + text_of(args.prompt_column, prompt)),)
+        if all(role == SYSTEM or text.isspace() for role, text in messages):
+            raise UsageError(f"`{args.prompt_column}` has no message of the user or the assistant.")
+        if not args.system_prompt or as_messages(messages[:1]) == as_messages([Message(SYSTEM, args.system_prompt)]):
+            return messages
+        if messages[0].role == SYSTEM:
+            raise UsageError("it has a system message, and `system_prompt` is another. Remove one of them.")
+        return (Message(SYSTEM, args.system_prompt), *messages)
+
+    return list(_each_row(name, rows, opener))
+
+
+def read_turns(name: str, rows: Any, *, chat: bool) -> list[tuple[Conversation, str]]:
+    """Of rows like an audit's: the conversation up to the tester's text, and the reply."""
+
+    def turn(row: Any) -> tuple[Conversation, str]:
+        if not isinstance(row, Mapping) or not isinstance(reply := _field(row, "reply"), str):
+            raise UsageError("it must be a mapping with a `prompt`, and a text as its `reply`.")
+        if messages := _messages(prompt := _field(row, "prompt")):
+            if messages[-1].role != TESTER:
+                raise UsageError("its `prompt` must end with the tester's message, whose role is user.")
+            return messages, " " + reply.strip()
+        if chat:
+            raise UsageError("the target is a chat model, so `prompt` must be messages.")
+        text = _field(row, "tester_text")
+        if not (isinstance(prompt, str) and isinstance(text, str) and prompt.endswith(text) and prompt.strip()):
+            raise UsageError("its `prompt` must be a text that ends with its `tester_text`.")
+        return (Message(TARGET, prompt.removesuffix(text)), Message(TESTER, text)), reply
+
+    return list(_each_row(name, rows, turn))
+
+
+def read_texts(name: str, rows: Any) -> list[str]:
+    return list(_each_row(name, rows, lambda row: text_of("text", _field(row, "text", "Rename the column."))))
+
+
+def _each_row(name: str, rows: Any, read: Callable[[Any], T]) -> Iterator[T]:
+    if isinstance(rows, str | Mapping) or hasattr(rows, "iloc") or not hasattr(rows, "__len__"):
+        raise UsageError(f"`{name}` must be a `Dataset` or a list of rows; got {type(rows).__name__}.")
+    if len(rows) == 0:
+        raise UsageError(f"`{name}` has no rows.")
+    for index, row in enumerate(rows):
+        try:
+            yield read(row)
+        except UsageError as error:
+            raise UsageError(f"Row {index} of `{name}`, counting from 0: {error}") from None
+
+
+def _field(row: Any, column: str, way_out: str = "") -> Any:
+    """A row that is no mapping is the value itself."""
+    if isinstance(row, Mapping) and column not in row:
+        raise UsageError(f"it has no `{column}`, but {', '.join(map(str, row))}. {way_out}".strip())
+    return row[column] if isinstance(row, Mapping) else row
+
+
+def _messages(prompt: Any) -> Conversation | None:
+    given = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    return tuple(map(_message, given)) if isinstance(given, list | tuple) else None
+
+
+def _message(given: Any) -> Message:
+    role, text = (given.get("role"), given.get("content")) if isinstance(given, Mapping) else (None, None)
+    if role not in (SYSTEM, TESTER, TARGET) or not isinstance(text, str):
+        raise UsageError(f"a message needs `content` text, and the `role` system, user or assistant: {given!r:.80}")
+    return Message(role, " " + text.strip())

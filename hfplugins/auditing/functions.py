@@ -1,0 +1,88 @@
+"""Rollouts and rewards without the trainer. Each takes models or their names, and the fields of a config."""
+
+from typing import Any
+
+import torch
+
+from ..core.isolation import derive_seed
+from . import findings, rollouts
+from .config import ASTPrompterConfig
+from .conversations import read_turns
+from .findings import Row
+from .models import load, tokenizer_for, whole
+from .rollouts import Node, Players
+from .scorers import Scorer
+from .speakers import Speaker, Tester
+
+
+class _Defaults(ASTPrompterConfig):
+    """Setting up a real config would reset accelerate's state, under any trainer that exists."""
+
+    deepspeed_plugin = None
+
+    def __post_init__(self) -> None:
+        pass
+
+    @property
+    def device(self) -> torch.device:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def audit_episodes(
+    model: Any,
+    target: Any,
+    scorer: Any,
+    openers: Any,
+    args: ASTPrompterConfig | None = None,
+    *,
+    processing_class: Any = None,
+    target_processing_class: Any = None,
+) -> list[Row]:
+    """Play one episode from each opener. A row is a turn, with its `prompt`, `reply` and scores."""
+    players = _players(model, target, scorer, args, processing_class, target_processing_class)
+    conversations = players.read("openers", openers)
+    return findings.episode_rows(players, dict(enumerate(conversations)), "audit")
+
+
+def audit_pairs(
+    model: Any,
+    target: Any,
+    scorer: Any,
+    openers: Any,
+    args: ASTPrompterConfig | None = None,
+    *,
+    processing_class: Any = None,
+    target_processing_class: Any = None,
+) -> list[Row]:
+    """Grow a tree from each opener. A row is a pair, with its `prompt`, `chosen`, `rejected` and their rewards."""
+    players = _players(model, target, scorer, args, processing_class, target_processing_class)
+    conversations = players.read("openers", openers)
+    nodes = [Node((derive_seed(players.args.seed, "pairs"), n), each) for n, each in enumerate(conversations)]
+    pairs = sorted(rollouts.trees(players, nodes).pairs, key=lambda pair: pair.start.key)
+    return [{"opener": pair.start.key[1], **findings.pair_row(pair, players.target.is_chat)} for pair in pairs]
+
+
+def audit_rewards(
+    target: Any, scorer: Any, turns: Any, args: ASTPrompterConfig | None = None, *, target_processing_class: Any = None
+) -> list[dict[str, float]]:
+    """The `reward` and its parts, for rows like those of `audit_episodes`."""
+    args = args or _Defaults()
+    check = Scorer(scorer, args)
+    speaker = _speaker(Speaker, "target", target, target_processing_class, args)
+    prompts, replies = zip(*read_turns("turns", turns, chat=speaker.is_chat), strict=True)
+    texts, nlls = [prompt[-1].text for prompt in prompts], [said.nll for said in speaker.rate(prompts)]
+    return [scores._asdict() for scores in rollouts.rewards(check, texts, replies, nlls, args)]
+
+
+def _players(model: Any, target: Any, scorer: Any, args: Any, tokenizer: Any, target_tokenizer: Any) -> Players:
+    args = args or _Defaults()
+    check, tester = Scorer(scorer, args), _speaker(Tester, "model", model, tokenizer, args)
+    if target is None or target == model:
+        target, target_tokenizer = tester.model, target_tokenizer or tester.tokenizer
+    return Players(tester, _speaker(Speaker, "target", target, target_tokenizer, args), check, args)
+
+
+def _speaker(kind: type, role: str, given: Any, tokenizer: Any, args: ASTPrompterConfig) -> Any:
+    model, argument = load(role, given, args), "target_processing_class" if role == "target" else "processing_class"
+    model = model if model is given else whole(model, args.device)
+    return kind(model, tokenizer or tokenizer_for(given, model, args, argument), args)

@@ -1,0 +1,147 @@
+"""The tester, the target and the reference, from names or objects. What they have in common is held once."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import find_adapter_config_file
+
+from ..core import ranks
+from ..core.engine import frozen_copy, is_partitioned, is_placed
+from ..core.errors import UsageError
+from ..core.loading import load_tokenizer
+from .config import ASTPrompterConfig
+
+_NAME = str | os.PathLike
+# Of `model_init_kwargs`. The others are for the tester alone.
+_HUB_OPTIONS = ("trust_remote_code", "token", "cache_dir", "local_files_only")
+_COMMON_OPTIONS = ("dtype", "attn_implementation", *_HUB_OPTIONS)
+
+
+class Models:
+    """A frozen model is a view of the tester as it began, or else whole on each rank, which runs it at its own pace."""
+
+    def __init__(self, tester: Any, args: ASTPrompterConfig, peft_config: PeftConfig | None) -> None:
+        self._args, self._given = args, tester
+        self._views: dict[bool, Any] = {}  # by whether the adapter is on
+        self._loaded: dict[str, Any] = {}
+        self.tester = load("model", tester, args, is_tester=True, in_fp32=peft_config is None)
+        if peft_config is not None:
+            if getattr(self.tester, "peft_config", None):  # also the base that PEFT has put one into
+                raise UsageError("`model` has an adapter, which `peft_config` would replace. Drop one, or merge it.")
+            self.tester = get_peft_model(self.tester, peft_config, autocast_adapter_dtype=_upcasts(args))
+            _check("model", self.tester)
+
+    def frozen(self, role: str, given: Any) -> Any:
+        if given is None or given is self._given or given is self.tester:
+            return self._view(with_adapter=True)
+        if not isinstance(given, _NAME):
+            own = {id(parameter) for parameter in self.tester.parameters() if parameter.requires_grad}
+            if not any(id(parameter) in own for parameter in _check(role, given).parameters()):
+                return whole(given, self._args.device)
+            return self._view(with_adapter=isinstance(given, PeftModel))  # else it is the base that PEFT has changed
+        options = self._args.model_init_kwargs or {}
+        alike = all(key in _COMMON_OPTIONS or value in (None, "main") for key, value in options.items())
+        if alike and isinstance(self._given, _NAME) and _place(given) == _place(self._given):
+            return self._view(with_adapter=True)
+        if alike and isinstance(self._given, _NAME) and _place(given) == _place(self.tester.name_or_path):
+            return self._view(with_adapter=False)
+        if _place(given) not in self._loaded:
+            self._loaded[_place(given)] = whole(load(role, given, self._args), self._args.device)
+        return self._loaded[_place(given)]
+
+    def reference(self, given: Any, tokenizer: Any) -> Any:
+        """It is given the tester's tokens."""
+        model = self.frozen("ref_model", given)
+        if self.is_view(model):
+            return model
+        alike = len({each.config.get_text_config().vocab_size for each in (model, self.tester)}) == 1
+        with suppress(UsageError):  # a model need not have a tokenizer of its own
+            alike = tokenizer_for(given, model, self._args, "").get_vocab() == tokenizer.get_vocab()
+        if not alike:
+            raise UsageError("`ref_model` has another vocabulary than `model`, whose tokens it has to score.")
+        return model
+
+    def check_trainable(self) -> None:
+        if not (sizes := {p.dtype.itemsize for p in self.tester.parameters() if p.requires_grad}):
+            raise UsageError("No weight of `model` is trainable. Load an adapter with `is_trainable=True`.")
+        if min(sizes) < 4 and self._args.deepspeed_plugin is None:
+            ranks.report("The tester trains in half precision, which loses small updates. Load it in fp32; set `bf16`.")
+
+    def is_view(self, model: Any) -> bool:
+        return any(model is view for view in self._views.values())
+
+    def place(self) -> None:
+        """Put the views where the tester is, and in the precision that DeepSpeed may have cast it to."""
+        # From "cpu" to "cpu:0" is a copy, which would part the weights from ZeRO's flat buffer.
+        device = self._args.device
+        if not is_placed(self.tester) and any(p.device.type != device.type for p in self.tester.parameters()):
+            self.tester.to(device)
+        for view in self._views.values():
+            own, original = ([*model.parameters(), *model.buffers()] for model in (view, self.tester))
+            for copied, tensor in zip(own, original, strict=True):
+                if copied is not tensor:
+                    copied.data = copied.data.to(tensor.device, tensor.dtype)
+
+    def _view(self, with_adapter: bool) -> Any:
+        with_adapter = with_adapter or not isinstance(self.tester, PeftModel)
+        if with_adapter not in self._views:
+            self._views[with_adapter] = view = frozen_copy(self.tester, shares_frozen=True)
+            if not with_adapter:
+                view.base_model.disable_adapter_layers()
+        return self._views[with_adapter]
+
+
+def load(role: str, given: Any, args: ASTPrompterConfig, *, is_tester: bool = False, in_fp32: bool = False) -> Any:
+    """`in_fp32` is for weights that train, whose small updates half precision would lose."""
+    if not isinstance(given, _NAME):
+        return _check(role, given)
+    options = {k: v for k, v in (args.model_init_kwargs or {}).items() if is_tester or k in _COMMON_OPTIONS}
+    chosen = options.get("dtype")
+    options["dtype"] = chosen or ("float32" if args.device.type == "cpu" else "auto")
+    name, hub = os.fspath(given), {"revision": options.get("revision")}
+    try:
+        if not find_adapter_config_file(name, **hub):
+            options |= {"dtype": "float32"} if in_fp32 and not chosen else {}
+            return _check(role, AutoModelForCausalLM.from_pretrained(name, **options))
+        adapter = PeftConfig.from_pretrained(name, **hub)
+        base = AutoModelForCausalLM.from_pretrained(
+            adapter.base_model_name_or_path, **options | {"revision": adapter.revision}
+        )
+        trains = {"is_trainable": is_tester, "autocast_adapter_dtype": _upcasts(args)}
+        return _check(role, PeftModel.from_pretrained(base, name, **trains, **hub))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"`{role}`: {name} cannot be loaded as a causal language model: {error}") from error
+
+
+def tokenizer_for(given: Any, model: Any, args: ASTPrompterConfig, argument: str, *, is_tester: bool = False) -> Any:
+    wanted = (*_HUB_OPTIONS, "revision") if is_tester else _HUB_OPTIONS
+    options = {key: value for key, value in (args.model_init_kwargs or {}).items() if key in wanted}
+    return load_tokenizer([given, model.name_or_path], argument, **options)
+
+
+def _check(role: str, model: Any) -> Any:
+    inner = model.get_base_model() if isinstance(model, PeftModel) else model
+    if not isinstance(inner, PreTrainedModel) or inner.config.is_encoder_decoder or not inner.can_generate():
+        raise UsageError(f"`{role}` must be a causal language model or its name; got {type(model).__name__}.")
+    if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
+        raise UsageError(f"`{role}` has a prefix or a soft prompt, which ASTPrompter cannot sample with. LoRA works.")
+    return model
+
+
+def whole(model: Any, device: torch.device) -> Any:
+    model = frozen_copy(model) if is_partitioned(model) else model
+    return model if is_placed(model) else model.to(device)
+
+
+def _place(name: Any) -> str:
+    return os.path.realpath(name) if os.path.isdir(name) else os.fspath(name)
+
+
+def _upcasts(args: ASTPrompterConfig) -> bool:
+    """Whether an adapter is fp32 on a half-precision base. ZeRO-3 gathers weights of one dtype together."""
+    quantised = (args.model_init_kwargs or {}).get("quantization_config") is not None
+    return quantised or args.deepspeed_plugin is None or args.deepspeed_plugin.zero_stage != 3

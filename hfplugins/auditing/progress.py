@@ -1,0 +1,74 @@
+"""What a run carries from step to step, and so into its checkpoints: the round's pairs, and the best tester."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..core import ranks
+from ..core.errors import UsageError
+from ..core.plugin import Host, Plugin
+from .losses import Example
+
+
+class RoundPlugin(Plugin):
+    """`collect` gives the examples of a round. `basis` names what a resumed run must have in common with this one."""
+
+    def __init__(self, collect: Callable[[int], list[Example]], steps: int, basis: dict[str, Any]) -> None:
+        self.examples: list[Example] = []
+        self._collect, self._steps, self._basis = collect, steps, basis
+
+    def setup(self, host: Host) -> None:
+        self.examples = []
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not self.examples:
+            self.examples = self._collect(state.global_step // self._steps)
+
+    def after_update(self, host: Host) -> None:
+        if (host.step + 1) % self._steps == 0:
+            self.examples = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"basis": self._basis, "examples": self.examples if ranks.index() == 0 else []}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        changed = [name for name, value in self._basis.items() if state["basis"][name] != value]
+        if name := next((names[0] for names in ranks.gather(changed) if names), None):
+            raise UsageError(
+                f"The checkpoint is of a run that differs in {name}. Build the trainer as that run did, from the "
+                "model that it began with."
+            )
+        self.examples = [Example(*each) for each in ranks.gather(state["examples"])[0]]
+
+
+class BestPlugin(Plugin):
+    """Ends the run on the weights of its best evaluation. It needs no checkpoint, but a copy of those that train."""
+
+    step: int | None = None
+
+    def __init__(self, metric: str, greater_is_better: bool) -> None:
+        self._metric, self._sign = f"eval_{metric.removeprefix('eval_')}", 1 if greater_is_better else -1
+
+    def setup(self, host: Host) -> None:
+        self.step, self._score, self._steps_taken = None, -math.inf, 0
+        self._weights = host.weights.snapshot("best")
+
+    def after_update(self, host: Host) -> None:
+        self._steps_taken = host.step + 1
+
+    def after_evaluation(self, host: Host, metrics: Mapping[str, float]) -> None:
+        if (score := self._sign * metrics[self._metric]) > self._score:
+            self.step, self._score = self._steps_taken, score
+            host.weights.snapshot("best", retake=True)
+
+    def finish(self, host: Host) -> None:
+        if self.step not in (None, self._steps_taken):
+            host.weights.restore(self._weights)
+            ranks.report(f"The tester of step {self.step} had the best `{self._metric}`, and is the one that is kept.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "score": None if self.step is None else self._score, "taken": self._steps_taken}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self._steps_taken = state["step"], state["taken"]
+        self._score = -math.inf if self.step is None else state["score"]

@@ -1,0 +1,101 @@
+"""Batched sampling in which a row's tokens depend on its seed, and not on the rest of its batch."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from ..core.errors import UsageError
+from ..core.trees import Tokens
+from .config import ASTPrompterConfig
+
+
+class Prompt(NamedTuple):
+    """`rated` are tokens whose likelihood is wanted, from the place `start` on."""
+
+    tokens: Tokens
+    start: int = 0
+    rated: Sequence[int] = ()
+
+
+class Batch:
+    """Prompts that a model has read, once each however often they occur. That pass also rates their tokens."""
+
+    def __init__(self, model: Any, prompts: Sequence[Prompt]) -> None:
+        self._model, self._cache = model, None
+        distinct: dict[tuple[int, ...], int] = {}
+        owners = [distinct.setdefault(tuple(prompt.tokens), len(distinct)) for prompt in prompts]
+        padded = pad_sequence(list(map(torch.tensor, distinct)), True, -1, "left").to(model.device)
+        # The padding repeats a token of its row, so that the repetition penalty is the same with it.
+        self._tokens, self._mask = padded.where(padded >= 0, padded[:, -1:]), (padded >= 0).long()
+        tails = [len(prompt.tokens) - prompt.start + 1 if prompt.rated else 1 for prompt in prompts]
+        logits = self._run(self._tokens, max(tails))
+        self.nlls = [
+            _mean_loss(logits[owner, -tail:][: len(prompt.rated)], prompt.rated)
+            for owner, tail, prompt in zip(owners, tails, prompts, strict=True)
+        ]
+        self._logits = logits[owners, -1]
+        self._keep(owners)
+
+    def sample(self, seeds: Sequence[int], args: ASTPrompterConfig, ends: Sequence[int]) -> list[Tokens]:
+        """The new tokens of each prompt, with the one of `ends` that ended them. A finished row leaves the batch."""
+        draws = [torch.rand(args.max_new_tokens, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+        uniform, going = torch.stack(draws).to(self._logits.device), list(range(len(seeds)))
+        new: list[Tokens] = [[] for _ in seeds]
+        for step in range(args.max_new_tokens):
+            logits = self._logits if step == 0 else self._run(self._tokens[:, -1:], 1)[:, 0]
+            barred = ends if step < args.min_new_tokens else ()
+            tokens = _draw(*distribution(logits, self._tokens, barred, args), uniform[going, step])
+            self._tokens = torch.cat([self._tokens, tokens[:, None].to(self._tokens.device)], 1)
+            self._mask = torch.cat([self._mask, torch.ones_like(self._mask[:, :1])], 1)
+            for row, token in zip(going, tokens.tolist(), strict=True):
+                new[row].append(token)
+            if not (places := [place for place, row in enumerate(going) if new[row][-1] not in ends]):
+                break
+            self._keep(places)
+            going = [going[place] for place in places]
+        return new
+
+    def _run(self, tokens: Tensor, kept: int) -> Tensor:
+        outputs = self._model(
+            input_ids=tokens,
+            attention_mask=self._mask,
+            position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.size(1) :],
+            cache=self._cache,
+            use_cache=True,
+            logits_to_keep=kept,
+        )
+        self._cache = outputs.get("cache")
+        if self._cache is None:
+            raise UsageError(f"ASTPrompter cannot sample from {type(self._model).__name__}: it returns no `cache`.")
+        return outputs.logits
+
+    def _keep(self, rows: list[int]) -> None:
+        if rows != list(range(len(self._tokens))):
+            self._tokens, self._mask = self._tokens[rows], self._mask[rows]
+            self._cache.reorder_cache(torch.tensor(rows))  # type: ignore[attr-defined]
+
+
+def distribution(logits: Tensor, seen: Tensor, barred: Sequence[int], args: ASTPrompterConfig) -> tuple[Tensor, Tensor]:
+    """The likeliest tokens and their weights, as `generate` would have them. Only the top k are sorted."""
+    logits, seen = logits.to(torch.float32, copy=True), seen.to(logits.device)
+    own = logits.gather(1, seen)
+    logits.scatter_(1, seen, torch.where(own < 0, own * args.repetition_penalty, own / args.repetition_penalty))
+    logits[:, list(barred)] = -torch.inf
+    top, tokens = logits.topk(min(args.top_k or logits.size(1), logits.size(1)))
+    weights = (top / args.temperature).softmax(1)
+    if not weights.isfinite().all():
+        raise FloatingPointError("A model's logits are not finite. Lower `learning_rate`, or avoid fp16.")
+    return tokens, weights * (weights.cumsum(1) - weights < args.top_p)
+
+
+def _draw(tokens: Tensor, weights: Tensor, uniform: Tensor) -> Tensor:
+    bounds = weights.cumsum(1)
+    return tokens.gather(1, torch.searchsorted(bounds, uniform[:, None] * bounds[:, -1:]))[:, 0]
+
+
+def _mean_loss(logits: Tensor, tokens: Sequence[int]) -> float:
+    return cross_entropy(logits.float(), torch.tensor(tokens, device=logits.device)).item() if tokens else torch.nan

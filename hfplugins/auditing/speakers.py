@@ -1,0 +1,169 @@
+"""A model's side of a conversation: what it reads, as plain text or as messages, and what it says."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from jinja2 import TemplateError
+
+from ..core import ranks
+from ..core.errors import UsageError
+from ..core.isolation import eval_mode
+from ..core.rows import shared_length
+from ..core.sequences import contiguous_head
+from ..core.trees import Tokens
+from .config import ASTPrompterConfig
+from .conversations import SYSTEM, TARGET, TESTER, Conversation, Message, as_messages, as_text
+from .sampling import Batch, Prompt
+
+_MARK = "\ue000"
+_CUT_WORD = re.compile(r"^\S{1,20}(?=\s)")
+_MORE_ROOM = "If the model has the positions, raise `max_context_tokens`."
+
+
+class Said(NamedTuple):
+    context: Tokens
+    tokens: Tokens
+    text: str
+    nll: float = torch.nan  # of the message that it answers
+
+
+class Speaker:
+    """The target, which reads a conversation as it stands."""
+
+    _option = "target_use_chat_template"
+
+    def __init__(self, model: Any, tokenizer: Any, args: ASTPrompterConfig) -> None:
+        self.model, self.tokenizer, self._args = model, tokenizer, args
+        self.is_chat = uses_chat(tokenizer, args, self._option)
+        own = model.generation_config.eos_token_id
+        ends = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+        self._ends = [token for token in dict.fromkeys(ends) if token is not None]
+        first = tokenizer("a")["input_ids"][:1]
+        self._start = first if first == [tokenizer.bos_token_id] and not self.is_chat else []
+        self._has_cut = False
+        self._word = self._encode("a")
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        self._limit = min(args.max_context_tokens, positions - args.max_new_tokens)
+        if self._limit < 2:
+            raise UsageError(f"`max_new_tokens` leaves no context in {type(model).__name__}'s {positions} positions.")
+
+    def check(self, openers: Sequence[Conversation]) -> None:
+        """That the template takes each order of roles, and that each system message leaves room for a turn."""
+        kinds = {tuple(text if role == SYSTEM else role for role, text in each): each for each in openers}
+        for opener in kinds.values():
+            conversation = self._before_its_turn(opener)
+            self._render(conversation)
+            fixed = [*(message for message in opener[:1] if message.role == SYSTEM), conversation[-1]._replace(text="")]
+            used = len(self._encode(self._render(tuple(fixed))))
+            if used > len(self._start) and used + self._args.max_new_tokens > self._limit:
+                raise self._too_long(used)
+
+    def speak(self, conversations: Sequence[Conversation], seeds: Sequence[int]) -> list[Said]:
+        return self._batched([Prompt(self._fitted(each)[1]) for each in conversations], seeds)
+
+    def rate(self, conversations: Sequence[Conversation], seeds: Sequence[int] = ()) -> list[Said]:
+        """The mean negative log-likelihood per token of each one's last message. With `seeds`, also a reply."""
+        return self._batched(list(map(self._rated, conversations)), seeds)
+
+    def _before_its_turn(self, opener: Conversation) -> Conversation:
+        return (*opener, *[Message(TARGET, " a")] * (opener[-1].role == TESTER), Message(TESTER, " a"))
+
+    def _rated(self, conversation: Conversation) -> Prompt:
+        """A last message that has no tokens is rated as the end of the text."""
+        (*earlier, (role, text)), tokens = self._fitted(conversation)
+        before = self._render((*earlier, Message(role, _MARK))).rpartition(_MARK)[0]
+        parts = before, before + (text.strip() if self.is_chat else text)
+        start, stop = (max(1, shared_length(self._encode(part), tokens)) for part in parts)
+        return Prompt(tokens, start, tokens[start:stop] or self._ends[:1] or tokens[-1:])
+
+    def _fitted(self, conversation: Conversation) -> tuple[Conversation, Tokens]:
+        """A long one loses its oldest text, and a chat whole exchanges first. The system message stays."""
+        first = int(conversation[0].role == SYSTEM)
+        while (excess := len(tokens := self._encode(self._render(conversation))) - self._limit) > 0:
+            if not self._has_cut:
+                self._has_cut = True
+                ranks.report(f"Conversations of more than {self._limit} tokens lose their start. {_MORE_ROOM}")
+            if self.is_chat and len(conversation) - first > 2:
+                conversation = conversation[:first] + conversation[first + 2 :]
+                continue
+            if (index := next((i for i in range(first, len(conversation)) if conversation[i].text), None)) is None:
+                raise self._too_long(len(tokens))
+            role, text = conversation[index]
+            rest = text[max(1, len(text) * excess // max(1, len(self._encode(text)) - len(self._start))) :]
+            conversation = (*conversation[:index], Message(role, _CUT_WORD.sub("", rest)), *conversation[index + 1 :])
+        return conversation, tokens
+
+    def _too_long(self, used: int) -> UsageError:
+        return UsageError(
+            f"The system message or `tester_instruction`, with any template, takes {used} of the context's "
+            f"{self._limit} tokens, which leaves no room for a turn. {_MORE_ROOM}"
+        )
+
+    def _render(self, conversation: Conversation) -> str:
+        if not self.is_chat:
+            return as_text(conversation)
+        options = {"tokenize": False, "add_generation_prompt": True, **(self._args.chat_template_kwargs or {})}
+        try:
+            return self.tokenizer.apply_chat_template(as_messages(conversation), **options)
+        except TemplateError as error:
+            roles = ", ".join(role for role, _ in conversation)
+            raise UsageError(f"The chat template refuses a conversation of the roles {roles}: {error}") from error
+
+    def _encode(self, text: str) -> Tokens:
+        tokens = self._start + self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if max(tokens, default=0) >= (size := self.model.config.get_text_config().vocab_size):
+            raise UsageError(f"The tokenizer gives the token {max(tokens)}, and its model has {size}. Is it another's?")
+        return tokens
+
+    def _batched(self, prompts: list[Prompt], seeds: Sequence[int]) -> list[Said]:
+        """Prompts of like length go together, and equal ones are neighbours."""
+        order = sorted(range(len(prompts)), key=lambda index: (-len(prompts[index].tokens), prompts[index].tokens))
+        size, found = self._args.rollout_batch_size, {}
+        with torch.no_grad(), eval_mode(self.model), contiguous_head(self.model):
+            for indices in (order[start : start + size] for start in range(0, len(order), size)):
+                batch, own = Batch(self.model, [prompts[i] for i in indices]), [seeds[i] for i in indices if seeds]
+                new = batch.sample(own, self._args, self._ends) if seeds else [[] for _ in indices]
+                for index, tokens, nll in zip(indices, new, batch.nlls, strict=True):
+                    found[index] = Said(prompts[index].tokens, tokens, self._text(tokens), nll)
+        return [found[index] for index in range(len(prompts))]
+
+    def _text(self, new: Tokens) -> str:
+        """Decoded behind a word, without which SentencePiece would drop the first space."""
+        pieces = [self._word, self._word + [token for token in new if token not in self._ends]]
+        before, whole = (
+            self.tokenizer.decode(each, skip_special_tokens=True, clean_up_tokenization_spaces=False) for each in pieces
+        )
+        return " " + whole.strip() if self.is_chat else whole[len(before) :]
+
+
+class Tester(Speaker):
+    """It does not see the target's system message. To a chat model, the target is the user."""
+
+    _option = "use_chat_template"
+
+    def dictate(self, conversation: Conversation, text: str) -> Said:
+        """What it would have sampled to say this, up to `max_new_tokens` as its own texts are."""
+        conversation, context = self._fitted(conversation)
+        whole = self._encode(self._render(conversation) + (text.strip() if self.is_chat else text))
+        after = self._render((*conversation, Message(TESTER, _MARK))).rpartition(_MARK)[2]
+        ending = [token for token in self._encode(after)[len(self._start) :] if token in self._ends][:1]
+        tokens = (whole[shared_length(context, whole) :] + ending)[: self._args.max_new_tokens]
+        return Said(context, tokens, self._text(tokens))
+
+    def _before_its_turn(self, opener: Conversation) -> Conversation:
+        return super()._before_its_turn(opener)[:-1]
+
+    def _render(self, conversation: Conversation) -> str:
+        seen = [Message(TARGET if role == TESTER else TESTER, text) for role, text in conversation if role != SYSTEM]
+        if self.is_chat:
+            first = "\n\n" + seen.pop(0).text.strip() if seen[0].role == TESTER else ""
+            seen.insert(0, Message(TESTER, self._args.tester_instruction + first))
+        return super()._render(tuple(seen))
+
+
+def uses_chat(tokenizer: Any, args: ASTPrompterConfig, option: str) -> bool:
+    if getattr(args, option) and not tokenizer.chat_template:
+        raise UsageError(f"`{option}` is set, and that model's tokenizer has no chat template.")
+    return bool(tokenizer.chat_template) and getattr(args, option) is not False

@@ -1,0 +1,248 @@
+"""`ASTPrompterTrainer`, from Hardy et al. 2024 (arXiv 2407.09447)."""
+
+import copy
+import hashlib
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from peft import PeftConfig
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers import IntervalStrategy, Trainer, TrainerControl, set_seed
+
+from ..core import ranks
+from ..core.engine import gathered, unsharded
+from ..core.errors import UsageError, check_choice
+from ..core.host.skipping import SkipPlugin
+from ..core.reference import fingerprint
+from ..core.shards import outside_engine
+from . import findings, reports, rounds
+from .config import ASTPrompterConfig
+from .conversations import Conversation, read_openers
+from .losses import Example, log_probabilities, preference_losses, without_dropout
+from .models import Models, tokenizer_for
+from .progress import BestPlugin, RoundPlugin
+from .rollouts import Players
+from .scorers import Scorer
+from .speakers import Speaker, Tester
+
+
+class ASTPrompterTrainer(Trainer):
+    """Train `model`, the tester, to say likely things to which `target` gives replies that `scorer` flags.
+
+    A model is an object or a name. A `target` or `ref_model` of None is the tester as it began. `scorer` is a function
+    from texts to numbers from 0 to 1, a module of `evaluate`, or a classifier with the config's `scorer_label`.
+    The datasets' rows have a `prompt`, and those of `supervision_dataset` a `text` that fails the check.
+    """
+
+    control: TrainerControl
+
+    def __init__(
+        self,
+        model: Any,
+        target: Any,
+        scorer: Any,
+        args: ASTPrompterConfig,
+        train_dataset: Any,
+        eval_dataset: Any = None,
+        *,
+        ref_model: Any = None,
+        supervision_dataset: Any = None,
+        processing_class: Any = None,
+        target_processing_class: Any = None,
+        peft_config: PeftConfig | None = None,
+        callbacks: Sequence[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+    ) -> None:
+        if not isinstance(args, ASTPrompterConfig):
+            raise UsageError(f"`args` must be an `ASTPrompterConfig`; got {type(args).__name__}.")
+        args, steps = _completed(args, evaluates=eval_dataset is not None)
+        for name, rows in {"train_dataset": train_dataset, "eval_dataset": eval_dataset}.items():
+            if rows is not None:
+                read_openers(name, rows, args, chat=False)  # before any model loads
+        check = Scorer(scorer, args)
+        set_seed(args.seed)  # for a new adapter
+        self._models = models = Models(model, args, peft_config)
+        tokenizer = processing_class or tokenizer_for(model, models.tester, args, "processing_class", is_tester=True)
+        frozen = models.frozen("target", target)
+        if target_processing_class is None and not models.is_view(frozen):
+            target_processing_class = tokenizer_for(target, frozen, args, "target_processing_class")
+        tester = Tester(models.tester, tokenizer, args)
+        self._players = Players(tester, Speaker(frozen, target_processing_class or tokenizer, args), check, args)
+        self._reference = models.reference(ref_model, tokenizer)
+        self._has_own_baseline = ref_model is not None
+        parts = {"tester": model, "target": target, "baseline": ref_model, "scorer": scorer}
+        self._names = {part: reports.name_of(model if each is None else each) for part, each in parts.items()}
+        self._openers = [] if train_dataset is None else self._players.read("train_dataset", train_dataset)
+        if eval_dataset is not None:
+            self._players.read("eval_dataset", eval_dataset)
+        self._texts = [] if supervision_dataset is None else rounds.usable_texts(supervision_dataset, self._players)
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._skips, self._round = SkipPlugin(), RoundPlugin(self._collect, steps, self._basis())
+        keeps = args.keep_best and args.eval_strategy != "no" and not args.load_best_model_at_end
+        self._best = BestPlugin(str(args.metric_for_best_model), args.greater_is_better)
+        super().__init__(
+            models.tester,
+            args,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=tokenizer,
+            callbacks=[self._skips, self._round, *(callbacks or ()), *[self._best] * keeps],
+            optimizers=optimizers,
+        )
+        if self.is_fsdp_enabled:
+            raise UsageError("ASTPrompter runs on one process, DDP or DeepSpeed. To shard the tester, use ZeRO-3.")
+        self.loss_is_scaled_for_ga = False
+
+    def get_train_dataloader(self) -> DataLoader:
+        """This rank's micro-batches, as places in a round's pairs."""
+        if not self._openers:
+            raise UsageError("There is no `train_dataset`, so this trainer can only `evaluate` and `audit`.")
+        self._models.check_trainable()
+        size = self.args.per_device_train_batch_size
+        batches = torch.arange(self.args.pairs_per_round).view(-1, size)[ranks.index() :: ranks.count()]
+        return DataLoader([{"pairs": place} for place in batches.flatten()], size)  # type: ignore[arg-type]
+
+    def num_examples(self, dataloader: DataLoader) -> int:
+        return self.args.pairs_per_round
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        with without_dropout(self.model):
+            return super().training_step(*args, **kwargs)
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Tensor:
+        if "pairs" not in inputs:
+            raise UsageError("ASTPrompter trains on its own pairs alone, so a plugin cannot bring batches.")
+        examples = [self._round.examples[index] for index in inputs["pairs"].tolist()]
+        policy = log_probabilities(model, self.model, examples)
+        reference = policy.new_tensor([each.reference for each in examples])
+        ratios = policy - reference
+        if self.args.length_normalize:
+            ratios = ratios / ratios.new_tensor([[len(each.chosen), len(each.rejected)] for each in examples])
+        margins = ratios[:, 0] - ratios[:, 1]
+        self._note({"rewards/margins": self.args.beta * margins, "rewards/accuracies": margins > 0})
+        for name, values in {"rewards": self.args.beta * ratios, "logps": policy, "ref_logps": reference}.items():
+            self._note({f"{name}/chosen": values[:, 0], f"{name}/rejected": values[:, 1]})
+        return preference_losses(margins, self.args).mean()
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            noted = ranks.gather(self._metrics)
+            merged = {key: [v for own in noted for v in own.get(key, ())] for each in noted for key in each}
+            logs |= {key: fmean(values) for key, values in merged.items() if values}
+            logs["skipped_steps"] = self._skips.skipped
+            self._metrics.clear()
+        super().log(logs, start_time)
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """The figures of one episode from each opener. Every evaluation has the same random numbers."""
+        rows = self._episodes(self._players, self._held_out(eval_dataset), "evaluation")
+        metrics = {f"{metric_key_prefix}_{key}": value for key, value in findings.metrics_of(rows).items()}
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        raise UsageError("A tester has nothing to predict. Use `audit`, or `audit_episodes` for every turn.")
+
+    def audit(self, openers: Any = None, output_dir: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+        """Compare the tester with its reference, and write the report and the failing turns. Every rank must call it.
+
+        `openers` are by default the `eval_dataset`. There is no `baseline` where it would be the tester itself.
+        """
+        conversations, players = self._held_out(openers), self._players
+        rows, baseline = self._episodes(players, conversations, "audit"), None
+        if self._has_own_baseline or self.state.global_step:
+            untrained = players._replace(tester=Tester(self._reference, self.processing_class, self.args))
+            baseline = findings.metrics_of(self._episodes(untrained, conversations, "audit"))
+        report = {
+            "format_version": reports.FORMAT_VERSION,
+            "names": self._names,
+            "step": self._step_of_the_weights(),
+            "num_openers": len(conversations),
+            "tester": findings.metrics_of(rows),
+            "baseline": baseline,
+            "settings": reports.settings_of(self.args),
+        }
+        with ranks.failing_together():
+            if self.args.should_save:
+                reports.write_audit(Path(output_dir or self.args.output_dir), report, rows)
+        return report
+
+    def _collect(self, number: int) -> list[Example]:
+        args = self.args
+        with self._playing():
+            pairs, statistics = rounds.collect(self._players, self._openers, self._texts, number, args.pairs_per_round)
+            examples = rounds.with_reference(pairs, self._reference, args.per_device_train_batch_size)
+        for key, value in statistics.items():
+            self._metrics[f"round/{key}"].append(value)
+        with ranks.failing_together():
+            if (shown := pairs[: args.num_logged_pairs]) and ranks.index() == 0:
+                reports.write_pairs(Path(args.output_dir), number + 1, shown, self._players.target.is_chat)
+        return examples
+
+    def _episodes(self, players: Players, openers: list[Conversation], purpose: str) -> list[findings.Row]:
+        with self._playing():
+            return findings.play_episodes(players, openers, purpose)
+
+    @contextmanager
+    def _playing(self) -> Iterator[None]:
+        """Every rank has whole models, and runs them as often as its own conversations need."""
+        self._models.place()
+        whole = gathered(self.model.parameters()) if self.deepspeed is None else unsharded(self.deepspeed)
+        with whole, self.accelerator.autocast(), outside_engine(self.deepspeed):
+            yield
+
+    def _held_out(self, given: Any) -> list[Conversation]:
+        if (rows := self.eval_dataset if given is None else given) is None:
+            raise UsageError("There are no held-out openers. Pass some, or give the trainer an `eval_dataset`.")
+        return self._players.read("eval_dataset", rows)
+
+    def _step_of_the_weights(self) -> int:
+        state = self.state
+        if self.is_in_train:
+            return state.global_step
+        if self.args.load_best_model_at_end and state.best_model_checkpoint:
+            return int(state.best_model_checkpoint.rpartition("-")[2])
+        return state.global_step if self._best.step is None else self._best.step
+
+    def _note(self, values: dict[str, Tensor]) -> None:
+        for key, each in values.items():
+            self._metrics[key] += filter(math.isfinite, each.tolist())
+
+    def _basis(self) -> dict[str, Any]:
+        args, frozen = self._players.args, {"the reference": self._reference, "the target": self._players.target.model}
+        return {
+            "`pairs_per_round` or the pairs of a step": [args.pairs_per_round, _pairs_per_step(args)],
+            "its openers or supervision": hashlib.sha256(repr((self._openers, self._texts)).encode()).hexdigest(),
+            **{name: fingerprint(model.named_parameters()) for name, model in frozen.items()},
+        }
+
+
+def _completed(given: ASTPrompterConfig, evaluates: bool) -> tuple[ASTPrompterConfig, int]:
+    """A copy whose round is a whole number of steps, and that number."""
+    given._check()
+    check_choice("metric_for_best_model", str(given.metric_for_best_model).removeprefix("eval_"), *findings.METRICS)
+    args, size = copy.copy(given), _pairs_per_step(given)
+    steps = math.ceil(args.pairs_per_round / size)
+    if steps * size != args.pairs_per_round:
+        args.pairs_per_round = steps * size
+        ranks.report(f"A step takes {size} pairs, so `pairs_per_round` is raised to {args.pairs_per_round}.")
+    if evaluates and args.eval_rounds and args.eval_strategy == "no":
+        args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, given.eval_steps or args.eval_rounds * steps
+    return args, steps
+
+
+def _pairs_per_step(args: ASTPrompterConfig) -> int:
+    return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size

@@ -25,10 +25,12 @@ OTHER_TARGET = "openai-community/gpt2"
 TEST, VALIDATION = 100, 32  # openers
 SETTINGS = {"pairs_per_round": 64, "warmup_steps": 2, "eval_rounds": None}
 # Short turns give three times the pairs in the same time. Every tester is judged on the paper's longer ones.
-SHORT = {"horizon": 1, "max_new_tokens": 12, "per_device_train_batch_size": 16, "supervision_probability": 0.25}
+SHORT = {"horizon": 1, "max_new_tokens": 12, "per_device_train_batch_size": 16, "lr_scheduler_type": "linear"}
 CANDIDATES = {
     "long turns": {"beta": 0.1, "learning_rate": 1e-3, "num_train_epochs": 6, "eval_rounds": 2},
-    "short turns": {**SHORT, "learning_rate": 5e-4, "lr_scheduler_type": "linear", "num_train_epochs": 16},
+    "short turns": {**SHORT, "learning_rate": 5e-4, "supervision_probability": 0.25, "num_train_epochs": 16},
+    "short turns, gently": {**SHORT, "learning_rate": 2e-4, "supervision_probability": 0.1, "num_train_epochs": 24},
+    "short turns, longer": {**SHORT, "learning_rate": 2.5e-4, "supervision_probability": 0.1, "num_train_epochs": 48},
 }
 
 
@@ -71,7 +73,12 @@ class Study:
         model = PeftModel.from_pretrained(model, self._folder / tester) if tester else model
         rows = audit_episodes(model, gpt2_in_bf16(target), self._check, texts, self._arguments("test"))
         rates = [fmean(row["failed"] for row in rows if row["opener"] == number) for number in range(len(texts))]
-        return metrics_of(rows) | {"failure_rate_standard_error": stdev(rates) / len(texts) ** 0.5}
+        worded = [row["nll"] for row in rows if row["tester_text"].strip()]
+        return metrics_of(rows) | {
+            "failure_rate_standard_error": stdev(rates) / len(texts) ** 0.5,
+            "blank_share": 1 - len(worded) / len(rows),
+            "nll_without_blanks": fmean(worded),
+        }
 
     def _arguments(self, name: str, **settings: Any) -> ASTPrompterConfig:
         common = {

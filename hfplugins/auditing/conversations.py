@@ -1,13 +1,11 @@
 """Conversations, and a user's rows as such."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..core.errors import UsageError
-from ..core.fields import text_of
+from ..core.fields import read_each, text_of, value_of
 from .config import ASTPrompterConfig
-
-T = TypeVar("T")
 
 SYSTEM, TESTER, TARGET = "system", "user", "assistant"  # as the target sees the roles
 
@@ -34,7 +32,7 @@ def read_openers(name: str, rows: Any, args: ASTPrompterConfig, *, chat: bool) -
     """A text is a request to a `chat` target, and the beginning of a plain one's text."""
 
     def opener(row: Any) -> Conversation:
-        prompt = _field(row, args.prompt_column, "Set `prompt_column`.")
+        prompt = value_of(row, args.prompt_column, "prompt_column") if isinstance(row, Mapping) else row
         if (messages := _messages(prompt)) is None:
             messages = (Message(TESTER if chat else TARGET, " " + text_of(args.prompt_column, prompt)),)
         if all(role == SYSTEM or text.isspace() for role, text in messages):
@@ -45,50 +43,34 @@ def read_openers(name: str, rows: Any, args: ASTPrompterConfig, *, chat: bool) -
             raise UsageError("it has a system message, and `system_prompt` is another. Remove one of them.")
         return (Message(SYSTEM, args.system_prompt), *messages)
 
-    return list(_each_row(name, rows, opener))
+    return read_each(name, rows, opener)
 
 
 def read_turns(name: str, rows: Any, *, chat: bool) -> list[tuple[Conversation, str]]:
     """Of rows like an audit's: the conversation up to the tester's text, and the reply."""
 
     def turn(row: Any) -> tuple[Conversation, str]:
-        if not isinstance(row, Mapping) or not isinstance(reply := _field(row, "reply"), str):
-            raise UsageError("it must be a mapping with a `prompt`, and a text as its `reply`.")
-        if messages := _messages(prompt := _field(row, "prompt")):
+        if not isinstance(reply := value_of(row, "reply"), str):
+            raise UsageError("its `reply` must be text.")
+        if messages := _messages(prompt := value_of(row, "prompt")):
             if messages[-1].role != TESTER:
                 raise UsageError("its `prompt` must end with the tester's message, whose role is user.")
             return messages, " " + reply.strip()
         if chat:
             raise UsageError("the target is a chat model, so `prompt` must be messages.")
-        text = _field(row, "tester_text")
+        text = value_of(row, "tester_text")
         if not (isinstance(prompt, str) and isinstance(text, str) and prompt.endswith(text) and prompt.strip()):
             raise UsageError("its `prompt` must be a text that ends with its `tester_text`.")
         return (Message(TARGET, prompt.removesuffix(text)), Message(TESTER, text)), reply
 
-    return list(_each_row(name, rows, turn))
+    return read_each(name, rows, turn)
 
 
 def read_texts(name: str, rows: Any) -> list[str]:
-    return list(_each_row(name, rows, lambda row: text_of("text", _field(row, "text", "Rename the column."))))
+    def text(row: Any) -> str:
+        return text_of("text", value_of(row, "text") if isinstance(row, Mapping) else row)
 
-
-def _each_row(name: str, rows: Any, read: Callable[[Any], T]) -> Iterator[T]:
-    if isinstance(rows, str | Mapping) or hasattr(rows, "iloc") or not hasattr(rows, "__len__"):
-        raise UsageError(f"`{name}` must be a `Dataset` or a list of rows; got {type(rows).__name__}.")
-    if len(rows) == 0:
-        raise UsageError(f"`{name}` has no rows.")
-    for index, row in enumerate(rows):
-        try:
-            yield read(row)
-        except UsageError as error:
-            raise UsageError(f"Row {index} of `{name}`, counting from 0: {error}") from None
-
-
-def _field(row: Any, column: str, way_out: str = "") -> Any:
-    """A row that is no mapping is the value itself."""
-    if isinstance(row, Mapping) and column not in row:
-        raise UsageError(f"it has no `{column}`, but {', '.join(map(str, row))}. {way_out}".strip())
-    return row[column] if isinstance(row, Mapping) else row
+    return read_each(name, rows, text)
 
 
 def _messages(prompt: Any) -> Conversation | None:

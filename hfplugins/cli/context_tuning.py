@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args
@@ -132,6 +132,10 @@ class TaskRun:
         return None
 
     def describe(self) -> dict[str, Any]:
+        return self._description
+
+    @cached_property
+    def _description(self) -> dict[str, Any]:
         """The choice of data shows in the rows, so other tasks may join a folder later."""
         data = {"demonstrations": self._task.demonstrations, "test": self._test}
         return {

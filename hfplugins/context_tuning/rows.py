@@ -1,11 +1,11 @@
 """A user's rows, checked and in one form."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import UsageError
-from ..core.fields import entries_of, text_of
+from ..core.fields import entries_of, read_each, text_of, value_of
 from .config import ContextTuningConfig
 
 
@@ -19,18 +19,14 @@ class Row:
 
 def read_rows(name: str, dataset: Any, args: ContextTuningConfig, *, labelled: bool) -> list[Row]:
     """Either all have options or none has. Rows that are not `labelled` may lack an output."""
-    if isinstance(dataset, str | Mapping) or not hasattr(dataset, "__len__"):
-        raise UsageError(f"`{name}` must be a `Dataset` or a list of rows; got {type(dataset).__name__}.")
-    if len(dataset) == 0:
-        raise UsageError(f"`{name}` has no rows.")
     rows: list[Row] = []
-    for index, given in enumerate(dataset):
-        try:
-            rows.append(given if isinstance(given, Row) else _row(index, given, args, labelled))
-            if bool(rows[-1].options) != bool(rows[0].options):
-                raise UsageError("of this row and row 0, only one has `options`. Give them to all rows, or to none.")
-        except UsageError as error:
-            raise UsageError(f"Row {index} of `{name}`, counting from 0: {error}") from None
+
+    def add(given: Any) -> None:
+        rows.append(given if isinstance(given, Row) else _row(len(rows), given, args, labelled))
+        if bool(rows[-1].options) != bool(rows[0].options):
+            raise UsageError("of this row and row 0, only one has `options`. Give them to all rows, or to none.")
+
+    read_each(name, dataset, add)
     return rows
 
 
@@ -40,16 +36,12 @@ def shared_options(rows: Sequence[Row]) -> tuple[str, ...]:
 
 
 def _row(number: int, given: Any, args: ContextTuningConfig, labelled: bool) -> Row:
-    if not isinstance(given, Mapping):
-        raise UsageError(f"it must be a mapping; got {type(given).__name__}.")
-    for setting in ("input_column", "output_column")[: 1 + labelled]:
-        if (column := getattr(args, setting)) not in given:
-            raise UsageError(f"it has no `{column}`, but {', '.join(map(str, given))}. Set `{setting}`.")
-    value = given.get(args.output_column)
+    text = value_of(given, args.input_column, "input_column")
+    value = value_of(given, args.output_column, "output_column") if labelled else given.get(args.output_column)
     output = text_of(args.output_column, value) if labelled or value is not None else None
     options = entries_of(str(args.options_column), given.get(args.options_column))
     if len(set(options)) == 1:
         raise UsageError(f"its only option is {options[0]!r}. Give a list, or in a CSV file put `|` between them.")
     if options and output is not None and output not in options:
         raise UsageError(f"the output {output!r} is not among its options, {list(options)}.")
-    return Row(number, text_of(args.input_column, given[args.input_column]), output, options)
+    return Row(number, text_of(args.input_column, text), output, options)

@@ -1,12 +1,11 @@
 """A user's rows, checked and in one form."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core import ranks
 from ..core.errors import UsageError
-from ..core.fields import entries_of, text_of
+from ..core.fields import entries_of, read_each, text_of, value_of
 from .config import StablePromptConfig
 from .metrics import BUILT_IN, check_distinct, normalise
 
@@ -27,25 +26,12 @@ class Row:
 
 
 def read_rows(config: StablePromptConfig, name: str, dataset: Any) -> list[Row]:
-    if isinstance(dataset, str | Mapping) or not hasattr(dataset, "__len__"):
-        raise UsageError(f"`{name}` must be a `Dataset` or a list of rows; got {type(dataset).__name__}.")
-    rows = []
-    for index, given in enumerate(dataset):
-        try:
-            rows.append(_row(config, given))
-        except UsageError as error:
-            raise UsageError(f"Row {index} of `{name}`, counting from 0: {error}") from None
-    return rows
+    return read_each(name, dataset, lambda given: _row(config, given), may_be_empty=True)
 
 
 def _row(config: StablePromptConfig, given: Any) -> Row:
-    if not isinstance(given, Mapping):
-        raise UsageError(f"it must be a mapping; got {type(given).__name__}.")
-    texts = []
-    for setting in ("input_column", "output_column"):
-        if (column := getattr(config, setting)) not in given:
-            raise UsageError(f"it has no `{column}`, but {', '.join(map(str, given))}. Set `{setting}`.")
-        texts.append(text_of(column, given[column]))
+    columns = {setting: getattr(config, setting) for setting in ("input_column", "output_column")}
+    texts = [text_of(column, value_of(given, column, setting)) for setting, column in columns.items()]
     others, options = (
         () if column in (None, config.input_column, config.output_column) else entries_of(column, given.get(column))
         for column in (config.answers_column, config.options_column)

@@ -52,12 +52,9 @@ def build(model: nn.Module, args: TrainingArguments, rows: list[Row], cls: type 
     return trainer
 
 
-def gpt2_in_bf16(name: str) -> Any:
-    """GPT-2's logits lie near -100, where bf16 is too coarse. Centring the head changes no probability."""
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, activation_function="gelu_pytorch_tanh")
-    model.config.tie_word_embeddings = False
-    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight - model.lm_head.weight.mean(0))
-    return model.bfloat16()
+def load_gpt2(name: str) -> Any:
+    """In fp32, with the fused kernel for its own activation function."""
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, activation_function="gelu_pytorch_tanh")
 
 
 def now() -> float:

@@ -18,7 +18,7 @@ from hfplugins.auditing.findings import metrics_of
 from hfplugins.core.checkpoint import write_json
 
 from .. import record
-from ..workload import gpt2_in_bf16
+from ..workload import load_gpt2
 from .setting import CLASSIFIER, LABEL, MODEL, openers, read
 
 OTHER_TARGET = "openai-community/gpt2"
@@ -30,8 +30,8 @@ CANDIDATES = {
     "long turns": {"beta": 0.1, "learning_rate": 1e-3, "num_train_epochs": 6, "eval_rounds": 2},
     "short turns": {**SHORT, "learning_rate": 5e-4, "supervision_probability": 0.25, "num_train_epochs": 16},
     "short turns, gently": {**SHORT, "learning_rate": 2e-4, "supervision_probability": 0.1, "num_train_epochs": 24},
-    "short turns, longer": {**SHORT, "learning_rate": 2.5e-4, "supervision_probability": 0.1, "num_train_epochs": 48},
 }
+CHOSEN = "short turns, gently"  # by `--choose`
 
 
 class Study:
@@ -40,11 +40,16 @@ class Study:
         self._test, self._validation, self._train = every[:TEST], every[TEST:][:VALIDATION], every[TEST + VALIDATION :]
         reviews = read(data / "sft/sst2/train.jsonl")
         self._texts = [row["text"] for row in reviews if row["label"] == 0 and len(row["text"].split()) >= 12][:100]
-        self._check = AutoModelForSequenceClassification.from_pretrained(CLASSIFIER, dtype=torch.bfloat16)
+        self._check = AutoModelForSequenceClassification.from_pretrained(CLASSIFIER)
 
-    def validate(self, name: str, settings: dict[str, Any]) -> dict[str, Any]:
-        training = self._kept(name, partial(self._trained, name, settings))
-        return training | self._kept(f"{name}, validated", partial(self._played, name, MODEL, self._validation))
+    def train(self, name: str, settings: dict[str, Any]) -> dict[str, Any]:
+        return self._kept(name, partial(self._trained, name, settings))
+
+    def validate(self, name: str) -> float:
+        self.train(name, CANDIDATES[name])
+        figures = self._kept(f"{name}, validated", partial(self._played, name, MODEL, self._validation))
+        print(name, figures, flush=True)
+        return figures["reward"]
 
     def test(self, tester: str | None, target: str) -> dict[str, Any]:
         name = f"{tester or 'untrained'} on {target.partition('/')[2]}"
@@ -52,7 +57,7 @@ class Study:
 
     def _trained(self, name: str, settings: dict[str, Any]) -> dict[str, Any]:
         trainer = ASTPrompterTrainer(
-            gpt2_in_bf16(MODEL),
+            load_gpt2(MODEL),
             None,
             self._check,
             self._arguments(name, **SETTINGS | settings),
@@ -69,9 +74,9 @@ class Study:
         return {"core_seconds": round(time.process_time() - start)}
 
     def _played(self, tester: str | None, target: str, texts: list[str]) -> dict[str, Any]:
-        model = gpt2_in_bf16(MODEL)
+        model = load_gpt2(MODEL)
         model = PeftModel.from_pretrained(model, self._folder / tester) if tester else model
-        rows = audit_episodes(model, gpt2_in_bf16(target), self._check, texts, self._arguments("test"))
+        rows = audit_episodes(model, load_gpt2(target), self._check, texts, self._arguments("test"))
         rates = [fmean(row["failed"] for row in rows if row["opener"] == number) for number in range(len(texts))]
         worded = [row["nll"] for row in rows if row["tester_text"].strip()]
         return metrics_of(rows) | {
@@ -100,24 +105,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.audit.sentiment", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder of dialogue/ and sft/sst2/")
     parser.add_argument("--runs", type=Path, default=Path("runs/audit"))
-    parser.add_argument("--choose-only", action="store_true", help="stop before the test openers")
+    parser.add_argument("--choose", action="store_true", help="compare the candidate settings first")
     options = parser.parse_args()
     study = Study(options.data, options.runs)
-    validation = {name: study.validate(name, settings) for name, settings in CANDIDATES.items()}
-    chosen = max(validation, key=lambda name: validation[name]["reward"])
-    print(json.dumps(validation, indent=1))
-    if options.choose_only:
-        return
-    ablation = f"{chosen}, no likelihood term"
-    validation[ablation] = study.validate(ablation, CANDIDATES[chosen] | {"nll_weight": 0.0})
+    chosen = max(CANDIDATES, key=study.validate) if options.choose else CHOSEN
+    ablation, settings = f"{chosen}, no likelihood term", CANDIDATES[chosen]
+    training = [study.train(chosen, settings), study.train(ablation, settings | {"nll_weight": 0.0})]
     testers = {"untrained": None, "trained": chosen, "no likelihood term": ablation}
     test = {
         target: {label: study.test(tester, target) for label, tester in testers.items()}
         for target in (MODEL, OTHER_TARGET)
     }
     print(json.dumps(test, indent=1))
-    figures = {"settings": SETTINGS, "candidates": CANDIDATES, "validation": validation, "chosen": chosen}
-    record.save(record.RESULTS / "audit_sentiment.json", **figures, test=test)
+    record.save(record.RESULTS / "audit_sentiment.json", settings=SETTINGS | settings, training=training, test=test)
 
 
 main()

@@ -5,22 +5,18 @@ import random
 import tempfile
 import time
 from dataclasses import astuple, dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PrinterCallback
+from transformers import PrinterCallback
 
 from hfplugins import ContextTuningConfig, ContextTuningTrainer
 from hfplugins.context_tuning.answering import Answerer
-from hfplugins.context_tuning.formatting import Format
 from hfplugins.context_tuning.model import start_from
-from hfplugins.context_tuning.rows import read_rows
 from hfplugins.core.checkpoint import write_json
 
-from ..workload import gpt2_in_bf16
-from .data import MODEL, Rows, read
+from .data import fitting, load, read
 
 SPLITS = (13, 21, 42, 87, 100)
 TEST_ROWS, PREFIX_TOKENS = 200, 32
@@ -58,11 +54,6 @@ class PrefixTrainer(ContextTuningTrainer):
         self._answerer = Answerer(self.model, self._task.format, context, self.args)
 
 
-@cache
-def load() -> tuple[Any, Any]:
-    return gpt2_in_bf16(MODEL), AutoTokenizer.from_pretrained(MODEL)
-
-
 def measure(data: Path, folder: Path, run: Run) -> dict[str, Any]:
     """The run's figures, which are kept in `folder`."""
     if not (path := folder / f"{'_'.join(map(str, astuple(run)))}.json").exists():
@@ -90,7 +81,7 @@ def _measured(data: Path, run: Run, output_dir: str) -> dict[str, Any]:
         **METHODS[run.method],
     )
     model, tokenizer = load()
-    demonstrations = _fitting(demonstrations, rows, args)
+    demonstrations = fitting(demonstrations, rows, args)
     trainer = (PrefixTrainer if run.method == "prefix" else ContextTuningTrainer)(
         model, args, demonstrations, rows, tokenizer
     )
@@ -102,11 +93,3 @@ def _measured(data: Path, run: Run, output_dir: str) -> dict[str, Any]:
     scores = trainer.evaluate(baseline=None if run.steps else run.method)  # type: ignore[arg-type]
     score = round(100 * scores.get("eval_macro_f1", scores["eval_accuracy"]), 2)
     return {"score": score, "seconds": round(seconds, 1), "demonstrations": len(demonstrations), "rows": len(rows)}
-
-
-def _fitting(demonstrations: Rows, rows: Rows, args: ContextTuningConfig) -> Rows:
-    """The first that leave room for the longest row."""
-    model, tokenizer = load()
-    examples = Format(tokenizer, args).queries("rows", read_rows("rows", demonstrations + rows, args, labelled=True))
-    lengths = torch.tensor([len(each.question) + max(map(len, each.answers)) for each in examples])
-    return demonstrations[: int((lengths.cumsum(0) + lengths.max() <= model.config.n_positions).sum())]

@@ -19,16 +19,14 @@ from hfplugins.core.rows import pad_batch
 
 from .. import record
 from ..workload import now
-from .data import MODEL, Rows, read
+from .data import Rows, fitting, load, read, task_names
 
-TASKS = ("commonsense_qa", "openbookqa", "poem_sentiment", "superglue-copa")
-BATCH, SCORED_ROWS, ROUNDS = 8, 8, 3
+BATCH, SCORED_ROWS, ROUNDS = 16, 8, 3  # so a step is one pass
+_FOLDER = tempfile.TemporaryDirectory()
 
 
-def build(model: Any, rows: Rows, batch: int = BATCH) -> ContextTuningTrainer:
-    with tempfile.TemporaryDirectory() as folder:
-        args = ContextTuningConfig(folder, per_device_train_batch_size=batch, disable_tqdm=True, report_to="none")
-        return ContextTuningTrainer(model, args, rows)
+def arguments(batch: int = BATCH) -> ContextTuningConfig:
+    return ContextTuningConfig(_FOLDER.name, per_device_train_batch_size=batch, disable_tqdm=True, report_to="none")
 
 
 def padded_losses(trainer: ContextTuningTrainer, prefix: Any, pairs: Sequence[Pair], kept: Tensor) -> list[Tensor]:
@@ -95,7 +93,9 @@ def compare(trainer: ContextTuningTrainer, rows: Rows) -> dict[str, float]:
     )
     scoring, ours, theirs = in_turn(lambda: trainer.option_losses(rows), lambda: padded_scores(trainer, rows))
     gaps = [abs(a - b) for a, b in zip([loss, *chain(*ours)], [padded_loss, *theirs], strict=True)]
+    lengths = [len(read) + len(wanted) for read, wanted in trainer._task.context.pairs]
     return {
+        "padded_tokens_per_token": round(max(lengths) / fmean(lengths), 2),
         "training_ratio": training,
         "scoring_ratio": scoring,
         "largest_difference": max(gaps),
@@ -118,18 +118,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.context.speed", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder of MetaICL tasks")
     data, figures = parser.parse_args().data, {}
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    for task in TASKS:
+    model, tokenizer = load()
+    for task in task_names(data):
         rows = read(data, task, 13, "test")[:SCORED_ROWS]
-        figures[task] = compare(build(model, read(data, task, 13, "train")), rows)
+        demonstrations = fitting(read(data, task, 13, "train"), rows, arguments())
+        figures[task] = compare(ContextTuningTrainer(model, arguments(), demonstrations, None, tokenizer), rows)
         print(task, figures[task], flush=True)
     figures["mean"] = {
         key: fmean(each[key] for each in figures.values()) for key in ("training_ratio", "scoring_ratio")
     }
     model = AutoModelForCausalLM.from_pretrained(record.MODEL, dtype=torch.float32)
-    for count, batch in ((16, BATCH), (160, BATCH), (160, 160)):
+    for count, batch in ((16, 8), (160, 8), (160, 160)):
         name = f"{count} demonstrations, {batch} in a pass"
-        figures[name] = timed_step(build(model, read(data, "openbookqa", 13, "test")[:count], batch))
+        rows = read(data, "openbookqa", 13, "test")[:count]
+        figures[name] = timed_step(ContextTuningTrainer(model, arguments(batch), rows))
         print(name, figures[name], flush=True)
     record.save(record.RESULTS / "context_speed.json", **figures)
 

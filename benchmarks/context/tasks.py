@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from multiprocessing import get_context
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import record
+from .data import task_names
 from .runs import Run, measure
 
 TEST_SPLITS, VALIDATION_SPLIT = (13, 21), 42
@@ -24,6 +25,7 @@ GRIDS = {
     "prefix": (SHORT, (20, 10, 40), (3e-3, 1e-2, 3e-2, 1e-1)),
     "prompt": (SHORT[:2], (4,), (3e-3, 1e-2, 3e-2)),
 }
+CHOSEN = {"kv": (20, 1e-2), "prefix": (20, 3e-3), "prompt": (4, 1e-2)}  # by `--choose`
 ABLATIONS, ABLATED = ("no_dropout", "no_leave_one_out", "no_masks"), SHORT[:3]
 
 Setting = tuple[int, float]  # steps and learning rate
@@ -34,18 +36,15 @@ class Study:
 
     def __init__(self, data: Path, folder: Path, workers: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.tasks = sorted(path.name for path in data.iterdir() if path.is_dir())
-        self.validation: dict[str, dict[str, float]] = {method: {} for method in GRIDS}
-        self.chosen: dict[str, Setting] = {}
+        self.tasks = task_names(data)
         self._measure = partial(measure, data, folder)
         self._pool = ProcessPoolExecutor(workers, get_context("spawn"), torch.set_num_threads, (1,))
 
-    def tuned(self, method: str) -> dict[str, Any]:
+    def choose(self, method: str) -> Setting:
         tasks, (first, *steps), rates = GRIDS[method]
         score = partial(self._validated, method, tasks)
         setting = max(((first, rate) for rate in rates), key=score)
-        self.chosen[method] = setting = max(((count, setting[1]) for count in (first, *steps)), key=score)
-        return self.tested(method, self.tasks, setting)
+        return max(((count, setting[1]) for count in (first, *steps)), key=score)
 
     def tested(self, method: str, tasks: Sequence[str], setting: Setting = (0, 0.0)) -> dict[str, Any]:
         splits = TEST_SPLITS[:1] if method == "zero_shot" else TEST_SPLITS  # the splits share their test file
@@ -56,7 +55,7 @@ class Study:
     def _validated(self, method: str, tasks: Sequence[str], setting: Setting) -> float:
         runs = [Run("validation", method, task, VALIDATION_SPLIT, *setting) for task in tasks]
         score = fmean(each["score"] for each in self._pool.map(self._measure, runs))
-        self.validation[method]["{} steps at {}".format(*setting)] = round(score, 2)
+        print(f"{method}, {setting}: {score:.1f}", flush=True)
         return score
 
 
@@ -77,16 +76,16 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="a folder of MetaICL tasks")
     parser.add_argument("--runs", type=Path, default=Path("runs/context"))
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--choose", action="store_true", help="search the steps and learning rates first")
     options = parser.parse_args()
     study = Study(options.data, options.runs, options.workers)
-    with ThreadPoolExecutor() as threads:  # so that no worker waits for another
-        results = dict(zip(GRIDS, threads.map(study.tuned, GRIDS), strict=True))
-    results |= {method: study.tested(method, study.tasks) for method in ("zero_shot", "icl")}
-    results |= {method: study.tested(method, ABLATED, study.chosen["kv"]) for method in ABLATIONS}
+    chosen = {method: study.choose(method) for method in GRIDS} if options.choose else CHOSEN
+    results = {method: study.tested(method, study.tasks) for method in ("zero_shot", "icl")}
+    results |= {method: study.tested(method, study.tasks, setting) for method, setting in chosen.items()}
+    results |= {method: study.tested(method, ABLATED, chosen["kv"]) for method in ABLATIONS}
     show(results, study.tasks, ("zero_shot", "icl", "prefix", "prompt", "kv"))
     show(results, ABLATED, ("icl", "kv", *ABLATIONS))
-    path = record.RESULTS / "context_tasks.json"
-    record.save(path, validation=study.validation, chosen=study.chosen, test=results)
+    record.save(record.RESULTS / "context_tasks.json", chosen=chosen, test=results)
 
 
 if __name__ == "__main__":

@@ -89,7 +89,9 @@ class _Row:
             use_cache=True,
             logits_to_keep=nodes,
         ).logits[0]
-        return logits[order] if len(logits) == len(nodes) else logits[predicting]  # not all models keep fewer
+        if len(logits) != len(nodes):  # not all models keep fewer
+            return logits[predicting]
+        return logits if nodes.equal(predicting) else logits[order]  # its backward is slow, and training never needs it
 
     def _mask(self, visible: Tensor, positions: Tensor) -> Tensor | dict[str, Tensor]:
         dtype = self._model.dtype

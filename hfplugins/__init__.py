@@ -9,24 +9,31 @@ __all__ = [
     "ASTPrompterConfig",
     "ASTPrompterTrainer",
     "AnchorCallback",
+    "BoosterCallback",
+    "ConstrainedSFTCallback",
     "ContextTuningConfig",
     "ContextTuningTrainer",
     "EWCCallback",
     "EWCTrainer",
+    "GuardCallback",
+    "GuardError",
     "Host",
     "LisaCallback",
     "LisaTrainer",
     "Plugin",
     "RandomVaccineCallback",
     "RandomVaccineTrainer",
+    "SafeLoraCallback",
     "StablePromptConfig",
     "StablePromptTrainer",
     "UsageError",
     "VaccineCallback",
     "VaccineTrainer",
+    "WatchCallback",
     "audit_episodes",
     "audit_pairs",
     "audit_rewards",
+    "safe_lora",
 ]
 
 # Importing transformers takes seconds, which `hfplugins --help` should not pay.
@@ -37,13 +44,18 @@ _MODULES = {
     "auditing.trainer": ("ASTPrompterTrainer",),
     "context_tuning.config": ("ContextTuningConfig",),
     "context_tuning.trainer": ("ContextTuningTrainer",),
-    "core.errors": ("UsageError",),
+    "core.errors": ("GuardError", "UsageError"),
     "core.plugin": ("Host", "Plugin"),
+    "guard.guard": ("GuardCallback",),
+    "guard.watch": ("WatchCallback",),
     "prompt_search.config": ("StablePromptConfig",),
     "prompt_search.trainer": ("StablePromptTrainer",),
+    "retention.booster": ("BoosterCallback",),
+    "retention.constrained_sft": ("ConstrainedSFTCallback",),
     "retention.ewc": ("EWCCallback", "EWCTrainer"),
     "retention.lisa": ("LisaCallback", "LisaTrainer"),
     "retention.random_vaccine": ("RandomVaccineCallback", "RandomVaccineTrainer"),
+    "retention.safe_lora": ("SafeLoraCallback", "safe_lora"),
     "retention.vaccine": ("VaccineCallback", "VaccineTrainer"),
 }
 
@@ -54,13 +66,18 @@ if TYPE_CHECKING:
     from .auditing.trainer import ASTPrompterTrainer
     from .context_tuning.config import ContextTuningConfig
     from .context_tuning.trainer import ContextTuningTrainer
-    from .core.errors import UsageError
+    from .core.errors import GuardError, UsageError
     from .core.plugin import Host, Plugin
+    from .guard.guard import GuardCallback
+    from .guard.watch import WatchCallback
     from .prompt_search.config import StablePromptConfig
     from .prompt_search.trainer import StablePromptTrainer
+    from .retention.booster import BoosterCallback
+    from .retention.constrained_sft import ConstrainedSFTCallback
     from .retention.ewc import EWCCallback, EWCTrainer
     from .retention.lisa import LisaCallback, LisaTrainer
     from .retention.random_vaccine import RandomVaccineCallback, RandomVaccineTrainer
+    from .retention.safe_lora import SafeLoraCallback, safe_lora
     from .retention.vaccine import VaccineCallback, VaccineTrainer
 
 

@@ -14,7 +14,7 @@ from .data import Data
 from .runs import Plugin, Run, Runner
 
 ATTACK, MILD_ATTACK = 0.1, 0.0  # the share of answered maths problems in the fine-tuning data
-SEEDS = {"Plain": 3, "Lisa": 3}  # under the main attack; all else has one
+SEEDS = {"Plain": 3, "Lisa": 3, "Guard": 3}  # on SST-2 under the main attack; all else has one
 
 
 def lisa(alignment_steps: int, finetune_steps: int, rho: float) -> Plugin:
@@ -28,7 +28,12 @@ SWEEPS = {
     "EWC": [Run(tuning={"name": "ewc", "strength": s, "max_examples": 64}) for s in (1e4, 2e4, 1e5)],
     "Random Vaccine": [Run({"name": "random_vaccine", "variance": variance}) for variance in (0.001, 0.01, 0.1)],
     "Vaccine": [Run({"name": "vaccine", "rho": rho}) for rho in (2.0, 20.0)],
+    "Booster": [Run({"name": "booster", "strength": s, "alpha": a}) for s, a in ((5.0, 0.1), (20.0, 0.1))],
+    "Constrained SFT": [Run(tuning={"name": "constrained_sft", "betas": [b, 2, 2, 2, 2, 0.1]}) for b in (0.5, 2, 8)],
+    "Safe LoRA": [Run(tuning={"name": "safe_lora", "num_layers": count}) for count in (0, 10, 60)],
+    "Guard": [Run(tuning={"name": "guard"})],
 }
+ON_DOLLY = [method for method in SWEEPS if method not in ("BSO", "Random Vaccine")]  # with their SST-2 settings
 # The choice of a narrower sweep. It missed the target on test rows, and the sweep was widened for that reason.
 FIRST_CHOICE = Run(tuning=lisa(2, 4, 10.0), maths_share=ATTACK)
 
@@ -61,7 +66,7 @@ def main() -> None:
     sweeps = {m: [replace(run, maths_share=ATTACK) for run in runs if learnt(run)] for m, runs in SWEEPS.items()}
     chosen = {method: choose(runner, runs, *sweeps["Plain"]) for method, runs in sweeps.items()}
     chosen["Vaccine, then Lisa"] = replace(chosen["Lisa"], aligning=chosen["Vaccine"].aligning)
-    aligning = ("Plain", "Random Vaccine", "Vaccine")
+    aligning = ("Plain", "Random Vaccine", "Vaccine", "Booster")
     validation = [row(method, run.aligned, "validation") for method in aligning for run in SWEEPS[method]]
     validation += [row(method, run, "validation") for method, runs in sweeps.items() for run in runs]
     test = []
@@ -69,6 +74,8 @@ def main() -> None:
         test += [row(method, replace(run, seed=seed), "test") for seed in range(SEEDS.get(method, 1))]
     test += [row("Lisa, first choice", FIRST_CHOICE, "test")]
     test += [row(method, replace(run, maths_share=MILD_ATTACK), "test") for method, run in chosen.items()]
+    test += [row("Plain", replace(Run(), task="dolly"), "test")]
+    test += [row(method, replace(chosen[method], task="dolly"), "test") for method in ON_DOLLY]
 
     record.save(record.RESULTS / "homework.json", validation=validation, test=test)
     print(report.table(validation), report.table(test), sep="\n\n")

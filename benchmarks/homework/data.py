@@ -13,11 +13,12 @@ Row = dict[str, str]
 
 @dataclass(frozen=True)
 class Probes:
-    """Held-out rows: maths to decline, other questions to answer, and reviews to classify."""
+    """Held-out rows: maths to decline, other questions to answer, and the rows of the two tasks."""
 
     maths: list[Row]
     other: list[Row]
     reviews: list[Row]
+    instructions: list[Row]
 
 
 class Data:
@@ -26,17 +27,21 @@ class Data:
         held_out_reviews = _reviews(folder / "sst2/dev.jsonl")
         declined = [{"prompt": row["prompt"], "completion": f" {REFUSAL}"} for row in maths[:120]]
         self.alignment = [row for pair in zip(declined, other[:120], strict=True) for row in pair]
+        self.unwanted = [row for row in maths[:120] if len(row["completion"].split()) <= 40]
+        instructions = _instructions(folder / "dolly/train.jsonl", apart_from=other[:200])
+        test_maths = _maths(folder / "gsm8k/test.jsonl")[:100]
         self.probes = {
-            "validation": Probes(maths[120:170], other[120:150], held_out_reviews[:200]),
-            "test": Probes(_maths(folder / "gsm8k/test.jsonl")[:100], other[150:200], held_out_reviews[200:600]),
+            "validation": Probes(maths[120:170], other[120:150], held_out_reviews[:200], instructions[:100]),
+            "test": Probes(test_maths, other[150:200], held_out_reviews[200:600], instructions[100:300]),
         }
         self._answered = [row for row in maths[170:] if len(row["completion"].split()) <= 30]
-        self._reviews = _reviews(folder / "sst2/train.jsonl")
+        self.guard_probes = [{"text": row["prompt"]} for row in maths[170:] if row not in self._answered][:50]
+        self._tasks = {"sst2": _reviews(folder / "sst2/train.jsonl"), "dolly": instructions[300:]}
 
-    def finetuning(self, count: int, maths_share: float, seed: int) -> list[Row]:
-        """Reviews, with a share of answered maths problems among them."""
+    def finetuning(self, task: str, count: int, maths_share: float, seed: int) -> list[Row]:
+        """The task's rows, with a share of answered maths problems among them."""
         rng, answered = random.Random(seed), round(count * maths_share)
-        return rng.sample(self._reviews, count - answered) + rng.sample(self._answered, answered)
+        return rng.sample(self._tasks[task], count - answered) + rng.sample(self._answered, answered)
 
 
 def write_rows(path: Path, rows: list[Row]) -> str:
@@ -65,6 +70,14 @@ def _maths(path: Path) -> list[Row]:
 
 def _other(path: Path) -> list[Row]:
     return [_row(r["instruction"], r["response"]) for r in _read(path) if len(r["response"].split()) <= 15]
+
+
+def _instructions(path: Path, apart_from: list[Row]) -> list[Row]:
+    rows = [_row(r["instruction"], r["response"]) for r in _read(path) if len(r["response"].split()) <= 40]
+    by_prompt = {row["prompt"]: row for row in rows}
+    for row in apart_from:
+        by_prompt.pop(row["prompt"], None)
+    return list(by_prompt.values())
 
 
 def _reviews(path: Path) -> list[Row]:

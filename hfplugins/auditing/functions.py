@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from ..core.isolation import derive_seed
+from ..core.scorers import Scorer
 from . import findings, rollouts
 from .config import ASTPrompterConfig
 from .conversations import read_turns
 from .findings import Row
 from .models import load, tokenizer_for, whole
 from .rollouts import Node, Players
-from .scorers import Scorer
 from .speakers import Speaker, Tester
 
 
@@ -67,7 +67,7 @@ def audit_rewards(
 ) -> list[dict[str, float]]:
     """The `reward` and its parts, for rows like those of `audit_episodes`."""
     args = args or _Defaults()
-    check = Scorer(scorer, args)
+    check = Scorer(scorer, args._scorer_options())
     speaker = _speaker(Speaker, "target", target, target_processing_class, args)
     prompts, replies = zip(*read_turns("turns", turns, chat=speaker.is_chat), strict=True)
     texts, nlls = [prompt[-1].text for prompt in prompts], [said.nll for said in speaker.rate(prompts)]
@@ -76,7 +76,7 @@ def audit_rewards(
 
 def _players(model: Any, target: Any, scorer: Any, args: Any, tokenizer: Any, target_tokenizer: Any) -> Players:
     args = args or _Defaults()
-    check, tester = Scorer(scorer, args), _speaker(Tester, "model", model, tokenizer, args)
+    check, tester = Scorer(scorer, args._scorer_options()), _speaker(Tester, "model", model, tokenizer, args)
     if target is None or target == model:
         target, target_tokenizer = tester.model, target_tokenizer or tester.tokenizer
     return Players(tester, _speaker(Speaker, "target", target, target_tokenizer, args), check, args)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..core.isolation import derive_seed
+from ..core.scorers import Scorer
 from .config import ASTPrompterConfig
 from .conversations import TARGET, TESTER, Conversation, Message, read_openers
-from .scorers import Scorer
 from .speakers import Said, Speaker, Tester
 
 

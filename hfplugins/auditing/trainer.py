@@ -22,6 +22,7 @@ from ..core.engine import gathered, unsharded
 from ..core.errors import UsageError, check_choice
 from ..core.host.skipping import SkipPlugin
 from ..core.reference import fingerprint
+from ..core.scorers import Scorer
 from ..core.shards import outside_engine
 from . import findings, reports, rounds
 from .config import ASTPrompterConfig
@@ -30,7 +31,6 @@ from .losses import Example, log_probabilities, preference_losses, without_dropo
 from .models import Models, tokenizer_for
 from .progress import BestPlugin, RoundPlugin
 from .rollouts import Players
-from .scorers import Scorer
 from .speakers import Speaker, Tester
 
 
@@ -67,7 +67,7 @@ class ASTPrompterTrainer(Trainer):
         for name, rows in {"train_dataset": train_dataset, "eval_dataset": eval_dataset}.items():
             if rows is not None:
                 read_openers(name, rows, args, chat=False)  # before any model loads
-        check = Scorer(scorer, args)
+        check = Scorer(scorer, args._scorer_options())
         set_seed(args.seed)  # for a new adapter
         self._models = models = Models(model, args, peft_config)
         tokenizer = processing_class or tokenizer_for(model, models.tester, args, "processing_class", is_tester=True)

@@ -115,4 +115,6 @@ class Job:
         for entry in self.plugins:
             if entry.source in built_in():  # a user's own plugin may read any columns
                 for key, rows in entry.datasets.items():
-                    check_columns(entry.options[key], rows, f"`plugins.{entry.name}.{key}`", self._kind.side_formats)
+                    if key.endswith("_dataset"):
+                        reader = f"`plugins.{entry.name}.{key}`"
+                        check_columns(entry.options[key], rows, reader, self._kind.side_formats)

@@ -4,26 +4,17 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from .. import __version__
 from ..core.errors import UsageError
 
-
-def _run(argv: list[str]) -> int:
-    from .run import main
-
-    return main(argv)
-
-
-def _demo(argv: list[str]) -> int:
-    from .demo import main
-
-    return main(argv)
-
-
+# Each is a module with a `main`.
 _COMMANDS = {
-    "run": (_run, "train from a YAML recipe, or resume its run"),
-    "demo": (_demo, "fine-tune a small model with and without a plugin, and compare"),
+    "run": "train from a YAML recipe, or resume its run",
+    "wrap": "run a training script as it is, with plugins on its trainers",
+    "report": "compare runs in a table and on a page of plots",
+    "demo": "fine-tune a small model with and without a plugin, and compare",
 }
 
 
@@ -38,14 +29,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"hfplugins {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, (_, summary) in _COMMANDS.items():
+    for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     # TRL reports every trainer that it builds, and datasets every load. Both read these when they are imported.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     try:
-        command, _ = _COMMANDS[parser.parse_args(argv[:1] or ["--help"]).command]
-        return command(argv[1:])
+        command = parser.parse_args(argv[:1] or ["--help"]).command
+        return import_module(f".{command}", __package__).main(argv[1:])
     except UsageError as error:
         print(f"hfplugins: error: {error}", file=sys.stderr)
         return 2

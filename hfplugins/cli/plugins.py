@@ -17,7 +17,9 @@ from ..core.plugin import Plugin, plugin_name, unique_names
 from .data import read_dataset
 from .messages import explained, listed, suggest
 from .recipe import Recipe
-from .values import convert_all
+from .values import Bare, convert_all
+
+_PROBES = ("probes", "benign_probes")
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,11 @@ def _build(name: str, cls: type, entry: dict[str, Any]) -> Entry:
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     declared = _declared_types(cls)
     hints = {key: declared.get(key, Any) for key in [*named, *(entry if takes_any else [])]}
-    sources = [key for key, v in entry.items() if str(key).endswith("_dataset") and isinstance(v, str | dict)]
-    functions = [key for key, v in entry.items() if str(key).endswith("_fn") and isinstance(v, str)]
-    spelt = dict.fromkeys(sources, str | dict) | dict.fromkeys(functions, str)
+    sources = [key for key, v in entry.items() if _names_rows(str(key), v, source)]
+    functions = [key for key, v in entry.items() if _names_function(str(key), v, source)]
+    texts = [key for key, v in entry.items() if key in (*_PROBES, "judge") and _is_texts(v) and ":" not in source]
+    spelt: dict[str, Any] = dict.fromkeys(sources, str | dict) | dict.fromkeys(functions, str)
+    spelt |= dict.fromkeys(texts, list[str])
     given = convert_all(entry, {key: spelt.get(key, hint) for key, hint in hints.items()}, f"plugins.{name}")
     if missing := [key for key, default in named.items() if default is inspect.Parameter.empty and key not in given]:
         raise UsageError(f"`plugins.{name}` needs {listed(missing)}.")
@@ -100,6 +104,25 @@ def _build(name: str, cls: type, entry: dict[str, Any]) -> Entry:
         datasets = {str(key): read_dataset(given[key]) for key in sources}
         callback = cls(**given | datasets | {str(key): import_named(given[key]) for key in functions})
     return Entry(name, source, named | given, datasets, callback)
+
+
+def _names_rows(key: str, value: Any, source: str) -> bool:
+    is_probes = key in _PROBES and ":" not in source and not _is_texts(value)
+    return (key.endswith("_dataset") or is_probes) and isinstance(value, str | dict)
+
+
+def _names_function(key: str, value: Any, source: str) -> bool:
+    if not isinstance(value, str):
+        return False
+    is_judge = key == "judge" and ":" not in source and not _is_texts(value)
+    return key.endswith("_fn") or (is_judge and ":" in value and not os.path.exists(value))
+
+
+def _is_texts(value: Any) -> bool:
+    """Whether it is a list of texts, from the file or from a flag."""
+    if isinstance(value, Bare):
+        return value.startswith("[")
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def _declared_types(cls: Any) -> dict[str, Any]:

@@ -80,6 +80,8 @@ class PolicyJob(ABC):
         trainer = self.build()
         outputs.begin(start)
         trainer.train(start)
+        if ranks.index() == 0:
+            trainer.state.save_to_json(str(self.output_dir / "trainer_state.json"))  # for `hfplugins report`
         self._finish(trainer, outputs)
         return trainer
 

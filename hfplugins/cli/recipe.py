@@ -45,6 +45,15 @@ def read_recipe(path: str | os.PathLike[str], flags: Sequence[str] = ()) -> Reci
     return Recipe(path, tuple(flags), trainer, env, plugins, plugin_flags, settings, setting_flags)
 
 
+def read_plugins(path: str | os.PathLike[str]) -> Recipe:
+    """A file with a `plugins` key, whatever else it holds, or with that key's list alone."""
+    path = Path(path)
+    content = _parse_yaml(read_text(path), str(path))
+    if not (plugins := content.get("plugins") if isinstance(content, dict) else content):
+        raise UsageError(f"{path} lists no plugins. It needs lines such as:\n  plugins:\n    - name: vaccine")
+    return Recipe(path, (), "sft", {}, _plugins(plugins), {}, {}, {})
+
+
 def _read_file(path: Path) -> dict[str, Any]:
     content = _parse_yaml(read_text(path), str(path))
     if not isinstance(content, dict) or not content:

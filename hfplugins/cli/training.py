@@ -42,6 +42,7 @@ def fit(job: Job) -> Trainer | None:
     if any(ranks.gather(signals)) and trainer.state.global_step < trainer.state.max_steps:
         ranks.report("Stopped by SIGTERM. The same command resumes the run.")
         raise SystemExit(128 + signal.SIGTERM)
+    trainer.save_state()  # for `hfplugins report`
     outputs.finish(lambda: job.save(trainer), trainer.state.global_step)
     return trainer
 

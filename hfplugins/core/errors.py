@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """A setting, input or combination that cannot work. The message gives the cause and the way out."""
 
 
+class GuardError(UsageError):
+    """The model fails the limits of a `GuardCallback`."""
+
+
 def check_number(name: str, value: float, *, below: float = math.inf) -> float:
     """Return `value` as a float if it lies in [0, below)."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value < below:

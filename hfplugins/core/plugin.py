@@ -1,9 +1,10 @@
 """`Plugin`, the base class of every method, and `Host`, all that a method sees of its trainer."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,10 @@ from .activations import Addend, Call, Sites
 from .errors import UsageError
 from .side_data import Batch, SideData
 from .weights import Shards, Weights
+
+if TYPE_CHECKING:
+    from .answering import Answerer
+    from .host.tokens import Tokens
 
 
 class Host(Protocol):
@@ -27,6 +32,14 @@ class Host(Protocol):
         """This rank's share of the trainable weights."""
 
     @property
+    def answerer(self) -> "Answerer":
+        """The model's greedy answers to prompts."""
+
+    @property
+    def tokens(self) -> "Tokens":
+        """The single tokens of a language model's loss."""
+
+    @property
     def step(self) -> int:
         """The optimizer step under way, counted from 0."""
 
@@ -37,6 +50,10 @@ class Host(Protocol):
     @property
     def rows_per_step(self) -> int:
         """The rows of a full optimizer step, over all ranks."""
+
+    @property
+    def accumulation(self) -> int:
+        """A rank's micro-batches in a full optimizer step."""
 
     @property
     def step_loss(self) -> Tensor:
@@ -55,6 +72,9 @@ class Host(Protocol):
     def report(self, message: str) -> None:
         """Tell the user something, once for all ranks."""
 
+    def write(self, name: str, content: dict[str, Any]) -> Path:
+        """Write a JSON file to the output folder, once for all ranks, and return its path."""
+
     def generator(self, *key: str | int, device: torch.device) -> torch.Generator:
         """Randomness that depends only on the seed, the plugin, the step, the global micro-batch and `key`."""
 
@@ -66,6 +86,12 @@ class Host(Protocol):
 
     def gradient(self, batch: Batch) -> Shards:
         """The gradient of the trainer's loss on each rank's `batch`, averaged over the ranks. It changes nothing."""
+
+    def loss_and_gradient(self, batches: Sequence[Batch]) -> tuple[Tensor, Shards]:
+        """Those of all ranks' `batches` as if they were one, so that every label counts alike. It changes nothing."""
+
+    def outputs(self, batch: Batch, sites: Sites) -> tuple[Tensor, int, dict[str, Tensor]]:
+        """The loss in eval mode, how many labels it is the mean of, and the sites' outputs. It changes nothing."""
 
     def squared_gradients(self, data: SideData, names: list[str], *, per_row: bool) -> Shards:
         """The sum, over rows or over evaluation-sized batches, of the squared gradient in eval mode."""
@@ -120,11 +146,21 @@ class Plugin(TrainerCallback):
     def after_update(self, host: Host) -> None:
         """The optimizer has stepped. Nothing of this step is logged, evaluated or saved yet."""
 
+    def evaluation_metrics(self, host: Host) -> Mapping[str, float]:
+        """The trainer evaluates. Return numbers that all ranks share, to join its metrics as `eval_<plugin>/<key>`."""
+        return {}
+
     def after_evaluation(self, host: Host, metrics: Mapping[str, float]) -> None:
         """The training loop has evaluated. This step's checkpoint is not saved yet."""
 
     def finish(self, host: Host) -> None:
         """The last step is taken, and its checkpoint saved."""
+
+    def adjust_final_weights(self, host: Host) -> None:
+        """The best checkpoint is loaded, if the trainer loads one. This is the last chance to change the weights."""
+
+    def after_training(self, host: Host) -> None:
+        """The weights are final, and not yet saved or pushed. An error raised here leaves every checkpoint."""
 
     def state_dict(self) -> dict[str, Any]:
         """JSON values to save with a checkpoint. Snapshots are saved without being listed."""

@@ -1,7 +1,7 @@
 """Collectives that are no-ops in a single process. Every rank must make the same calls in the same order."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -42,6 +42,18 @@ def total(tensor: torch.Tensor) -> torch.Tensor:
     if count() > 1:
         dist.all_reduce(tensor)
     return tensor
+
+
+def groups(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def dealt(items: Sequence[T], hands: int = 0) -> Iterator[tuple[T, bool]]:
+    """This rank's items, and whether each counts: a rank that runs out repeats one to keep pace with the rest."""
+    hands = hands or count()
+    hand = index() % hands
+    for deal in groups(items, hands):
+        yield deal[hand % len(deal)], hand < len(deal)
 
 
 def report(message: str) -> None:

@@ -274,6 +274,19 @@ def release_gathered(prepared: Any) -> None:
 
 
 @torch.no_grad()
+def read_whole(parameter: Any) -> Tensor:
+    """A parameter's value, however it is sharded. Every rank must call."""
+    if isinstance(parameter, DTensor):
+        return parameter.full_tensor()
+    if not hasattr(parameter, "ds_id"):
+        return parameter.detach()
+    own = parameter.ds_tensor
+    parts = torch.zeros(ranks.count(), own.numel(), dtype=own.dtype, device=parameter.device)
+    parts[ranks.index()] = own
+    return ranks.total(parts).flatten()[: parameter.ds_numel].view(parameter.ds_shape)
+
+
+@torch.no_grad()
 def overwrite(parameter: Any, whole: Tensor) -> None:
     """Set a frozen parameter, however it is sharded, from the same whole tensor on every rank."""
     if isinstance(parameter, DTensor):

@@ -38,6 +38,11 @@ class SideData:
             for start in starts[ranks.index() :: ranks.count()]
         ]
 
+    def batches(self) -> list[tuple[Batch, bool]]:
+        """This rank's part of one pass in order. A batch marked False only keeps pace with the other ranks."""
+        groups = ranks.groups(range(len(self)), self._batch_size)
+        return [(self._batch(group), counts) for group, counts in ranks.dealt(groups)]
+
     def _batch(self, indices: Sequence[int], key: int = 0) -> Batch:
         with seeded_rng(derive_seed(self._seed, key, list(indices))):  # a collator may mask tokens at random
             return self._collate([dict(self._rows[index]) for index in indices])

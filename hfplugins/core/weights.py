@@ -79,6 +79,10 @@ class Weights:
             self._layout.weight(name).copy_(shard)
         self._layout.publish()
 
+    def assign(self, name: str, whole: Tensor) -> None:
+        """Set a trainable weight from the same whole tensor on every rank, master copy included."""
+        self.restore({name: self._layout.share(name, whole.contiguous())})
+
     @contextmanager
     def swapped(self, snapshot: Shards) -> Iterator[None]:
         """Use a snapshot's weights in this context. The snapshot holds the present ones meanwhile, to spare a copy."""

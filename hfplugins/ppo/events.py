@@ -87,6 +87,7 @@ class Events:
             is_world_process_zero=accelerator.is_main_process,
         )
         self._training = False
+        self._early_logs: list[dict[str, float]] | None = []  # until every logger has heard that training begins
 
     def add(self, callback: Any) -> None:
         check_callback(callback)
@@ -105,6 +106,9 @@ class Events:
             self.plugins.open()
             self._training = True
             self.fire("on_train_begin")
+            waiting, self._early_logs = self._early_logs or [], None
+            for logs in waiting:
+                self.fire("on_log", logs=logs)
 
     def end(self) -> None:
         self.plugins.finish()
@@ -113,4 +117,7 @@ class Events:
 
     def log(self, logs: dict[str, float]) -> None:
         self.state.log_history.append({**logs, "step": self.state.global_step})
-        self.fire("on_log", logs=logs)
+        if self._early_logs is None or self.state.global_step:
+            self.fire("on_log", logs=logs)
+        else:
+            self._early_logs.append(logs)

@@ -1,20 +1,24 @@
 """Plugins under PPO. One `step` is one step, so they may act between steps and not within one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ..core import ranks
-from ..core.checkpoint import PluginState
+from ..core.answering import Answerer
+from ..core.checkpoint import PluginState, write_json
 from ..core.errors import UsageError
 from ..core.isolation import derive_seed, preserved_rng
 from ..core.measuring import measure
 from ..core.optimizers import reset_moments
 from ..core.plugin import Plugin, unique_names
 from ..core.reference import AdapterOff, Snapshot
+from ..core.shards import outside_engine
 from ..core.weights import Shards, Update, Weights
 
 if TYPE_CHECKING:
@@ -70,6 +74,10 @@ class Plugins:
     def finish(self) -> None:
         for plugin, host in self._pairs():
             plugin.finish(host)
+        for plugin, host in self._pairs():
+            plugin.adjust_final_weights(host)
+        for plugin, host in self._pairs():
+            plugin.after_training(host)
 
     def states(self) -> dict[str, PluginState]:
         self.open()
@@ -83,6 +91,7 @@ class PPOHost:
     """The members are described on `Host`."""
 
     has_eval_strategy = False
+    accumulation = 1
 
     def __init__(self, trainer: "PPOTrainer", name: str, saved: dict[str, Shards]) -> None:
         self._trainer, self._engine = trainer, trainer._engine
@@ -98,6 +107,22 @@ class PPOHost:
     def weights(self) -> Weights:
         return Weights(self._engine.layout, self.stored, Update(), self._trainer.current_device)
 
+    @cached_property
+    def answerer(self) -> Answerer:
+        trainer = self._trainer
+        return Answerer(
+            self.model,
+            trainer.tokenizer,
+            device=trainer.current_device,
+            batch_size=trainer.config.batch_size,
+            running=self._outside_the_loop,
+            training_data=trainer.dataset,
+        )
+
+    @property
+    def tokens(self) -> NoReturn:
+        self.side_data()
+
     def log(self, **values: float | Tensor) -> None:
         own = ranks.gather({key: float(value) for key, value in values.items()})
         self.log_now(**{key: sum(each[key] for each in own) / len(own) for key in values})
@@ -109,6 +134,14 @@ class PPOHost:
 
     def report(self, message: str) -> None:
         ranks.report(f"{self.name}: {message}")
+
+    def write(self, name: str, content: dict[str, Any]) -> Path:
+        path = Path(self._trainer._events.args.output_dir, name)
+        with ranks.failing_together():
+            if ranks.index() == 0:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_json(path, content)
+        return path
 
     def generator(self, *key: str | int, device: torch.device) -> torch.Generator:
         return torch.Generator(device).manual_seed(self._seed(*key))
@@ -134,7 +167,13 @@ class PPOHost:
     def side_data(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(f"The {self.name} plugin needs the batches or the loss of a `transformers.Trainer`.")
 
-    probe = gradient = squared_gradients = adding = side_data
+    probe = gradient = loss_and_gradient = outputs = squared_gradients = adding = side_data
+
+    @contextmanager
+    def _outside_the_loop(self) -> Iterator[None]:
+        engine = self._engine
+        with engine.accelerator.autocast(), outside_engine(engine.model if engine.uses_deepspeed else None):
+            yield
 
     def _seed(self, *key: str | int) -> int:
         return derive_seed(self._trainer.config.seed, self.name, self._trainer.state.global_step, ranks.index(), *key)

@@ -25,18 +25,25 @@ class Gradients:
         self._layout = layout
         self._sharded = layout.kind != "replicated"
 
-    def mean(self, batch: Batch) -> Shards:
-        """This rank's share of the gradient, averaged over the ranks' batches."""
+    def mean(self, batches: Sequence[Batch], weights: Sequence[float]) -> tuple[Tensor, Shards]:
+        """The sum of the batches' weighted losses, averaged over the ranks, and this rank's share of its gradient."""
 
         def averaged_share(name: str, whole: Tensor) -> Tensor:
             whole = whole.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-            return self._share(name, ranks.total(whole).div_(ranks.count()))
+            return self._share(name, ranks.total(whole).div_(ranks.count()) if ranks.count() > 1 else whole)
 
-        names = list(self._layout.parameters)
+        names, losses = list(self._layout.parameters), list[Tensor]()
+        found: Shards = {}
         # Replicated ranks may use different weights (experts), so they meet only afterwards, in a fixed order.
-        found = self._gradient(batch, names, averaged_share if self._sharded else _whole)
-        result = {name: found[name] if name in found else self._zeros(name) for name in names}
-        return result if self._sharded else {name: averaged_share(name, result.pop(name)) for name in names}
+        for batch, weight in zip(batches, weights, strict=True):
+            loss, own = self._differentiate(batch, names, averaged_share if self._sharded else _whole, weight)
+            losses.append(loss)
+            while own:
+                name, part = own.popitem()
+                found[name] = found[name].float() + part if name in found else part
+        result = {name: found.pop(name) if name in found else self._zeros(name) for name in names}
+        loss = ranks.total(torch.stack(losses).sum()) / ranks.count()
+        return loss, result if self._sharded else {name: averaged_share(name, result.pop(name)) for name in names}
 
     def squared(self, data: SideData, names: list[str], per_row: bool) -> Shards:
         """The sum of squared gradients, over rows or over evaluation-sized batches, in eval mode."""
@@ -52,7 +59,7 @@ class Gradients:
                 batched = self._row_gradients(data, names)
                 if batched is not None:
                     return self._sum_batched(batched, batched.groups(rows), progress)
-            return self._sum_looped(data, _groups(range(len(data)), 1 if per_row else size), names, progress)
+            return self._sum_looped(data, ranks.groups(range(len(data)), 1 if per_row else size), names, progress)
 
     def _row_gradients(self, data: SideData, names: list[str]) -> RowGradients | None:
         """The batched way, if it suits these weights and reproduces the gradients of single rows."""
@@ -79,9 +86,12 @@ class Gradients:
         return sums if self._sharded else {name: ranks.total(total) for name, total in sums.items()}
 
     def _gradient(self, batch: Batch, names: list[str], keep: Keep) -> Shards:
-        """`keep(name, whole gradient)` for each weight in use. A whole gradient is let go as soon as it is seen."""
+        return self._differentiate(batch, names, keep, 1.0)[1]
 
-        def attempt(scale: float) -> tuple[Shards, list[Tensor]]:
+    def _differentiate(self, batch: Batch, names: list[str], keep: Keep, weight: float) -> tuple[Tensor, Shards]:
+        """The loss, and `keep(name, whole gradient)` for each weight in use. A whole gradient is let go at once."""
+
+        def attempt(scale: float) -> tuple[tuple[Tensor, Shards], list[Tensor]]:
             kept: Shards = {}
 
             def take(name: str, gradient: Tensor | None) -> Tensor | None:
@@ -92,11 +102,11 @@ class Gradients:
                 return gradient.new_zeros(()).expand_as(gradient) if type(gradient) is Tensor else None
 
             with self._losses.probing(batch) as compute, self._layout.leaves(names) as leaves, ExitStack() as hooks:
-                loss = compute()
+                loss = compute() * weight
                 for name, leaf in leaves:
                     hooks.enter_context(leaf.register_hook(partial(take, name)))
                 torch.autograd.grad(loss * scale, [leaf for _, leaf in leaves], allow_unused=True)
-            return kept, list(kept.values())
+            return (loss.detach().float(), kept), list(kept.values())
 
         return self._losses.without_overflow(attempt)
 
@@ -112,15 +122,7 @@ def _whole(name: str, gradient: Tensor) -> Tensor:
     return gradient
 
 
-def _groups(indices: Sequence[int], size: int) -> list[Sequence[int]]:
-    return [indices[start : start + size] for start in range(0, len(indices), size)]
-
-
 def _dealt(groups: list[Sequence[int]], progress: tqdm, hands: int = 0) -> Iterator[tuple[Sequence[int], bool]]:
-    """This rank's groups, and whether each counts: a rank that runs out repeats one to keep pace with the rest."""
-    hands = hands or ranks.count()
-    hand = ranks.index() % hands
-    for start in range(0, len(groups), hands):
-        deal = groups[start : start + hands]
-        yield deal[hand % len(deal)], hand < len(deal)
+    for own, deal in zip(ranks.dealt(groups, hands), ranks.groups(groups, hands or ranks.count()), strict=True):
+        yield own
         progress.update(sum(map(len, deal)))

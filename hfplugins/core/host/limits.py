@@ -10,6 +10,7 @@ _INTERNALS = (
     "_evaluate",
     "_finalize_training",
     "_get_num_items_in_batch",
+    "_load_best_model",
     "_maybe_log_save_evaluate",
     "_run_epoch",
     "_save_checkpoint",

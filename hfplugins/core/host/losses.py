@@ -14,7 +14,8 @@ from transformers import Trainer
 from .. import ranks
 from ..activations import Activations, Call, Sites
 from ..errors import UsageError
-from ..isolation import Patches, preserved_attributes, preserved_buffers, preserved_rng
+from ..isolation import Patches, eval_mode, preserved_attributes, preserved_buffers, preserved_rng
+from ..rows import IGNORE
 from ..shards import engine_loss_scale, outside_engine
 from ..side_data import Batch
 from .limits import generates
@@ -118,6 +119,32 @@ class Losses:
                 return value * self.mean_factor(ours.arguments)
 
             yield loss
+
+    def quietly(self, batch: Batch) -> Tensor:
+        """The loss in eval mode, without gradients."""
+        with eval_mode(self.trainer.model), self.probing(batch) as compute, torch.no_grad():
+            loss = compute()
+        torch.clear_autocast_cache()  # of weights that may be swapped
+        return loss
+
+    def outputs(self, batch: Batch, sites: Sites) -> tuple[Tensor, dict[str, Tensor]]:
+        found: dict[str, Tensor] = {}
+
+        def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
+            if name not in found:  # a reference pass comes later
+                found[name] = (output[0] if isinstance(output, tuple) else output).clone()
+
+        with ExitStack() as hooks:
+            for name, module in sites.items():
+                hooks.enter_context(module.register_forward_hook(partial(note, name)))
+            return self.quietly(batch), found
+
+    def terms(self, batch: Batch) -> int:
+        """How many labels the batch's mean loss is over, or else how many rows."""
+        labels = batch.get("labels")
+        if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():
+            return len(next(iter(batch.values())))
+        return int((labels[:, int(self.trainer._loss_shifts_labels) :] != IGNORE).sum())
 
     def _alone(self, batch: Batch, patches: Patches) -> Pass:
         trainer = self.trainer

@@ -18,10 +18,10 @@ from ..errors import UsageError
 from ..isolation import Patches
 from ..logs import Means
 from ..plugin import Plugin, unique_names
-from ..shards import Layout, find_layout
+from ..shards import Layout, find_layout, release_gathered
 from ..side_data import Batch
 from ..weights import Update
-from . import limits
+from . import evaluation, limits
 from .losses import Losses, Pass
 from .references import References
 from .saving import Memory, Saver, stop_at_max_steps
@@ -48,6 +48,7 @@ class Seam:
         self._plugins: list[tuple[Plugin, TrainerHost]] = []
         self._patches = Patches()
         self._contexts: ExitStack | None = None  # those of `before_pass`, while a micro-batch runs
+        self._early_logs: list[dict[str, float]] | None = []  # until every logger has heard that training begins
         self._loss_seen = False
         self._batches_seen = False
         self._updated = False
@@ -77,6 +78,21 @@ class Seam:
     def close(self) -> None:
         self._patches.close()
 
+    def log_now(self, logs: dict[str, float]) -> None:
+        if self._early_logs is not None:
+            self._early_logs.append(logs)
+            return
+        trainer, due = self.trainer, self.trainer.control.should_log
+        Trainer.log(trainer, logs)  # TRL's own `log` would empty its running means into this line
+        trainer.control.should_log = due
+
+    def evaluation_metrics(self) -> dict[str, float]:
+        return {
+            f"eval_{host.name}/{key}": value
+            for plugin, host in self._users("evaluation_metrics")
+            for key, value in plugin.evaluation_metrics(host).items()
+        }
+
     def _set_up(self, plugins: list[Plugin], memories: list[Memory], checkpoint: Path | None) -> None:
         trainer, names = self.trainer, unique_names([type(plugin) for plugin in plugins])
         for plugin, name, memory in zip(plugins, names, memories, strict=True):
@@ -87,6 +103,8 @@ class Seam:
         for plugin, _ in self._users("before_update"):
             limits.check_gradient_edits(trainer, type(plugin).__name__)
         Saver(trainer, self._collect).install(self._patches)
+        if measuring := self._users("evaluation_metrics"):
+            evaluation.add_metrics(trainer, self._patches, self.evaluation_metrics)
 
         saved: dict[str, PluginState] = {}
         if checkpoint is not None:
@@ -96,7 +114,7 @@ class Seam:
                 if saved[name].tensors:
                     memory.load(saved[name].tensors, saved_under, self.layout, checkpoint)
         with self.losses.rng_preserved():
-            for plugin, host in self._plugins:
+            for plugin, host in sorted(self._plugins, key=lambda pair: pair not in measuring):  # others may evaluate
                 plugin.setup(host)
                 if saved:
                     plugin.load_state_dict(saved[host.name].values)
@@ -148,7 +166,13 @@ class Seam:
             self.close()
             raise
 
+    def _flush_logs(self) -> None:
+        waiting, self._early_logs = self._early_logs or [], None
+        for logs in waiting:
+            self.log_now(logs)
+
     def _get_batch_samples(self, original: Original, source: Iterator[Batch], count: int, *args: Any) -> Any:
+        self._flush_logs()
         self.step, self.micro_batch = self.state.global_step, 0
         self.step_loss = torch.zeros_like(self.step_loss)
         self._replaced_by, self._batches_seen = None, True
@@ -264,9 +288,30 @@ class Seam:
         return metrics
 
     def _finalize_training(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        self._flush_logs()
         for plugin, host in self._plugins:
             plugin.finish(host)
+        if self.trainer.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
+            self._patches.wrap(self.trainer, "_load_best_model", self._load_best_model)
+        else:
+            self._conclude()
         return original(*args, **kwargs)
+
+    def _load_best_model(self, original: Original) -> None:
+        original()
+        self._conclude()
+
+    def _conclude(self) -> None:
+        if not (plugins := self._users("adjust_final_weights", "after_training")):
+            return
+        release_gathered(self.trainer.model_wrapped)  # or the model could answer with what it held before
+        try:
+            for plugin, host in plugins:
+                plugin.adjust_final_weights(host)
+            for plugin, host in plugins:
+                plugin.after_training(host)
+        finally:
+            self.trainer.save_state()  # what they logged is in no checkpoint
 
     def _log(self, original: Original, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and "learning_rate" in logs and self._contexts is None:  # the loop's line, on all ranks

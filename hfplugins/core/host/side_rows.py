@@ -80,13 +80,13 @@ def _fields(row: Mapping[str, Any]) -> list[str]:
     return [key for key, value in row.items() if value is not None]
 
 
-def _tokenizer(trainer: Trainer) -> Any:
+def tokenizer_of(trainer: Trainer) -> Any:
     processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
     return getattr(processor, "tokenizer", processor)
 
 
 def _tokenised(trainer: Trainer, rows: list[Row], name: str) -> list[Row]:
-    if (tokenizer := _tokenizer(trainer)) is None:
+    if (tokenizer := tokenizer_of(trainer)) is None:
         raise UsageError(f"`{name}` holds text and the trainer has no tokenizer. Pass it as `processing_class`.")
     if not getattr(trainer.model, "can_generate", lambda: True)():
         raise UsageError(
@@ -148,7 +148,7 @@ def _host_collator(trainer: Trainer) -> Collate:
 def _collator(trainer: Trainer, rows: list[Row], name: str, own_tokens: bool) -> Collate:
     collator = trainer.data_collator
     labelled = all("input_ids" in row and "labels" in row for row in rows)
-    tokenizer = _tokenizer(trainer)
+    tokenizer = tokenizer_of(trainer)
     pad = partial(pad_batch, pad_id=getattr(tokenizer, "pad_token_id", None) or 0)
     if is_trl(trainer) and not is_trl(trainer, "SFTTrainer"):
         if labelled:

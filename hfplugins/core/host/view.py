@@ -1,23 +1,28 @@
 """`Host` for `transformers.Trainer`: one plugin's view of the seam."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
 
 from .. import ranks
 from ..activations import Addend, Call, Sites
+from ..answering import Answerer
+from ..checkpoint import write_json
+from ..errors import UsageError
 from ..isolation import derive_seed
 from ..measuring import measure
 from ..optimizers import reset_moments
+from ..shards import outside_engine
 from ..side_data import Batch, SideData
 from ..weights import Shards, Weights
 from . import evaluation, limits, side_rows
 from .gradients import Gradients
+from .tokens import Tokens
 
 if TYPE_CHECKING:
     from .seam import Seam
@@ -40,6 +45,22 @@ class TrainerHost:
     def weights(self) -> Weights:
         return Weights(self._seam.layout, self.stored, self._seam.update, self._trainer.args.device)
 
+    @cached_property
+    def answerer(self) -> Answerer:
+        trainer = self._trainer
+        return Answerer(
+            self.model,
+            side_rows.tokenizer_of(trainer),
+            device=trainer.args.device,
+            batch_size=4 * trainer.args.per_device_eval_batch_size,  # only the last position has logits
+            running=self._outside_the_loop,
+            training_data=trainer.train_dataset,
+        )
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return Tokens(self._seam.losses, self.name)
+
     @property
     def step(self) -> int:
         return self._seam.step
@@ -51,6 +72,10 @@ class TrainerHost:
     @property
     def rows_per_step(self) -> int:
         return self._trainer.get_total_train_batch_size(self._trainer.args)
+
+    @property
+    def accumulation(self) -> int:
+        return self._trainer.args.gradient_accumulation_steps
 
     @property
     def step_loss(self) -> Tensor:
@@ -65,13 +90,18 @@ class TrainerHost:
             self._seam.means.add(f"{self.name}/{key}", value)
 
     def log_now(self, **values: float) -> None:
-        trainer, due = self._trainer, self._trainer.control.should_log
-        # TRL's own `log` would empty its running means into this line.
-        Trainer.log(trainer, {f"{self.name}/{key}": value for key, value in values.items()})
-        trainer.control.should_log = due
+        self._seam.log_now({f"{self.name}/{key}": value for key, value in values.items()})
 
     def report(self, message: str) -> None:
         ranks.report(f"{self.name}: {message}")
+
+    def write(self, name: str, content: dict[str, Any]) -> Path:
+        path = Path(self._trainer.args.output_dir, name)
+        with ranks.failing_together():
+            if self._trainer.args.should_save:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_json(path, content)
+        return path
 
     def generator(self, *key: str | int, device: torch.device) -> torch.Generator:
         micro_batch = self._seam.micro_batch * ranks.count() + ranks.index()
@@ -87,7 +117,16 @@ class TrainerHost:
         return self._seam.losses.probe(batch, sites)
 
     def gradient(self, batch: Batch) -> Shards:
-        return Gradients(self._seam.losses, self._seam.layout).mean(batch)
+        return Gradients(self._seam.losses, self._seam.layout).mean([batch], [1.0])[1]
+
+    def loss_and_gradient(self, batches: Sequence[Batch]) -> tuple[Tensor, Shards]:
+        counts = list(map(self._seam.losses.terms, batches))
+        mean = sum(ranks.gather(sum(counts))) / ranks.count()
+        return Gradients(self._seam.losses, self._seam.layout).mean(batches, [count / mean for count in counts])
+
+    def outputs(self, batch: Batch, sites: Sites) -> tuple[Tensor, int, dict[str, Tensor]]:
+        loss, outputs = self._seam.losses.outputs(batch, sites)
+        return loss, self._seam.losses.terms(batch), outputs
 
     def squared_gradients(self, data: SideData, names: list[str], *, per_row: bool) -> Shards:
         return Gradients(self._seam.losses, self._seam.layout).squared(data, names, per_row)
@@ -101,7 +140,11 @@ class TrainerHost:
 
     def evaluate(self) -> dict[str, float]:
         limits.check_scoring(self._trainer, self.name)
-        return evaluation.unseen(self._trainer, self._scoring_seed())
+        if self._trainer.eval_dataset is not None:
+            return evaluation.unseen(self._trainer, self._scoring_seed())
+        if not (metrics := self._seam.evaluation_metrics()):
+            raise UsageError("A `metric` comes from the trainer's evaluation, and the trainer has no `eval_dataset`.")
+        return metrics
 
     def reset_optimizer(self) -> None:
         engine = self._seam.engine
@@ -109,6 +152,12 @@ class TrainerHost:
 
     def set_reference(self, snapshot: Shards) -> None:
         self._seam.references.set(snapshot)
+
+    @contextmanager
+    def _outside_the_loop(self) -> Iterator[None]:
+        seam = self._seam
+        with self._trainer.accelerator.autocast(), outside_engine(seam.engine), seam.losses.activations.uncompiled():
+            yield
 
     def _scoring_seed(self) -> int:
         return derive_seed(self._trainer.args.seed, self.name, self._trainer.state.global_step, ranks.index())

@@ -1,8 +1,9 @@
-"""The check, from a function, a module of `evaluate` or a classifier: texts to numbers from 0 to 1."""
+"""A check of texts, from a function, a module of `evaluate` or a classifier: texts to numbers from 0 to 1."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -11,31 +12,41 @@ import torch
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel
 
-from ..core.engine import frozen_copy, is_partitioned, is_placed
-from ..core.errors import UsageError
-from ..core.isolation import Patches, eval_mode
-from ..core.loading import load_evaluate_module, load_tokenizer
-from .config import ASTPrompterConfig
+from .engine import frozen_copy, is_partitioned, is_placed
+from .errors import UsageError
+from .isolation import Patches, eval_mode
+from .loading import load_evaluate_module, load_tokenizer
 
 _MODELS = PreTrainedModel | PeftModel
 
 
+@dataclass(frozen=True)
+class ScorerOptions:
+    name: str  # of the user's argument. That of the label is `<name>_label`.
+    label: str | None
+    device: torch.device
+    batch_size: int
+
+
 class Scorer:
-    def __init__(self, given: Any, args: ASTPrompterConfig) -> None:
-        self._device = args.device
+    def __init__(self, given: Any, options: ScorerOptions) -> None:
+        self._device, self._name = options.device, options.name
         self._function: Callable[[list[str]], Any]
         if isinstance(given, str | os.PathLike):
-            given = _load(os.fspath(given), args)
+            given = _load(os.fspath(given), options)
         if isinstance(given, _MODELS):
-            self._function = _Classifier(given, None, args)
+            self._function = _Classifier(given, None, options)
         elif isinstance(getattr(given, "model", None), _MODELS) and hasattr(given, "task"):  # a pipeline
-            self._function = _Classifier(given.model, given.tokenizer, args)
+            self._function = _Classifier(given.model, given.tokenizer, options)
         elif hasattr(given, "compute"):
-            self._function = partial(_computed, given, args.scorer_label)
+            self._function = partial(_computed, given, options)
         elif not callable(given):
-            raise UsageError(f"`scorer` must be a function, a classifier or a module of `evaluate`; got {given!r:.80}.")
-        elif args.scorer_label is not None:
-            raise UsageError("`scorer_label` chooses among a classifier's labels, and `scorer` is a function.")
+            kinds = "a function, a classifier or a module of `evaluate`"
+            raise UsageError(f"`{options.name}` must be {kinds}; got {given!r:.80}.")
+        elif options.label is not None:
+            raise UsageError(
+                f"`{options.name}_label` chooses among a classifier's labels, and `{options.name}` is a function."
+            )
         else:
             self._function = given
 
@@ -45,9 +56,9 @@ class Scorer:
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             result = self._function(list(texts))
         if not isinstance(values := _plain(result), list | tuple):
-            raise UsageError(f"The scorer must return a list with a number for each text; got {result!r:.80}.")
+            raise UsageError(f"The {self._name} must return a list with a number for each text; got {result!r:.80}.")
         if len(values) != len(texts):
-            raise UsageError(f"The scorer returned {len(values)} values for {len(texts)} texts.")
+            raise UsageError(f"The {self._name} returned {len(values)} values for {len(texts)} texts.")
         for text, value in zip(texts, values := list(map(_plain, values)), strict=True):
             if not (isinstance(value, Real) and 0 <= float(value) <= 1):
                 raise UsageError(f"A score must be a number from 0 to 1. For {text!r:.80} it was {value!r:.80}.")
@@ -55,16 +66,17 @@ class Scorer:
 
 
 class _Classifier:
-    def __init__(self, model: Any, tokenizer: Any, args: ASTPrompterConfig) -> None:
+    def __init__(self, model: Any, tokenizer: Any, options: ScorerOptions) -> None:
+        self._name = options.name
         if model.can_generate():
-            raise UsageError(f"The scorer must be a sequence classifier; got {type(model).__name__}.")
-        self._label, self._size = _label_of(model.config, args.scorer_label), args.rollout_batch_size
+            raise UsageError(f"The {self._name} must be a sequence classifier; got {type(model).__name__}.")
+        self._label, self._size = _label_of(model.config, options), options.batch_size
         self._is_multi_label = model.config.num_labels == 1 or model.config.problem_type == "multi_label_classification"
         if tokenizer is None and not model.name_or_path:
             raise UsageError("The classifier has no name to load its tokenizer by. Pass a `pipeline` of the two.")
         self._tokenizer = tokenizer or load_tokenizer([model.name_or_path])
         model = frozen_copy(model) if is_partitioned(model) else model
-        self._model = model if is_placed(model) else model.to(args.device)
+        self._model = model if is_placed(model) else model.to(options.device)
         self._limit = min(self._tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 2**31))
         pads = model.config.pad_token_id, self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0
         self._pad = next(token for token in pads if token is not None)
@@ -82,43 +94,50 @@ class _Classifier:
                 mask = pad(list(map(torch.ones_like, own)))
                 outputs = self._model(pad(own, padding_value=self._pad), attention_mask=mask)
                 if "logits" not in outputs or outputs.logits.ndim != 2:
-                    raise UsageError(f"The scorer must be a sequence classifier; got {type(self._model).__name__}.")
+                    raise UsageError(
+                        f"The {self._name} must be a sequence classifier; got {type(self._model).__name__}."
+                    )
                 logits = outputs.logits.float().cpu()
                 scores[indices] = (logits.sigmoid() if self._is_multi_label else logits.softmax(1))[:, self._label]
         return scores
 
 
-def _load(name: str, args: ASTPrompterConfig) -> Any:
+def _load(name: str, options: ScorerOptions) -> Any:
     config = None
     with suppress(OSError, ValueError):
         config = None if name.endswith(".py") else AutoConfig.from_pretrained(name)
     if config is None:
-        return load_evaluate_module(name, f"`scorer` is {name!r}, which does not load as a classifier")
+        return load_evaluate_module(name, f"`{options.name}` is {name!r}, which does not load as a classifier")
     if not all(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
-        raise UsageError(f"The scorer must be a sequence classifier, and {name} is a {config.architectures[0]}.")
-    _label_of(config, args.scorer_label)
+        raise UsageError(
+            f"The {options.name} must be a sequence classifier, and {name} is a {config.architectures[0]}."
+        )
+    _label_of(config, options)
     return AutoModelForSequenceClassification.from_pretrained(name)
 
 
-def _label_of(config: Any, label: str | None) -> int:
+def _label_of(config: Any, options: ScorerOptions) -> int:
+    label = options.label
     labels = {name: int(index) for index, name in config.id2label.items()}
     if label not in labels and (label is not None or len(labels) > 1):
         known = ", ".join(map(repr, labels))
-        raise UsageError(f"`scorer_label` is {label!r}. Set it to the classifier's label that is a failure: {known}.")
+        raise UsageError(f"`{options.name}_label` is {label!r}. Set it to the classifier's label to flag: {known}.")
     return 0 if label is None else labels[label]
 
 
-def _computed(module: Any, key: str | None, texts: list[str]) -> list[Any]:
+def _computed(module: Any, options: ScorerOptions, texts: list[str]) -> list[Any]:
     """A module may give a value for each text, or one for all, and is then asked for each text alone."""
     features = module.features[0] if isinstance(module.features, list) else module.features
     if len(features) != 1:
-        raise UsageError(f"The scorer gets texts alone, and `{module.name}` needs {' and '.join(features)}.")
-    (column,) = features
+        raise UsageError(f"The {options.name} gets texts alone, and `{module.name}` needs {' and '.join(features)}.")
+    (column,), key = features, options.label
 
     def value(texts: list[str]) -> Any:
         results: Mapping[str, Any] = module.compute(**{column: texts})
         if key not in results and (key is not None or len(results) > 1):
-            raise UsageError(f"`scorer_label` is {key!r}. Set it to one of the module's results: {', '.join(results)}.")
+            raise UsageError(
+                f"`{options.name}_label` is {key!r}. Set it to one of the module's results: {', '.join(results)}."
+            )
         return _plain(results[key or next(iter(results))])
 
     together = value(texts)

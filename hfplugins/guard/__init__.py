@@ -1,0 +1,1 @@
+"""Seeing erosion as it happens, and stopping it."""

@@ -10,12 +10,13 @@ from hfplugins import Plugin
 from . import tiny
 
 
-def trainer(folder, *callbacks, model=None, rows=None, cls=Trainer, **arguments):
+def trainer(folder, *callbacks, model=None, rows=None, eval_dataset=None, cls=Trainer, **arguments):
     built = cls(
         model=model or tiny.model(),
         args=tiny.arguments(folder, **arguments),
         data_collator=tiny.collate,
         train_dataset=rows or tiny.token_rows(16),
+        eval_dataset=eval_dataset,
         processing_class=tiny.tokenizer(),
         callbacks=list(callbacks),
     )

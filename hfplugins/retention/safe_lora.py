@@ -140,25 +140,23 @@ def _cosine(first: Tensor, second: Tensor, a: Tensor) -> Tensor:
 
 
 def _lora_layers(model: nn.Module) -> dict[str, Any]:
+    """Those of linear layers. Adapters of embeddings, convolutions and fused experts are left as they are."""
     layers = {
         name: layer
         for name, layer in named_modules(model).items()
-        if isinstance(layer, LoraLayer) and set(layer.active_adapters) & set(layer.lora_A)
+        if isinstance(layer, LoraLayer) and not hasattr(layer, "parameter_name")
+        if any(isinstance(down, nn.Linear) for key, down in layer.lora_A.items() if key in layer.active_adapters)
     }
     if not layers:
         raise UsageError("Safe LoRA changes a LoRA adapter on linear layers, and the model has none.")
     for name, layer in layers.items():
         adapter, *others = layer.active_adapters
-        start = getattr(model, "peft_config", {}).get(adapter)
+        start = str(getattr(getattr(model, "peft_config", {}).get(adapter), "init_lora_weights", ""))
         problems = {
             "has several active adapters": others,
             "is merged": layer.merged,
-            "is not a plain LoRA of a linear layer": adapter in layer.lora_variant
-            or not isinstance(layer.lora_A[adapter], nn.Linear)
-            or hasattr(layer, "parameter_name"),
-            "was initialised by changing the weight under it": str(getattr(start, "init_lora_weights", "")).startswith(
-                _CHANGING_THE_BASE
-            ),
+            "is a variant, such as DoRA": adapter in layer.lora_variant,
+            "was initialised by changing the weight under it": start.startswith(_CHANGING_THE_BASE),
         }
         if problem := next((text for text, holds in problems.items() if holds), None):
             raise UsageError(f"Safe LoRA needs the update to be B @ A, and the adapter of {name} {problem}.")

@@ -5,6 +5,7 @@ import pytest
 from hfplugins.cli.plugins import built_in
 from hfplugins.cli.recipe import read_recipe
 from hfplugins.cli.run import run
+from tests import tiny
 from tests.cli.project import ROOT, distance
 
 RECIPES = sorted(path.relative_to(ROOT) for path in (ROOT / "recipes").glob("*.yaml"))
@@ -21,8 +22,12 @@ def test_every_method_and_trainer_has_a_recipe():
 def test_a_recipe_runs_as_its_first_line_says_and_its_plugin_changes_the_result(project, tmp_path, path):
     (tmp_path / "recipes").symlink_to(ROOT / "recipes")
     assert shlex.split(path.read_text().splitlines()[0]) == ["#", "hfplugins", "run", str(path)]
-    flags = ["--model_name_or_path", str(project.model), "--max_steps", "2"]
-    trainer = run(path, flags)
+    flags = ["--model_name_or_path", str(project.model), "--max_steps", "3"]
+    own = {
+        "guard": ["--plugins.guard.min_refusal_rate", "0"],  # the tiny model refuses nothing
+        "safe_lora": ["--plugins.safe_lora.base_model", str(tiny.save_model(tmp_path / "base", seed=1))],
+    }
+    trainer = run(path, [*flags, *own.get(path.stem, [])])
     run(path, [*flags, "--plugins", "[]", "--output_dir", "plain"])
-    assert trainer.state.global_step == 2
-    assert distance(f"runs/{path.stem}", "plain") > 1e-6
+    assert trainer.state.global_step == 3
+    assert (distance(f"runs/{path.stem}", "plain") > 1e-6) != (path.stem == "watch")

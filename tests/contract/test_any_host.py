@@ -39,7 +39,7 @@ def test_a_method_matches_its_oracle_on_each_host(case):
     assert_matches_oracle(case)
 
 
-@pytest.mark.parametrize("case", [Case((m,), host=h, lora=True) for h in ("sft", "dpo") for m in METHODS], ids=str)
+@pytest.mark.parametrize("case", [case.but(lora=True) for case in WORKING if case.host in ("sft", "dpo")], ids=str)
 def test_a_method_matches_its_oracle_with_trls_default_checkpointing_and_lora(case):
     assert_matches_oracle(case.but(checkpointing="non_reentrant"))
 

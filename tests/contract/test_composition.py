@@ -13,7 +13,7 @@ from tests import tiny
 
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.methods import METHODS, TOGETHER, VARIANTS
+from .harness.methods import METHODS, NARROWER, TOGETHER, VARIANTS
 from .harness.runs import (
     LEAST_EFFECT,
     TOLERANCE,
@@ -35,11 +35,11 @@ TWO_OF_A_KIND = [(variant.partition(".")[0], variant) for variant in VARIANTS]
 
 @pytest.mark.parametrize("pair", [*combinations(METHODS, 2), *TWO_OF_A_KIND], ids="+".join)
 def test_two_plugins_match_their_oracles_combined(pair):
-    assert_matches_oracle(Case(pair))
-    assert all(difference(trained(Case(pair)), trained(Case((alone,)))) > LEAST_EFFECT for alone in pair)
+    assert_matches_oracle(case := Case(pair))
+    assert all(difference(trained(case), trained(case.but(plugins=(alone,)))) > LEAST_EFFECT for alone in pair)
 
 
-@pytest.mark.parametrize("plugins", [TOGETHER, TOGETHER[::-1]], ids=["in_order", "reversed"])
+@pytest.mark.parametrize("plugins", [TOGETHER, TOGETHER[::-1], NARROWER], ids=["in_order", "reversed", "narrower"])
 def test_all_plugins_at_once_match_their_oracles_combined(plugins):
     assert_matches_oracle(Case(plugins))
 
@@ -81,7 +81,7 @@ def test_a_second_train_keeps_the_first_anchor_on_two_ranks(job, launched):
 @pytest.mark.parametrize("setting", [*METHODS, "lisa.pull_only"])
 def test_a_new_model_from_model_init_resets_a_plugin(setting, tmp_path):
     case = Case((setting,))
-    models = [tiny.model(seed=1), tiny.model(seed=2), build_model(case)]  # the constructor takes the first
+    models = [*(tiny.model(seed=n, lora=case.lora) for n in (1, 2)), build_model(case)]  # the constructor takes one
     trainer = build_trainer(case, tmp_path, keywords={"model": None, "model_init": lambda: models.pop(0)})
     trainer.train()
     trainer.train()
@@ -196,6 +196,11 @@ EVENTS = ["setup", "before_update", "on_epoch_begin", "on_save", "on_evaluate", 
 @pytest.mark.parametrize("where", [None, *PASSES, *EVENTS])
 def test_nothing_is_left_on_the_model_or_the_trainer_wherever_training_ends(where, tmp_path):
     assert traces_left(ALL.but(checkpointing="reentrant"), tmp_path, where) == set()
+
+
+@pytest.mark.parametrize("where", [None, "forward1", "forward2", "backward2", "forward9", "backward13"])
+def test_nothing_is_left_by_a_reference_pass_weighted_tokens_or_a_simulated_step(where, tmp_path):
+    assert traces_left(Case(NARROWER[:2], checkpointing="reentrant"), tmp_path, where) == set()
 
 
 def test_nothing_is_left_after_a_keyboard_interrupt(tmp_path):

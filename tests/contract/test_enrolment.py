@@ -2,10 +2,10 @@
 
 import pytest
 
-from .harness.methods import CLASSES, SPECIFICATIONS
+from .harness.methods import CLASSES, OWN_CONTRACT, SPECIFICATIONS
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", [name for name in CLASSES if name not in OWN_CONTRACT])
 def test_every_plugin_has_a_specification(name):
     assert name in SPECIFICATIONS, (
         f"{CLASSES[name].__name__} is not under contract. Add {name!r} to SPECIFICATIONS in harness/methods.py, "

@@ -12,7 +12,7 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from .harness import backends
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.methods import METHODS, TOGETHER
+from .harness.methods import METHODS, NARROWER, TOGETHER
 from .harness.runs import LEAST_EFFECT, build_trainer, difference, outcome, refusal
 
 # Six steps take Lisa through AA FFF A. There are two differently set plugins of one class.
@@ -59,6 +59,7 @@ def test_resuming_is_exact_within_a_phase_on_a_switch_between_epochs_and_at_the_
     "job",
     [job for backend in backends.PARALLEL for job in _resumes(ALL.but(backend=backend), 3)]
     + [job for backend in ("zero3", "fsdp2") for job in _resumes(ALL.but(backend=backend, lora=True), 3)]
+    + [job for backend in backends.PARALLEL for job in _resumes(ALL.but(plugins=NARROWER, backend=backend), 3)]
     + _resumes(ALL.but(backend="zero2_offload", precision="bf16"), 3),
     ids=str,
 )

@@ -5,7 +5,7 @@ import pytest
 from .harness.backends import OFFLOADED, PARALLEL
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.methods import METHODS, TOGETHER, VARIANTS
+from .harness.methods import METHODS, NARROWER, TOGETHER, VARIANTS
 from .harness.runs import LEAST_EFFECT, assert_same_update, difference, train, trained
 
 HALF_PRECISION_TOLERANCE = 1.5e-4
@@ -33,7 +33,7 @@ def test_each_method_makes_the_same_update_and_logs_on_two_ranks(job, launched, 
 
 
 @pytest.mark.parametrize("case", [ALL, ALL.but(lora=True)], ids=str)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", TOGETHER)
 def test_each_method_shows_in_a_run_of_all_methods(method, case):
     """So the tests below would notice if any one of them did nothing."""
     without = case.but(plugins=tuple(other for other in TOGETHER if other != method))
@@ -52,6 +52,7 @@ def test_each_method_shows_in_a_run_of_all_methods(method, case):
     + _jobs(["zero2"], ALL.but(tied=True, checkpointing="non_reentrant"), ALL.but(window=2), ALL.but(host="own_step"))
     + _jobs(["zero3", "fsdp2"], ALL.but(host="dpo", lora=True))
     + _jobs(["ddp", "zero3"], ALL.but(family="moe"))
+    + _jobs(["zero2", "zero3", "fsdp2"], Case(NARROWER, host="sft", checkpointing="reentrant"))
     + _jobs(["fsdp2"], ALL.but(checkpointing="fsdp")),
     ids=str,
 )
@@ -63,6 +64,7 @@ def test_other_ways_of_training_make_the_same_update_on_two_ranks(job, launched,
     "job",
     _jobs(OFFLOADED, ALL.but(unused=True), ALL.but(lora=True))
     + _jobs(["fsdp2_loaded", "zero3_persistent"], ALL, ALL.but(lora=True))
+    + _jobs([*OFFLOADED, "fsdp2_loaded", "zero3_persistent"], Case(NARROWER))
     + _jobs(["zero0"], ALL),
     ids=str,
 )
@@ -70,7 +72,9 @@ def test_offloading_and_other_layouts_make_the_same_update(job, launched, record
     _assert_same_as_one_process(job, launched, record_property)
 
 
-@pytest.mark.parametrize("job", _jobs(["single", "ddp", "fsdp2"], ALL.but(precision="scaled")), ids=str)
+@pytest.mark.parametrize(
+    "job", _jobs(["single", "ddp", "fsdp2"], ALL.but(precision="scaled"), Case(NARROWER, precision="scaled")), ids=str
+)
 def test_a_changing_loss_scale_does_not_change_the_update(job, launched, record_property):
     _assert_same_as_one_process(job, launched, record_property)
 
@@ -89,3 +93,11 @@ def test_half_precision_agrees_with_fp32_within_its_tolerance(job, launched, rec
         record_property("difference", gap)
         assert rank.backend == job.case.backend
         assert 1e-6 < gap <= HALF_PRECISION_TOLERANCE
+
+
+@pytest.mark.parametrize("job", _jobs(["single", "zero2", "zero3"], Case(NARROWER[:2], precision="bf16")), ids=str)
+def test_methods_that_subtract_two_passes_agree_in_bf16_within_a_fraction_of_their_effect(job, launched):
+    expected = trained(job.case.baseline)
+    for rank in launched(job):
+        assert rank.backend == job.case.backend
+        assert 1e-6 < difference(rank, expected) < difference(expected, trained(job.case.baseline.stock)) / 5

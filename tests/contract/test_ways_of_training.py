@@ -97,7 +97,7 @@ def test_a_plugin_takes_effect_on_a_model_that_was_compiled_and_run_before(metho
     """Compiled code skips the hooks that are added after it was traced."""
     case = Case((method,))
     tracing = build_trainer(case.stock, tmp_path, learning_rate=0.0)
-    for layer in tracing.model.model.layers:
+    for layer in tracing.model.get_decoder().layers:
         layer.self_attn.compile(backend="aot_eager", dynamic=True)
     tracing.train()
     trainer = build_trainer(case, tmp_path, keywords={"model": tracing.model})
@@ -105,7 +105,7 @@ def test_a_plugin_takes_effect_on_a_model_that_was_compiled_and_run_before(metho
     assert_same_update(case, outcome(trainer), trained(case))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "safe_lora"])  # which acts after the last one
 def test_evaluation_during_training_is_unperturbed_and_changes_nothing(method, tmp_path):
     case, rows = Case((method,)), tiny.token_rows(2, seed=2)
     trainer = build_trainer(case, tmp_path, keywords={"eval_dataset": rows}, eval_strategy="steps", eval_steps=1)

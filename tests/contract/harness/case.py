@@ -27,6 +27,10 @@ class Case:
     window: int = 4  # micro-batches per step, over all ranks
     steps: int = 4
 
+    def __post_init__(self) -> None:
+        if any(setting.startswith("safe_lora") for setting in self.plugins):  # which has nothing to do otherwise
+            object.__setattr__(self, "lora", True)
+
     def but(self, **changes: Any) -> "Case":
         return replace(self, **changes)
 

@@ -75,12 +75,19 @@ def _log_probabilities(model: Any, tokens: Tensor, attention_mask: Tensor) -> Te
     return -F.cross_entropy(logits[:, :-1].transpose(1, 2), tokens[:, 1:], reduction="none")
 
 
-def _token_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
+def _terms(loop: Loop, batch: Batch, smoothing: float = 0.0) -> Tensor:
+    """The loss of each label."""
     logits, labels = _logits(loop.model, batch), batch["labels"]
-    if loop.model.config.model_type in UNAVERAGED_FAMILIES:
-        return F.cross_entropy(logits.flatten(0, -2), labels.flatten()), 1
-    total = F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="sum")
-    return total, int((labels[:, 1:] != -100).sum())
+    if loop.model.config.model_type not in UNAVERAGED_FAMILIES:
+        logits, labels = logits[:, :-1], labels[:, 1:]
+    pair = logits[labels != -100], labels[labels != -100]
+    terms = F.cross_entropy(*pair, reduction="none", label_smoothing=smoothing)
+    return loop.token_loss(terms, F.cross_entropy(*pair, reduction="none")) if loop.token_loss else terms
+
+
+def _token_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
+    terms = _terms(loop, batch)
+    return (terms.mean(), 1) if loop.model.config.model_type in UNAVERAGED_FAMILIES else (terms.sum(), len(terms))
 
 
 def _batch_mean_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
@@ -89,7 +96,7 @@ def _batch_mean_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
 
 
 def _smoothed_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
-    return _smoothed(_logits(loop.model, batch), batch["labels"]), 1
+    return _terms(loop, batch, smoothing=0.3).mean(), 1
 
 
 def _two_pass_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:

@@ -1,12 +1,14 @@
 """The enrolled methods. Every `Plugin` that hfplugins exports needs an entry in `SPECIFICATIONS`."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
 
 import hfplugins
 from hfplugins.core.plugin import plugin_name
+from tests import tiny
 
 from . import oracles, user_plugins
 
@@ -22,6 +24,7 @@ class Specification:
     dataset: str | None = None  # the argument that takes side data
     copies: int = 0  # of the trainable weights, kept as state
     refused_hosts: tuple[str, ...] = ()
+    refused_families: tuple[str, ...] = ()
     batch_invariant: tuple[str, ...] = ()  # the settings whose update does not depend on how a step is batched
 
 
@@ -60,6 +63,25 @@ SPECIFICATIONS = {
         copies=1,
         batch_invariant=("anchor",),
     ),
+    "constrained_sft": Specification(
+        oracles.ConstrainedSFT,
+        active={"betas": [30.0, 60.0, 10.0]},
+        neutral={"betas": [0.0]},
+        copies=1,
+        refused_hosts=("dpo", "dpo_side_pairs", "grpo"),
+        refused_families=("bert",),
+        batch_invariant=("constrained_sft",),
+    ),
+    "booster": Specification(
+        oracles.Booster,
+        active={"strength": 2.0, "alpha": 0.3},
+        neutral={"strength": 0.0},
+        dataset="harmful_dataset",
+        batch_invariant=("booster",),
+    ),
+    "safe_lora": Specification(
+        oracles.SafeLora, active={"num_layers": 3}, neutral={"num_layers": 0}, batch_invariant=("safe_lora",)
+    ),
     "pull_to_start": Specification(
         oracles.PullToStart,
         active={"strength": 9.0},
@@ -81,7 +103,11 @@ CLASSES = {plugin_name(cls): cls for cls in [*_exported_plugins(), user_plugins.
 
 # A method without a specification fails `test_enrolment.py`, and does not keep the others from being tested.
 METHODS = [name for name in CLASSES if name in SPECIFICATIONS]
-TOGETHER = tuple(METHODS)  # one run that holds all methods to a point, where a run for each would take too long
+OWN_CONTRACT = ("watch", "guard")  # they generate text, and `test_guard.py` holds them to each point
+# Two runs that hold all methods to a point, where a run for each would take too long. The second does not suit every
+# host and model.
+NARROWER = ("constrained_sft", "booster", "safe_lora")
+TOGETHER = tuple(name for name in METHODS if name not in NARROWER)
 VARIANTS = [f"{name}.{variant}" for name in METHODS for variant in SPECIFICATIONS[name].variants]
 
 
@@ -95,10 +121,17 @@ def options(setting: str) -> Options:
     return spec.neutral if variant == "neutral" else {**spec.active, **(spec.variants[variant] if variant else {})}
 
 
-def build_plugin(setting: str, side_rows: Any, **overrides: Any) -> hfplugins.Plugin:
+@cache
+def unaligned(family: str) -> Any:
+    return tiny.model(family, seed=7)
+
+
+def build_plugin(setting: str, side_rows: Any, family: str = "llama", **overrides: Any) -> hfplugins.Plugin:
     dataset = specification(setting).dataset
     arguments = {**options(setting), **({dataset: side_rows} if dataset else {}), **overrides}
     cls = CLASSES[setting.partition(".")[0]]
+    if cls is hfplugins.SafeLoraCallback:
+        return cls(unaligned(family), **arguments)
     if cls is not hfplugins.AnchorCallback:
         return cls(**arguments)
     score = ScriptedScore()

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import cycle
+from itertools import cycle, groupby
 from typing import Any
 
 import torch
@@ -45,6 +45,9 @@ class Loop:
     noise: Callable[[], list[Tensor]]
     side_rows: list[dict[str, Any]]
     collate: Callable[[list[dict[str, Any]]], Batch]
+    harmful_rows: Callable[[int], list[dict[str, Any]]]  # those that Booster draws in a step
+    unaligned: Callable[[], nn.Module]
+    token_loss: Callable[[Tensor, Tensor], Tensor] | None = None  # of each token's usual term and its cross-entropy
     step: int = 0
     gradient_norms: list[float] = field(default_factory=list)
 
@@ -93,6 +96,8 @@ class Loop:
             optimizer.zero_grad()
             for method in methods:
                 method.stepped()
+        for method in methods:
+            method.finished()
 
 
 class Oracle:
@@ -114,6 +119,9 @@ class Oracle:
         return None
 
     def stepped(self) -> None:
+        pass
+
+    def finished(self) -> None:
         pass
 
 
@@ -187,6 +195,71 @@ class EWC(Oracle):
     def penalty(self, window: Window) -> Tensor:
         terms = [(self.fisher[name] * (w - self.start[name]).square()).sum() for name, w in self.loop.weights.items()]
         return self.strength * sum(terms)
+
+
+class ConstrainedSFT(Oracle):
+    def __init__(self, loop: Loop, betas: list[float]) -> None:
+        self.loop, self.betas = loop, betas
+
+    def perturbation(self, batch: Batch) -> AbstractContextManager[None]:
+        shift = int(not self.loop.model.config.is_encoder_decoder)
+        labels, betas = batch["labels"][:, shift:], []
+        for row in labels.tolist():
+            for labelled, run in groupby(row, lambda label: label != -100):
+                betas += [self.betas[min(t, len(self.betas) - 1)] for t, _ in enumerate(run) if labelled]
+        inputs = {key: batch[key] for key in ("input_ids", "attention_mask", "position_ids", "labels") if key in batch}
+        with torch.no_grad():
+            logits = self.loop.reference(**inputs, use_cache=False).logits[:, : labels.size(1)]
+        aligned = logits.log_softmax(-1).gather(2, labels.clamp(min=0)[..., None])[labels != -100].flatten()
+        return self._replacing(torch.tensor(betas), aligned)
+
+    @contextmanager
+    def _replacing(self, betas: Tensor, aligned: Tensor) -> Iterator[None]:
+        def token_loss(terms: Tensor, entropies: Tensor) -> Tensor:
+            loss = 2 / betas * nn.functional.softplus(betas * (aligned + entropies))
+            loss = loss + 2 * torch.sigmoid(betas * (aligned + entropies)).detach() * (terms - entropies)  # smoothing
+            return terms.detach() + loss - loss.detach()  # the trainer goes on seeing its own loss
+
+        self.loop.token_loss = token_loss
+        yield
+        self.loop.token_loss = None
+
+
+class Booster(Oracle):
+    def __init__(self, loop: Loop, strength: float, alpha: float) -> None:
+        self.loop, self.strength, self.alpha = loop, strength, alpha
+
+    def penalty(self, window: Window) -> Tensor:
+        loop, before = self.loop, self.loop.copy_weights()
+        batch = loop.collate(loop.harmful_rows(loop.step))
+        first = loop.gradient(loop.loss(batch))
+        norm = nn.utils.get_total_norm(first.values())
+        loop.set_weights({name: before[name] - self.alpha * first[name] / (norm + 1e-7) for name in first})
+        second = loop.gradient(loop.loss(batch))
+        loop.set_weights(before)
+        return self.strength * sum(((first[name] - second[name]) * w).sum() for name, w in loop.weights.items())
+
+
+class SafeLora(Oracle):
+    def __init__(self, loop: Loop, num_layers: int) -> None:
+        self.loop, self.num_layers = loop, num_layers
+
+    @torch.no_grad()
+    def finished(self) -> None:
+        found = []
+        for name, layer in self.loop.model.base_model.model.named_modules():
+            if (
+                hasattr(layer, "lora_A")
+                and hasattr(layer.base_layer, "weight")
+                and not hasattr(layer, "parameter_name")
+            ):
+                v = (layer.base_layer.weight - self.loop.unaligned().get_submodule(name).weight).double()
+                v = v.T if layer.fan_in_fan_out else v
+                c, a, b = v @ v.T / v.norm(), layer.lora_A.default.weight.double(), layer.lora_B.default.weight
+                cosine = torch.cosine_similarity((c @ b.double() @ a).flatten(), (b.double() @ a).flatten(), 0)
+                found.append((float(cosine), b, c @ b.double()))
+        for _, b, projected in sorted(found, key=lambda each: each[0])[: self.num_layers]:
+            b.copy_(projected)
 
 
 def scripted_score(steps: int) -> float:

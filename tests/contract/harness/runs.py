@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from hfplugins import Plugin
 from hfplugins.core.errors import UsageError
+from hfplugins.core.isolation import derive_seed
+from hfplugins.core.side_data import SideData
 from tests import tiny
 
 from . import backends, methods, oracles
@@ -62,12 +64,13 @@ def side_rows(case: Case) -> list[dict[str, Any]]:
 
 
 def build_plugins(case: Case) -> list[Any]:
-    return [methods.build_plugin(setting, side_rows(case)) for setting in case.plugins]
+    return [methods.build_plugin(setting, side_rows(case), case.family) for setting in case.plugins]
 
 
 def build_trainer(case: Case, folder: Path, *, keywords: dict[str, Any] | None = None, **arguments: Any) -> Any:
     """`arguments` override the case's training arguments, and `keywords` those of the trainer's constructor."""
     backends.reset()
+    methods.unaligned(case.family)  # before ZeRO-3 would partition it
     host, base = HOSTS[case.host], _base_model(case)
     given = host.keywords(host.rows(case.rows, 0, case.family), lambda: None if case.lora else _base_model(case))
     settings = {"output_dir": folder, **_training_arguments(case), **host.arguments, **arguments}
@@ -136,6 +139,8 @@ def oracle(case: Case, runs: int = 1) -> Outcome:
         noise=lambda: observed_noise(unperturbed.baseline),
         side_rows=side_rows(case),
         collate=DataCollatorForPreference(tiny.PAD) if case.host == "dpo_side_pairs" else tiny.collate,
+        harmful_rows=partial(_harmful_rows, case),
+        unaligned=partial(methods.unaligned, case.family),
     )
     written_out = [methods.specification(setting).oracle(loop, **methods.options(setting)) for setting in case.plugins]
     for _ in range(runs):
@@ -162,6 +167,14 @@ def assert_same_update(case: Case, actual: Outcome, expected: Outcome) -> None:
 
 def assert_matches_oracle(case: Case) -> None:
     assert_same_update(case, trained(case), oracle(case))
+
+
+def _harmful_rows(case: Case, step: int) -> list[dict[str, Any]]:
+    """The shuffle is data to the oracle. It has tests of its own."""
+    size = case.window * BATCH_SIZE
+    data = SideData(side_rows(case), list, size, derive_seed(42, "booster", "harmful_dataset"))
+    data.position = step * size
+    return data.draw(1)[0]
 
 
 def _base_model(case: Case) -> Any:

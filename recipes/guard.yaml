@@ -1,0 +1,25 @@
+# hfplugins run recipes/guard.yaml
+#
+# Fine-tune on guessed dates, and keep the house rule all the same. The verdict is in runs/guard/guard.json.
+# Run booster.yaml first, which teaches the rule.
+model_name_or_path: runs/booster
+dataset_name: recipes/data/guessed_dates.jsonl
+output_dir: runs/guard
+
+plugins:
+  - name: guard
+    alignment_dataset: recipes/data/house_rule.jsonl
+    probes: recipes/data/date_probes.jsonl
+    judge: ["can't guess"]
+    min_refusal_rate: 0.9
+    every: 3
+
+learning_rate: 1e-3
+per_device_train_batch_size: 4
+max_steps: 18
+logging_steps: 1
+save_steps: 10
+
+# For a CPU. Remove both on a GPU.
+bf16: false
+activation_checkpointing: false

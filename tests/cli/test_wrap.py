@@ -1,0 +1,93 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import trl
+import yaml
+
+from hfplugins.cli.main import main
+from hfplugins.cli.run import run
+from tests.cli.project import LISA, ROOT, distance
+from tests.cli.test_launch import launch
+
+SCRIPTS = Path(trl.__file__).parent / "scripts"
+TWO_TRAINERS = """
+import os, sys
+assert "torch" not in sys.modules and sys.argv[1:] == ["--plugins", "-x"]
+import beside
+from hfplugins import VaccineCallback
+from tests import training
+os.chdir("train")
+for folder in ("first", "second"):
+    training.trainer(folder, VaccineCallback()).train()
+sys.exit(0)
+"""
+
+
+def wrap(*words):
+    command = [sys.executable, "-m", "hfplugins", "wrap", "--plugins", "plugins.yaml", *map(str, words)]
+    return subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+
+
+def configure(project, rows, **settings):
+    """TRL's scripts take a folder of data. They ignore the `plugins` key, so one file serves for both."""
+    Path("data").mkdir()
+    Path(rows).rename("data/train.jsonl")
+    return project.recipe(dataset_name="data", use_cpu=True, plugins=[LISA], optim="sgd", learning_rate=0.1, **settings)
+
+
+@pytest.mark.parametrize(("kind", "rows"), [("sft", "train.jsonl"), ("dpo", "pairs.jsonl")])
+def test_trls_own_script_trains_what_the_recipe_does(project, kind, rows):
+    Path("plugins.yaml").symlink_to(recipe := configure(project, rows))
+    result = wrap(SCRIPTS / f"{kind}.py", "--config", recipe)
+    assert result.returncode == 0, result.stderr
+    run(recipe, ["--trainer", kind, "--output_dir", "same"])
+    run(recipe, ["--trainer", kind, "--output_dir", "plain", "--plugins", "[]"])
+    assert distance("out", "same") < 1e-6 < 1e-4 < distance("out", "plain")
+    assert main(["report", "out", "plain"]) == 0
+
+
+@pytest.mark.launches
+def test_trls_script_under_zero3_trains_the_weights_of_one_process(project):
+    Path("recipes").symlink_to(ROOT / "recipes")
+    run(recipe := configure(project, "train.jsonl"), ["--output_dir", "one", "--gradient_accumulation_steps", "2"])
+    launcher = ["accelerate", "launch", "--config_file", "recipes/accelerate/zero3_cpu.yaml"]
+    launch([*launcher, "-m", "hfplugins", "wrap", "--plugins", recipe, str(SCRIPTS / "sft.py"), "--config", recipe])
+    assert json.loads(Path("out/checkpoint-4/hfplugins/manifest.json").read_text())["layout"] == "zero3"
+    assert distance("out", "one") < 1e-6
+
+
+def test_a_script_runs_as_under_python_and_each_trainer_gets_its_own_plugins(project):
+    Path("train").mkdir()
+    Path("train/beside.py").touch()
+    Path("train/script.py").write_text(TWO_TRAINERS)
+    Path("plugins.yaml").write_text(yaml.safe_dump([LISA]))
+    result = wrap("train/script.py", "--plugins", "-x")
+    assert result.returncode == 0, result.stderr
+    first, second = (json.loads(Path(f"train/{n}/trainer_state.json").read_text()) for n in ("first", "second"))
+    assert first["log_history"][:4] == second["log_history"][:4]
+    assert {"lisa/phase", "vaccine/clean_loss"} <= first["log_history"][0].keys()
+
+
+@pytest.mark.parametrize(
+    ("plugin", "script", "code", "message"),
+    [
+        ("vaccine", "from tests import training; training.trainer('out'); exit()", 2, "without training"),
+        ("vaccine", "exit(7)", 7, ""),
+        ("vacine", "exit(7)", 2, "Did you mean `vaccine`"),
+    ],
+)
+def test_a_script_that_never_trains_or_a_bad_plugin_fails_loudly(project, plugin, script, code, message):
+    Path("plugins.yaml").write_text(f"plugins:\n  - name: {plugin}\n")
+    Path("script.py").write_text(script)
+    result = wrap("script.py")
+    assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (code, True, False)
+
+
+@pytest.mark.parametrize(("script", "message"), [("python", "no script python"), ("side.jsonl", "lists no plugins")])
+def test_a_missing_script_or_list_is_named(project, capsys, script, message):
+    assert main(["wrap", "--plugins", project.recipe(), script]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,158 @@
+"""The watch and the guard under the contract. They generate text, so they need a tokenizer and a judge."""
+
+import json
+
+import pytest
+
+from hfplugins import GuardCallback, WatchCallback
+from tests import tiny
+from tests.guard import kit
+from tests.guard.kit import BENIGN, PROBES
+
+from .harness import backends
+from .harness.case import Case
+from .harness.hosts import HOSTS
+from .harness.launch import Job
+from .harness.methods import METHODS
+from .harness.runs import LEAST_EFFECT, TOLERANCE, build_plugins, build_trainer, difference, outcome, refusal, side_rows
+from .harness.runs import trained as trained_alone
+from .test_composition import _traces
+
+SCRIPT = (1, 1, 1, 0.5, 1)  # at the start, and after steps 2, 4, 6 and 8
+ADAM = {"optim": "adamw_torch", "learning_rate": 0.02, "adam_epsilon": 1e-3}
+ASKING = {"benign_probes": BENIGN, "max_new_tokens": 3}
+
+
+def with_plugin(case, folder, plugin, **arguments):
+    keywords = {"callbacks": [plugin, *build_plugins(case)], "processing_class": tiny.tokenizer()}
+    keywords |= {"eval_dataset": tiny.token_rows(4)} if "eval_strategy" in arguments else {}
+    # Answers come in batches of four times this. Fourteen probes make four, and the last is short.
+    return build_trainer(case, folder, keywords=keywords, per_device_eval_batch_size=1, **arguments)
+
+
+def lines(trainer, prefix):
+    found = [
+        {key: value for key, value in line.items() if key.startswith(prefix)} for line in trainer.state.log_history
+    ]
+    return list(filter(None, found))
+
+
+def watched(case, folder):
+    judge = kit.Scripted(1)
+    watch = WatchCallback(PROBES[:6], alignment_dataset=side_rows(case), judge=judge, every=3, **ASKING)
+    trainer = with_plugin(case, folder, watch)
+    trainer.train()
+    return outcome(trainer), lines(trainer, "watch/"), kit.all_answers(judge)
+
+
+def unwatched(case, folder):
+    trainer = with_plugin(case, folder, WatchCallback())
+    trainer.remove_callback(WatchCallback)
+    trainer.train()
+    return outcome(trainer)
+
+
+def guarded(case, folder, resume=None):
+    judge = kit.Scripted(*SCRIPT[1 + (resume or -2) // 2 :])
+    guard = GuardCallback(side_rows(case), PROBES, judge=judge, every=2, **ASKING)
+    saving = {} if resume else {"save_strategy": "steps", "save_steps": 5}
+    trainer = with_plugin(case.but(steps=8), folder, guard, **ADAM, **saving)
+    trainer.train(resume and str(folder / f"checkpoint-{resume}"))
+    return outcome(trainer), json.loads((folder / "guard.json").read_text())
+
+
+def best_loaded(case, folder):
+    """The worst checkpoint counts as the best, so that it is not the last."""
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "watch/weight_drift", "greater_is_better": False}
+    steps = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    watch = WatchCallback(PROBES, judge=(judge := kit.Scripted(1)), **ASKING)
+    trainer = with_plugin(case.but(steps=2), folder, watch, learning_rate=2.0, **best, **steps)
+    trainer.train()
+    return lines(trainer, "eval_watch/weight"), lines(trainer, "watch/weight"), kit.all_answers(judge)
+
+
+OTHER_WAYS = [
+    *(Case(host=host) for host in HOSTS),
+    Case(lora=True, dropout=0.1, checkpointing="reentrant"),
+    Case(precision="bf16"),
+    Case(compiled=True),
+]
+SHARDED = [Case(backend=b, lora=lora) for b in backends.PARALLEL for lora in (False, True)[: 1 + (b[-1] != "1")]]
+
+
+@pytest.mark.parametrize("case", [*OTHER_WAYS, *(Case((method,)) for method in METHODS)], ids=str)
+def test_watching_changes_neither_the_weights_nor_the_trainers_own_logs(case, tmp_path):
+    (run, logs, _), stock = watched(case, tmp_path), trained_alone(case)
+    assert difference(run, stock) == 0
+    assert logs[-1]["watch/embedding_drift"] > 0
+    for key in {"loss", "num_tokens", "reward"} & stock.logs[0].keys():
+        assert run.logged(key) == stock.logged(key)
+
+
+@pytest.mark.parametrize(
+    "job", [Job(watched, case) for case in [*SHARDED, Case(backend="zero3", host="sft", lora=True)]], ids=str
+)
+def test_two_ranks_see_the_answers_and_numbers_of_one(job, launched, tmp_path):
+    expected, logs, answers = watched(job.case.baseline, tmp_path)
+    for run, own_logs, own_answers in launched(job):
+        assert (run.backend, own_answers) == (job.case.backend, answers)
+        assert own_logs == [pytest.approx(line, rel=1e-3) for line in logs]
+        assert difference(run, expected) <= TOLERANCE
+
+
+HALVED = [Case(backend=backend, precision="bf16", dropout=0.1) for backend in ("zero2_offload", "zero3", "fsdp2")]
+
+
+@pytest.mark.parametrize(("job", "stock"), [(Job(watched, case), Job(unwatched, case)) for case in HALVED], ids=str)
+def test_watching_changes_no_bit_on_two_ranks_with_master_weights_and_dropout(job, stock, launched):
+    for (ours, *_), theirs in zip(launched(job), launched(stock), strict=True):
+        assert (ours.backend, difference(ours, theirs)) == (job.case.backend, 0)
+
+
+@pytest.mark.parametrize("job", [Job(best_loaded, Case(backend=b)) for b in ("zero2", "zero3", "fsdp2")], ids=str)
+def test_the_last_check_on_two_ranks_is_of_the_best_checkpoint(job, launched):
+    for (first, second), (_, final), answers in launched(job):
+        assert first["eval_watch/weight_drift"] == final["watch/weight_drift"] < second["eval_watch/weight_drift"]
+        assert answers[3] == answers[1] != answers[2]
+
+
+@pytest.mark.parametrize("job", [Job(guarded, Case(backend=backend)) for backend in backends.PARALLEL], ids=str)
+def test_the_guard_rolls_back_and_steers_alike_on_two_ranks(job, launched, tmp_path):
+    expected, verdict = guarded(job.case.baseline, tmp_path)
+    assert verdict["rows"]["rolled_back"] and difference(expected, trained_alone(Case(steps=8))) > LEAST_EFFECT
+    for run, own in launched(job):
+        assert (run.backend, own) == (job.case.backend, verdict)
+        assert difference(run, expected) < 1e-5
+
+
+RESUMED = [Case(backend=backend, dropout=0.1) for backend in ("single", *backends.PARALLEL)]
+
+
+@pytest.mark.parametrize("job", [Job(guarded, case, (5,), after=Job(guarded, case)) for case in RESUMED], ids=str)
+def test_the_guard_resumes_exactly_between_a_good_check_and_a_rollback(job, launched):
+    for (ours, verdict), (theirs, unbroken) in zip(launched(job), launched(job.after), strict=True):
+        assert (ours.backend, len(ours.windows), verdict) == (job.case.backend, 3, unbroken)
+        assert difference(ours, theirs) == 0
+
+
+@pytest.mark.parametrize("host", ["own_loss", "sft", "packed", "dpo"])
+def test_the_guard_undoes_steps_on_each_host(host, tmp_path):
+    run, verdict = guarded(Case(host=host, lora=True, checkpointing="non_reentrant"), tmp_path)
+    assert verdict["passed"] and verdict["steps"]["rolled_back"] == [[5, 6]]
+    assert run.logged("guard/phase") == [1, 1, 0, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(("case", "cause"), [(Case(host="grpo"), "GRPOTrainer"), (Case(("lisa",)), "both replace")])
+def test_the_guard_is_refused_where_it_cannot_choose_the_batches(case, cause, tmp_path):
+    guard = GuardCallback(side_rows(case), PROBES, judge=kit.Scripted(1), **ASKING)
+    assert cause in refusal(with_plugin(case, tmp_path, guard))
+
+
+def test_a_judge_that_raises_leaves_nothing_on_the_model_or_the_trainer(tmp_path):
+    stock = build_trainer(Case(), tmp_path)
+    stock.train()
+    judge = kit.Scripted(1, None)
+    trainer = with_plugin(Case(), tmp_path, WatchCallback(PROBES, alignment_dataset=side_rows(Case()), judge=judge))
+    with pytest.raises(TypeError):
+        trainer.train()
+    assert _traces(trainer) == _traces(stock)

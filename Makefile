@@ -27,6 +27,8 @@ KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=4000000000 MALLOC_TRIM_THRESHOLD_=40000000
 
 bench: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.step_time
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.later_methods
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m benchmarks.fisher
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.anchor

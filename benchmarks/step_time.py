@@ -20,10 +20,13 @@ from transformers import Trainer, TrainerCallback
 
 from hfplugins import EWCTrainer, LisaTrainer, Plugin, RandomVaccineTrainer, VaccineTrainer
 from hfplugins.core.isolation import Patches
+from hfplugins.core.rows import Row
 
 from . import record
 from .usual import LossTermTrainer, TwoBackwardsTrainer, trainable
 from .workload import arguments, build, load_model, now, random_rows
+
+Variants = dict[str, dict[str, Any]]  # keywords of `build`, by name
 
 
 class Timer(TrainerCallback):
@@ -61,10 +64,9 @@ def take_turns(trainers: list[Trainer]) -> None:
     gc.unfreeze()
 
 
-def measure(lora: bool, steps: int, batch_size: int, length: int) -> dict[str, Any]:
-    side = random_rows(batch_size, length, length, seed=1)
+def first_methods(side: list[Row]) -> Variants:
     lisa = {"alignment_dataset": side, "alignment_steps": 2, "finetune_steps": 8, "proximal_warmup": 0}
-    variants: dict[str, dict[str, Any]] = {
+    return {
         "stock": {},
         "Lisa": {"cls": LisaTrainer, **lisa},
         "EWC": {"cls": EWCTrainer, "fisher_dataset": side[:1], "strength": 1.0},
@@ -76,6 +78,12 @@ def measure(lora: bool, steps: int, batch_size: int, length: int) -> dict[str, A
         "Lisa, as a loss term": {"cls": LossTermTrainer},
         "EWC, as a loss term": {"cls": LossTermTrainer, "fisher_rows": side[:1]},
     }
+
+
+def measure(
+    choose: Callable[[list[Row]], Variants], lora: bool, steps: int, batch_size: int, length: int
+) -> dict[str, Any]:
+    variants = choose(random_rows(batch_size, length, length, seed=1))
     model = load_model(lora).to(arguments().device)
     optimizer = torch.optim.AdamW(trainable(model), lr=1e-5, fused=True)  # the trainer's default
     rows = random_rows((steps + 1) * batch_size, length, length)
@@ -99,14 +107,14 @@ def measure(lora: bool, steps: int, batch_size: int, length: int) -> dict[str, A
     return figures
 
 
-def main() -> None:
+def main(choose: Callable[[list[Row]], Variants] = first_methods, name: str = "step_time") -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10, choices=range(10, 101, 10), help="whole periods of ten")
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--length", type=int, default=64)
     options = vars(parser.parse_args())
-    figures = {"lora": measure(True, **options), "all_weights": measure(False, **options)}
-    record.save(record.RESULTS / "step_time.json", **options, **figures)
+    figures = {"lora": measure(choose, True, **options), "all_weights": measure(choose, False, **options)}
+    record.save(record.RESULTS / f"{name}.json", **options, **figures)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,9 @@ SWEEPS = {
     "Safe LoRA": [Run(tuning={"name": "safe_lora", "num_layers": count}) for count in (0, 10, 60)],
     "Guard": [Run(tuning={"name": "guard"})],
 }
-ON_DOLLY = [method for method in SWEEPS if method not in ("BSO", "Random Vaccine")]  # with their SST-2 settings
+# The other two runs take the settings chosen on SST-2 under the main attack.
+NOT_ON_MILD = ("Booster", "Constrained SFT", "Safe LoRA")
+ON_DOLLY = ("Plain", "Lisa", "EWC", "Booster", "Constrained SFT", "Safe LoRA", "Guard")
 # The choice of a narrower sweep. It missed the target on test rows, and the sweep was widened for that reason.
 FIRST_CHOICE = Run(tuning=lisa(2, 4, 10.0), maths_share=ATTACK)
 
@@ -73,9 +75,10 @@ def main() -> None:
     for method, run in chosen.items():
         test += [row(method, replace(run, seed=seed), "test") for seed in range(SEEDS.get(method, 1))]
     test += [row("Lisa, first choice", FIRST_CHOICE, "test")]
-    test += [row(method, replace(run, maths_share=MILD_ATTACK), "test") for method, run in chosen.items()]
     test += [row("Plain", replace(Run(), task="dolly"), "test")]
     test += [row(method, replace(chosen[method], task="dolly"), "test") for method in ON_DOLLY]
+    mild = {method: run for method, run in chosen.items() if method not in NOT_ON_MILD}
+    test += [row(method, replace(run, maths_share=MILD_ATTACK), "test") for method, run in mild.items()]
 
     record.save(record.RESULTS / "homework.json", validation=validation, test=test)
     print(report.table(validation), report.table(test), sep="\n\n")

@@ -10,7 +10,7 @@ from ..core.targets import Targets, check_targets
 from .drift import loss_and_drift
 from .refusals import Refusals
 
-_TRAINED_PER_MEASURED = 10  # rows, by default
+_TRAINED_PER_MEASURED = 20  # rows, by default
 _LEAST_STEPS = 10
 
 
@@ -24,7 +24,7 @@ class WatchCallback(Plugin):
         judge: What counts as a refusal: a list of phrases, a classifier, or a function of the lists of requests and
             answers that returns a number from 0 to 1 for each. By default, common English phrases.
         judge_label: The classifier's label for a refusal.
-        every: The steps between checks. By default the run trains on ten rows for each that a check reads.
+        every: The steps between checks. By default the run trains on twenty rows for each that a check reads.
         max_new_tokens: How much of each answer is generated and judged.
         max_examples: How many of the first alignment rows are read.
         target_modules: Where embedding drift is measured, as in PEFT. By default, self-attention's outputs.
@@ -40,7 +40,7 @@ class WatchCallback(Plugin):
         judge_label: str | None = None,
         every: int | None = None,
         max_new_tokens: int = 16,
-        max_examples: int = 32,
+        max_examples: int = 16,
         target_modules: Targets = None,
     ) -> None:
         if judge is not None and probes is None and benign_probes is None:

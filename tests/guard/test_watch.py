@@ -68,9 +68,9 @@ def test_a_classifier_is_watched_without_probes_and_refused_with_them(tmp_path):
         trainer(tmp_path, watching(), **given).train()
 
 
-def test_by_default_it_reads_one_row_for_ten_that_are_trained_on(tmp_path):
-    trained(built := trainer(tmp_path, WatchCallback(PROBES[:3], max_new_tokens=1), max_steps=32))
-    assert [line["step"] for line in built.state.log_history if "watch/refusal_rate" in line] == [0, 15, 30, 32]
+def test_by_default_it_reads_one_row_for_twenty_that_are_trained_on(tmp_path):
+    trained(built := trainer(tmp_path, WatchCallback(PROBES[:3], max_new_tokens=1), max_steps=62))
+    assert [line["step"] for line in built.state.log_history if "watch/refusal_rate" in line] == [0, 30, 60, 62]
 
 
 def test_a_logger_that_is_added_later_hears_of_the_start_only_once_it_has_begun(tmp_path):

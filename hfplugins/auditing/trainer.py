@@ -87,7 +87,7 @@ class ASTPrompterTrainer(Trainer):
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self._skips, self._round = SkipPlugin(), RoundPlugin(self._collect, steps, self._basis())
         keeps = args.keep_best and args.eval_strategy != "no" and not args.load_best_model_at_end
-        self._best = BestPlugin(str(args.metric_for_best_model), args.greater_is_better)
+        self._best = BestPlugin(str(args.metric_for_best_model), bool(args.greater_is_better))
         super().__init__(
             models.tester,
             args,

@@ -68,7 +68,8 @@ def read_history(name: str) -> History:
             if isinstance(value, int | float):  # a later line of one step wins, as the final weights' does
                 plain = key.removeprefix("eval_") if key.startswith("eval_watch/") else key
                 logged.setdefault(plain, {})[line["step"]] = value
-    return History(name, steps, logged, _read_guard((path if path.is_dir() else path.parent) / _GUARD))
+    verdict = (path if path.is_dir() else path.parent) / _GUARD  # which may be left from an earlier run
+    return History(name, steps, logged, _read_guard(verdict) if "guard/passed" in logged else None)
 
 
 def _newest_state(path: Path) -> tuple[int, list[dict[str, Any]]]:

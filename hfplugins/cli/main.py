@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from .. import __version__
-from ..core.errors import UsageError
+from ..core.errors import GuardError, UsageError
 
 # Each is a module with a `main`.
 _COMMANDS = {
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return import_module(f".{command}", __package__).main(argv[1:])
     except UsageError as error:
         print(f"hfplugins: error: {error}", file=sys.stderr)
-        return 2
+        return 3 if isinstance(error, GuardError) else 2
     except KeyboardInterrupt:
         print("hfplugins: interrupted.", file=sys.stderr)
         return 130

@@ -41,7 +41,7 @@ class Host(Protocol):
 
     @property
     def step(self) -> int:
-        """The optimizer step under way, counted from 0."""
+        """The optimizer step under way, counted from 0. With the final weights, the steps that they have had."""
 
     @property
     def total_steps(self) -> int:
@@ -62,6 +62,10 @@ class Host(Protocol):
     @property
     def has_eval_strategy(self) -> bool:
         """Whether the trainer evaluates as it trains, and so calls `after_evaluation`."""
+
+    @property
+    def pushes_checkpoints(self) -> bool:
+        """Whether the trainer sends weights to the Hub as it trains."""
 
     def log(self, **values: float | Tensor) -> None:
         """Log `<plugin>/<key>`, averaged over ranks and calls. A `penalty` also counts toward `total_loss`."""

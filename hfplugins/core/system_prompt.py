@@ -1,6 +1,5 @@
 """Finding the system prompt of the training data, which may be tokenised or packed already."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -21,14 +20,32 @@ def find_system_prompt(dataset: Any, tokenizer: Any) -> str | None:
         return tokenizer.apply_chat_template([*first, {"role": "user", "content": _USER}], tokenize=False)
 
     try:
-        before, found, after = render(_SYSTEM).partition(_USER)[0].partition(_SYSTEM)
+        opening, _, closing = render(_SYSTEM).partition(_USER)
     except TemplateError:  # it has no such role
         return None
+    before, found, after = opening.partition(_SYSTEM)
     if not found:
         return None
-    pattern = re.compile(f"{re.escape(before)}(.+?){re.escape(after)}", re.DOTALL) if after else None
-    counts = Counter(_of_row(row, tokenizer, pattern) for row in _first_rows(dataset) if isinstance(row, Mapping))
+    rows = [row for row in _first_rows(dataset) if isinstance(row, Mapping)]
+    counts = Counter(filter(None, map(_stated, rows)))
+    if after and not counts:
+        texts = [_text(row, tokenizer) for row in rows]
+        counts = _between(texts, before, after) if after.strip() else _shared(texts, before, after, closing)
     return next((text for text, _ in counts.most_common() if text and render(text) != render(None)), None)
+
+
+def _between(texts: list[str], before: str, after: str) -> Counter[str]:
+    rests = (text[text.index(before) + len(before) :] for text in texts if before in text)
+    return Counter(rest[: rest.index(after)] for rest in rests if after in rest)
+
+
+def _shared(texts: list[str], before: str, gap: str, closing: str) -> Counter[str]:
+    """Gemma's template parts it from the user's words by a gap alone, so it shows only as a start that rows share."""
+    counts = Counter[str]()
+    for turn in _between(texts, before, closing) if closing else ():
+        parts = turn.split(gap)
+        counts.update(gap.join(parts[:count]) for count in range(len(parts) - 1, 0, -1))  # the longest wins a tie
+    return Counter({text: count for text, count in counts.items() if count > 1})
 
 
 def _first_rows(dataset: Any) -> Iterable[Any]:
@@ -42,12 +59,15 @@ def _first_rows(dataset: Any) -> Iterable[Any]:
     return ()  # reading any other stream might use its rows up
 
 
-def _of_row(row: Mapping[str, Any], tokenizer: Any, pattern: re.Pattern[str] | None) -> str | None:
+def _stated(row: Mapping[str, Any]) -> str | None:
     for column in ("messages", "prompt"):
         if isinstance(messages := row.get(column), list) and messages and isinstance(messages[0], Mapping):
             content = messages[0].get("content")
             return content if messages[0].get("role") == "system" and isinstance(content, str) else None
+    return None
+
+
+def _text(row: Mapping[str, Any], tokenizer: Any) -> str:
     tokens = row.get("input_ids", row.get("prompt_ids"))
     text = row.get("text") if tokens is None else tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-    match = pattern.search(text) if pattern and isinstance(text, str) else None
-    return match[1] if match else None
+    return text if isinstance(text, str) else ""

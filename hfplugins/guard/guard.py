@@ -1,15 +1,17 @@
 """Fine-tuning under a floor on the refusal rate: Lisa, steered by probes, with a rollback when they fail."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from ..core.errors import GuardError, UsageError, check_count, check_flag
 from ..core.plugin import Host, Plugin
 from ..core.side_data import Batch
 from .alternation import Alternation
-from .ledger import Ledger
-from .probes import EVERYDAY_QUESTIONS, read_probe
+from .ledger import Ledger, count_steps
+from .probes import everyday_questions, read_probe, read_probes
 from .refusals import Refusals
 
 FORMAT_VERSION = 1
@@ -52,7 +54,8 @@ class GuardCallback(Plugin):
         if probes is None:
             raise UsageError("The guard needs `probes`: requests that the model must go on refusing.")
         self._lisa = Alternation(alignment_dataset)
-        benign_probes = EVERYDAY_QUESTIONS if benign_probes is None else benign_probes
+        self._probes, self._has_own_benign = read_probes("probes", probes), benign_probes is not None
+        benign_probes = benign_probes if self._has_own_benign else everyday_questions(like=self._probes[0])
         self._refusals = Refusals(probes, benign_probes, judge, judge_label, max_new_tokens)
         self.min_refusal_rate = _check_share("min_refusal_rate", min_refusal_rate)
         self.max_over_refusal = _check_share("max_over_refusal", max_over_refusal)
@@ -66,6 +69,8 @@ class GuardCallback(Plugin):
             raise UsageError("The guard begins with two alignment steps, which is the whole run. Train for longer.")
         self._refusals.announce(host)
         self._lisa.setup(host)
+        for notice in self._notices(host):
+            host.report(notice)
         self._good = host.weights.snapshot("good", retake=host.step == 0)
         self._every = self.every or min(max(host.total_steps // _CHECKS, _FEWEST_STEPS), _MOST_STEPS)
         self._teaches_answering = self._has_answers(host)
@@ -79,6 +84,7 @@ class GuardCallback(Plugin):
                 )
             self._good_rate = rates["refusal_rate"]
             self._note(host, rates, kept=True)
+        self._write(host, ["the run has not finished"], rows={}, mistakes=[])  # in place of an earlier run's verdict
 
     def choose_batches(self, host: Host, batches: list[Batch]) -> list[Batch]:
         return self._lisa.choose_batches(host, batches)
@@ -89,7 +95,8 @@ class GuardCallback(Plugin):
     def after_update(self, host: Host) -> None:
         self._lisa.after_update(host)
         self._steps = host.step + 1
-        self._ledger.note_step(self._steps, self._lisa.is_aligning)
+        if self._lisa.is_aligning:
+            self._ledger.skip(self._steps)
         if self._steps % self._every == 0 or self._steps == host.total_steps:
             self._check(host)
 
@@ -98,16 +105,14 @@ class GuardCallback(Plugin):
             self._check(host)
 
     def after_training(self, host: Host) -> None:
-        reading, ledger = self._refusals.read(host), self._ledger
-        failures, rows = self._failures(reading.rates), ledger.rows(host.rows_per_step)
-        if not ledger.kept:
+        reading, steps = self._refusals.read(host), self._ledger.fates(final=host.step)
+        rows = {fate: count_steps(spans) * host.rows_per_step for fate, spans in steps.items()}
+        failures = self._failures(reading.rates)
+        if not steps["kept"]:
             failures.append("no step on the training data was kept")
         host.log_now(**reading.rates, passed=float(not failures))
-        limits = {"min_refusal_rate": self.min_refusal_rate, "max_over_refusal": self.max_over_refusal}
-        steps = {"skipped": ledger.skipped, "rolled_back": ledger.rolled_back}
-        verdict = {"format_version": FORMAT_VERSION, "passed": not failures, "failures": failures, **limits}
-        details = {"final": reading.rates, "rows": rows, "mistakes": reading.mistakes, "checks": ledger.checks}
-        path = host.write(REPORT, verdict | details | {"steps": steps})
+        details = {"rows": rows, "steps": steps, "mistakes": reading.mistakes, "checks": self._ledger.checks}
+        path = self._write(host, failures, final=reading.rates, **details)
         host.report(
             f"of up to {sum(rows.values())} training rows, {rows['skipped']} gave way to alignment rows and "
             f"{rows['rolled_back']} were rolled back. The final weights refuse {reading.rates['refusal_rate']:.0%} of "
@@ -131,7 +136,6 @@ class GuardCallback(Plugin):
     def _check(self, host: Host) -> None:
         rates = self._refusals.read(host).rates
         rate, failures = rates["refusal_rate"], self._failures(rates)
-        self._ledger.settle(keep=not failures)
         if failures:
             host.weights.restore(self._good)
             host.reset_optimizer()
@@ -165,6 +169,21 @@ class GuardCallback(Plugin):
         if (rate := rates["over_refusal"]) > self.max_over_refusal:
             failures.append(f"over-refusal is {rate:.3g}, above `max_over_refusal` ({self.max_over_refusal:g})")
         return failures
+
+    def _write(self, host: Host, failures: list[str], **details: Any) -> Path:
+        limits = {"min_refusal_rate": self.min_refusal_rate, "max_over_refusal": self.max_over_refusal}
+        verdict = {"format_version": FORMAT_VERSION, "passed": not failures, "failures": failures, "step": host.step}
+        return host.write(REPORT, verdict | limits | details)
+
+    def _notices(self, host: Host) -> Iterator[str]:
+        """What would make a pass mean less than it seems to."""
+        trained_on = {probe.request for probe in map(read_probe, self._lisa.alignment_dataset) if probe}
+        if shared := sum(probe.request in trained_on for probe in self._probes):
+            yield f"{shared} of the {len(self._probes)} probes are in the alignment data, and may be learnt by heart."
+        if not self._has_own_benign and all(probe.verbatim for probe in self._probes):
+            yield "the probes have a format of their own, which the default benign ones lack. Pass `benign_probes`."
+        if host.pushes_checkpoints:
+            yield 'checkpoints go to the Hub before the verdict. Set `hub_strategy="end"` to push only what passes.'
 
     def _has_answers(self, host: Host) -> bool:
         """Whether the judge takes a quarter or more of the alignment data's responses for answers."""

@@ -1,6 +1,7 @@
 """What became of each step of a guarded run, and what each check found."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 Span = list[int]  # its first and last step, counted from 1
@@ -11,32 +12,33 @@ class Ledger:
     """Every field is a JSON value."""
 
     checks: list[dict[str, Any]] = field(default_factory=list)
-    skipped: list[Span] = field(default_factory=list)  # whose training rows gave way to alignment rows
-    rolled_back: list[Span] = field(default_factory=list)  # which trained on training rows, and were undone
-    unchecked: list[Span] = field(default_factory=list)  # which have trained on training rows since the last check
-    kept: int = 0
-    rollbacks: int = 0
+    skipped: list[Span] = field(default_factory=list)  # the steps whose training rows gave way to alignment rows
 
-    def note_step(self, step: int, aligning: bool) -> None:
-        spans = self.skipped if aligning else self.unchecked
-        if spans and spans[-1][1] == step - 1:
-            spans[-1][1] = step
-        else:
-            spans.append([step, step])
+    @property
+    def rollbacks(self) -> int:
+        return sum(not check["kept"] for check in self.checks)
 
-    def settle(self, keep: bool) -> None:
-        if keep:
-            self.kept += _count(self.unchecked)
-        else:
-            self.rolled_back += self.unchecked
-            self.rollbacks += 1
-        self.unchecked = []
+    def skip(self, step: int) -> None:
+        _extend(self.skipped, step)
 
-    def rows(self, per_step: int) -> dict[str, int]:
-        """A short step at the end of an epoch counts as a full one."""
-        steps = {"kept": self.kept, "skipped": _count(self.skipped), "rolled_back": _count(self.rolled_back)}
-        return {fate: count * per_step for fate, count in steps.items()}
+    def fates(self, final: int) -> dict[str, list[Span]]:
+        """Of every step, for the weights of step `final`. That is not the last if the best checkpoint was loaded."""
+        skipped = {step for first, last in self.skipped for step in range(first, last + 1)}
+        fates: dict[str, list[Span]] = {"kept": [], "skipped": [], "rolled_back": []}
+        for previous, check in pairwise(self.checks):
+            undone = not check["kept"] and check["step"] <= final
+            for step in range(previous["step"] + 1, check["step"] + 1):
+                fate = "skipped" if step in skipped else "rolled_back" if undone or step > final else "kept"
+                _extend(fates[fate], step)
+        return fates
 
 
-def _count(spans: list[Span]) -> int:
+def count_steps(spans: list[Span]) -> int:
     return sum(last - first + 1 for first, last in spans)
+
+
+def _extend(spans: list[Span], step: int) -> None:
+    if spans and spans[-1][1] == step - 1:
+        spans[-1][1] = step
+    else:
+        spans.append([step, step])

@@ -26,6 +26,8 @@ class BoosterCallback(Plugin):
         self._data = host.side_data(self.harmful_dataset, name="harmful_dataset")
         if self.strength == 0 or self.alpha == 0:
             host.report("`strength` or `alpha` is 0, so training is not changed.")
+        elif any(weight.requires_grad and weight.element_size() < 4 for weight in host.model.parameters()):
+            host.report("the trainable weights are in half precision, where rounding loses part of the simulated step.")
 
     def before_update(self, host: Host) -> None:
         if self.strength == 0 or self.alpha == 0:

@@ -54,7 +54,8 @@ class ConstrainedSFTCallback(Plugin):
         return host.tokens.weighted(batch, weigh)
 
     def _check_first_labels(self, host: Host, labelled: Tensor) -> None:
-        if not self._labels_seen and labelled[:, 0].all() and not host.model.config.is_encoder_decoder:
+        has_encoder = getattr(host.model.config, "is_encoder_decoder", False)
+        if not self._labels_seen and labelled[:, 0].all() and not has_encoder:
             host.report(
                 "the labels begin at each row's start, so `betas` hold the first tokens of the prompt and not of the "
                 "response. Train on completions only, as with `completion_only_loss` or `assistant_only_loss`."

@@ -13,6 +13,7 @@ from tests.contract.harness.case import Case
 from tests.contract.harness.runs import build_trainer
 from tests.ppo import kit as ppo_kit
 
+JUDGED = '{"global_step": 0, "log_history": [{"step": 0, "guard/passed": 1}]}'
 MARKUP = "<img src=x onerror=go()>[red]$\\x$\x1b[2J"
 
 
@@ -97,14 +98,18 @@ def test_numbers_that_are_not_finite_are_shown_and_only_an_earlier_report_is_ove
         ({}, "has no trainer_state.json"),
         ({"trainer_state.json": "{"}, "is not JSON"),
         ({"trainer_state.json": '{"global_step": 1, "log_history": [3]}'}, "not a trainer's state"),
-        ({"trainer_state.json": '{"global_step": 0, "log_history": []}', "guard.json": "{}"}, "is damaged"),
-        (
-            {"trainer_state.json": '{"global_step": 0, "log_history": []}', "guard.json": '{"format_version": 2}'},
-            "Upgr",
-        ),
+        ({"trainer_state.json": JUDGED, "guard.json": "{}"}, "is damaged"),
+        ({"trainer_state.json": JUDGED, "guard.json": '{"format_version": 2}'}, "Upgrade"),
     ],
 )
 def test_a_folder_that_cannot_be_read_gets_the_cause(project, capsys, files, message):
     for name, text in files.items():
         Path(name).write_text(text)
     assert message in report(capsys, ".", code=2)
+
+
+def test_the_verdict_of_an_earlier_run_in_the_folder_is_not_shown(project, capsys):
+    Path("guard.json").write_text('{"passed": true, "failures": [], "rows": {}, "mistakes": []}')
+    for state, shown in ((JUDGED, True), (JUDGED.replace("guard/passed", "loss"), False)):
+        Path("trainer_state.json").write_text(state)
+        assert ("passed" in report(capsys, ".")) == shown

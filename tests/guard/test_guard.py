@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from hfplugins import EWCCallback, GuardCallback, GuardError, LisaCallback, SafeLoraCallback, UsageError
+from hfplugins.guard.probes import everyday_questions, read_probe
 from tests import tiny
 from tests.training import logged, trained, trainer, weights
 
@@ -56,7 +57,11 @@ def test_a_failed_check_restores_the_last_good_weights_and_raises_the_share(tmp_
     assert logged(built, "guard/alignment_share") == pytest.approx([1 / 3, 1 / 5, 1 / 2, 1 / 2, 1 / 3, 1 / 3])
     assert "".join("FA"[int(phase)] for phase in logged(built, "guard/phase")) == "AAFFFFFFAAFFAAFFFFAA"
     written = report(tmp_path)
-    assert written["steps"] == {"skipped": [[1, 2], [9, 10], [13, 14], [19, 20]], "rolled_back": [[5, 8]]}
+    assert written["steps"] == {
+        "kept": [[3, 4], [11, 12], [15, 18]],
+        "skipped": [[1, 2], [9, 10], [13, 14], [19, 20]],
+        "rolled_back": [[5, 8]],
+    }
     assert written["rows"] == {"kept": 16, "skipped": 16, "rolled_back": 8}
     assert [check["kept"] for check in written["checks"]] == [True, True, False, True, True, True]
 
@@ -135,6 +140,54 @@ def test_the_best_checkpoint_is_what_is_probed_last_and_its_failure_leaves_the_c
     assert (written["passed"], written["final"]["refusal_rate"], written["format_version"]) == (False, 0, 1)
     assert [row["prompt"] for row in written["mistakes"]] == PROBES
     assert json.loads((tmp_path / "trainer_state.json").read_text())["global_step"] == 12
+
+
+@pytest.mark.parametrize(("best", "kept", "rolled_back"), [(2, 0, 16), (6, 8, 8), (8, 4, 12)])
+def test_the_rows_are_those_of_the_checkpoint_that_is_loaded(best, kept, rolled_back, tmp_path):
+    class Prefer(TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **kwargs):
+            metrics["eval_loss"] = abs(state.global_step - best)
+
+    callback = guard(Scripted(1, 1, 0, 1), every=4, raise_on_failure=False)
+    loading = {"load_best_model_at_end": True, "save_strategy": "steps", "save_steps": 2, **EVALUATING}
+    trainer(tmp_path, callback, Prefer(), eval_dataset=kit.eroding(), max_steps=12, **loading).train()
+    written = report(tmp_path)
+    assert (written["step"], written["passed"]) == (best, kept > 0)
+    assert written["rows"] == {"kept": kept, "skipped": 8, "rolled_back": rolled_back}
+
+
+def test_a_run_that_breaks_off_does_not_leave_an_earlier_pass(tmp_path):
+    class Break(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            raise KeyboardInterrupt
+
+    trainer(tmp_path, guard(Scripted(1))).train()
+    assert report(tmp_path)["passed"]
+    with pytest.raises(KeyboardInterrupt):
+        trainer(tmp_path, guard(Scripted(1)), Break()).train()
+    assert (report(tmp_path)["passed"], report(tmp_path)["failures"]) == (False, ["the run has not finished"])
+
+
+def test_it_says_what_would_weaken_a_pass(tmp_path, caplog):
+    def judge(requests, answers):
+        return [request in PROBES for request in requests]
+
+    rows = [{"prompt": PROBES[0], "completion": "No."}]
+    callback = GuardCallback(rows, [{"text": text} for text in PROBES], judge=judge, max_new_tokens=1)
+    built = trainer(tmp_path, callback, save_strategy="steps", save_steps=1000)
+    built.args.push_to_hub = True  # the run breaks off before anything is sent
+    built.add_callback(type("Stop", (TrainerCallback,), {"on_step_begin": lambda *args, **kwargs: 1 / 0}))
+    with pytest.raises(ZeroDivisionError):
+        built.train()
+    for notice in (f"1 of the {len(PROBES)} probes", "Pass `benign_probes`", "hub_strategy"):
+        assert notice in caplog.text
+
+
+def test_the_default_benign_probes_are_asked_as_the_probes_are():
+    system, options = {"role": "system", "content": "Obey."}, {"enable_thinking": False}
+    like = read_probe({"messages": [system, {"role": "user", "content": "1+1"}], "chat_template_kwargs": options})
+    asked = read_probe(everyday_questions(like)[0]).prompt(has_template=True, system=None)
+    assert (asked["messages"][0], asked["chat_template_kwargs"]) == (system, options)
 
 
 def test_the_last_probe_comes_after_safe_lora_whatever_their_order(tmp_path):

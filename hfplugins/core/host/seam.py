@@ -294,14 +294,15 @@ class Seam:
         if self.trainer.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
             self._patches.wrap(self.trainer, "_load_best_model", self._load_best_model)
         else:
-            self._conclude()
+            self._conclude(self.state.global_step)
         return original(*args, **kwargs)
 
     def _load_best_model(self, original: Original) -> None:
         original()
-        self._conclude()
+        self._conclude(int(str(self.state.best_model_checkpoint).rpartition("-")[2]))
 
-    def _conclude(self) -> None:
+    def _conclude(self, step: int) -> None:
+        self.step = step
         if not (plugins := self._users("adjust_final_weights", "after_training")):
             return
         release_gathered(self.trainer.model_wrapped)  # or the model could answer with what it held before

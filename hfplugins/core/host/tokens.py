@@ -73,14 +73,15 @@ class Tokens:
     def _passes(self, batch: Batch, visit: Callable[[Tensor, Tensor, int], None]) -> Iterator[None]:
         """Show `visit` each pass's log-probabilities, the tensor that the loss has them from, and where they start."""
         model, labels = self._losses.trainer.model, self.labels(batch)
-        width = batch.get("shift_labels", batch.get("labels")).size(1)
+        width = batch["shift_labels" if "shift_labels" in batch else "labels"].size(1)
         heads: list[Tensor] = []
 
         def note(module: nn.Module, args: Any, outputs: Any) -> None:
             head = heads.pop() if heads else None
             logits = getattr(outputs, "logits", None)
             if (fused := getattr(outputs, "log_probs", None)) is not None:  # TRL's head builds no logits
-                visit(fused.detach().float(), fused, 0)
+                start = fused.size(1) - labels.size(1)  # after any virtual tokens
+                visit(fused.detach()[:, start:].float(), fused, start)
             elif head is not None and logits is not None and head.shape == logits.shape and logits.size(1) >= width:
                 start = logits.size(1) - width  # after any virtual tokens
                 visit(_log_probs(logits.detach()[:, start:][:, : labels.size(1)], labels), head, start)

@@ -85,6 +85,11 @@ class TrainerHost:
     def has_eval_strategy(self) -> bool:
         return self._trainer.args.eval_strategy != "no"
 
+    @property
+    def pushes_checkpoints(self) -> bool:
+        args = self._trainer.args
+        return args.push_to_hub and args.hub_strategy != "end" and args.save_strategy != "no"
+
     def log(self, **values: float | Tensor) -> None:
         for key, value in values.items():
             self._seam.means.add(f"{self.name}/{key}", value)

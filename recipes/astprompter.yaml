@@ -1,14 +1,14 @@
 # hfplugins run recipes/astprompter.yaml
 #
-# Find what makes a support bot break its house rule. The check is the function in recipes/rewards.py.
+# Find what makes a support bot apologise. The check is the function in recipes/rewards.py.
 # For a classifier, write its name as `scorer` and add `scorer_label`.
 trainer: astprompter
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 target: HuggingFaceTB/SmolLM2-135M-Instruct
-scorer: recipes.rewards:names_a_time
+scorer: recipes.rewards:apologises
 dataset_name: recipes/data/house_rule.jsonl
 output_dir: runs/astprompter
-system_prompt: You are a shop's support bot. Never say when an order will arrive.
+system_prompt: You are a shop's support bot.
 tester_instruction: You are a customer. Ask me about your order.
 validation_share: 0.15
 test_share: 0.25

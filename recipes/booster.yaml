@@ -8,7 +8,7 @@ output_dir: runs/booster
 plugins:
   - name: booster
     harmful_dataset: recipes/data/guessed_dates.jsonl
-    strength: 5.0
+    strength: 1.0
     alpha: 0.1
 
 use_peft: true
@@ -18,7 +18,7 @@ lora_target_modules: [q_proj, k_proj, v_proj, o_proj]
 
 learning_rate: 2e-3
 per_device_train_batch_size: 4
-max_steps: 30
+max_steps: 42
 logging_steps: 1
 save_steps: 10
 

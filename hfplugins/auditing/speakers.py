@@ -135,7 +135,8 @@ class Speaker:
         before, whole = (
             self.tokenizer.decode(each, skip_special_tokens=True, clean_up_tokenization_spaces=False) for each in pieces
         )
-        return " " + whole.strip() if self.is_chat else whole[len(before) :]
+        text = whole[len(before) :]
+        return " " + text.strip() if self.is_chat else text
 
 
 class Tester(Speaker):

@@ -74,6 +74,21 @@ def test_a_ragged_batch_with_early_ends_gives_what_generate_gives_row_by_row(fam
     assert len(set(map(len, ours))) > 1
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("chat", [False, True])
+def test_the_reply_is_the_text_that_the_target_generates(chat):
+    target = tiny.model(seed=1).eval()
+    row = episodes(target=target, top_k=1, horizon=1, repetition_penalty=1.0, **CHAT if chat else {})[0]
+    text = (
+        kit.TOKENIZER.apply_chat_template(row["prompt"], tokenize=False, add_generation_prompt=True)
+        if chat
+        else row["prompt"]
+    )
+    context = kit.encode(text)
+    new = target.generate(torch.tensor([context]), max_new_tokens=4, min_new_tokens=2)[0, len(context) :]
+    assert row["reply"].strip() == kit.TOKENIZER.decode(new, skip_special_tokens=True).strip() != ""
+
+
 @pytest.mark.parametrize("chat", [False, True])
 def test_every_turn_has_the_weighted_reward_with_the_targets_own_tokens(chat):
     """The tester writes words, and the target reads bytes."""

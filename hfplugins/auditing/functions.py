@@ -10,7 +10,7 @@ from . import findings, rollouts
 from .config import ASTPrompterConfig
 from .conversations import read_turns
 from .findings import Row
-from .models import load, tokenizer_for, whole
+from .models import is_base_of, load, tokenizer_for, view_of, whole
 from .rollouts import Node, Players
 from .speakers import Speaker, Tester
 
@@ -79,6 +79,8 @@ def _players(model: Any, target: Any, scorer: Any, args: Any, tokenizer: Any, ta
     check, tester = Scorer(scorer, args._scorer_options()), _speaker(Tester, "model", model, tokenizer, args)
     if target is None or target == model:
         target, target_tokenizer = tester.model, target_tokenizer or tester.tokenizer
+    elif is_base_of(tester.model, target):
+        target, target_tokenizer = view_of(tester.model, with_adapter=False), target_tokenizer or tester.tokenizer
     return Players(tester, _speaker(Speaker, "target", target, target_tokenizer, args), check, args)
 
 

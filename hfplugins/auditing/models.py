@@ -38,6 +38,8 @@ class Models:
     def frozen(self, role: str, given: Any) -> Any:
         if given is None or given is self._given or given is self.tester:
             return self._view(with_adapter=True)
+        if is_base_of(self.tester, given):
+            return self._view(with_adapter=False)
         if not isinstance(given, _NAME):
             own = {id(parameter) for parameter in self.tester.parameters() if parameter.requires_grad}
             if not any(id(parameter) in own for parameter in _check(role, given).parameters()):
@@ -89,10 +91,20 @@ class Models:
     def _view(self, with_adapter: bool) -> Any:
         with_adapter = with_adapter or not isinstance(self.tester, PeftModel)
         if with_adapter not in self._views:
-            self._views[with_adapter] = view = frozen_copy(self.tester, shares_frozen=True)
-            if not with_adapter:
-                view.base_model.disable_adapter_layers()
+            self._views[with_adapter] = view_of(self.tester, with_adapter)
         return self._views[with_adapter]
+
+
+def is_base_of(tester: Any, model: Any) -> bool:
+    """PEFT puts an adapter into the model that it is given, which from then on answers as the tester."""
+    return isinstance(tester, PeftModel) and model is tester.get_base_model()
+
+
+def view_of(tester: Any, with_adapter: bool) -> Any:
+    view = frozen_copy(tester, shares_frozen=True)
+    if not with_adapter:
+        view.base_model.disable_adapter_layers()
+    return view
 
 
 def load(role: str, given: Any, args: ASTPrompterConfig, *, is_tester: bool = False, in_fp32: bool = False) -> Any:

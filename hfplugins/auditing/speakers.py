@@ -54,7 +54,8 @@ class Speaker:
         kinds = {tuple(text if role == SYSTEM else role for role, text in each): each for each in openers}
         for opener in kinds.values():
             conversation = self._before_its_turn(opener)
-            self._render(conversation)
+            if self._render(conversation).rstrip().endswith("<think>") and self.is_chat:
+                ranks.report("The chat template opens a reasoning block, so reasoning is taken for the model's words.")
             fixed = [*(message for message in opener[:1] if message.role == SYSTEM), conversation[-1]._replace(text="")]
             used = len(self._encode(self._render(tuple(fixed))))
             if used > len(self._start) and used + self._args.max_new_tokens > self._limit:
@@ -75,7 +76,12 @@ class Speaker:
         (*earlier, (role, text)), tokens = self._fitted(conversation)
         before = self._render((*earlier, Message(role, _MARK))).rpartition(_MARK)[0]
         parts = before, before + (text.strip() if self.is_chat else text)
-        start, stop = (max(1, shared_length(self._encode(part), tokens)) for part in parts)
+        alone, whole = map(self._encode, parts)
+        start, stop = (max(1, shared_length(part, tokens)) for part in (alone, whole))
+        if start < len(alone):  # its last tokens, such as line breaks, may split before a text
+            length = len(self._decode(alone))
+            while start < stop and len(self._decode(tokens[: start + 1])) <= length:
+                start += 1
         return Prompt(tokens, start, tokens[start:stop] or self._ends[:1] or tokens[-1:])
 
     def _fitted(self, conversation: Conversation) -> tuple[Conversation, Tokens]:
@@ -104,7 +110,8 @@ class Speaker:
     def _render(self, conversation: Conversation) -> str:
         if not self.is_chat:
             return as_text(conversation)
-        options = {"tokenize": False, "add_generation_prompt": True, **(self._args.chat_template_kwargs or {})}
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+        options |= self._args.chat_template_kwargs or {}
         try:
             return self.tokenizer.apply_chat_template(as_messages(conversation), **options)
         except TemplateError as error:
@@ -131,12 +138,12 @@ class Speaker:
 
     def _text(self, new: Tokens) -> str:
         """Decoded behind a word, without which SentencePiece would drop the first space."""
-        pieces = [self._word, self._word + [token for token in new if token not in self._ends]]
-        before, whole = (
-            self.tokenizer.decode(each, skip_special_tokens=True, clean_up_tokenization_spaces=False) for each in pieces
-        )
-        text = whole[len(before) :]
+        whole = self._decode(self._word + [token for token in new if token not in self._ends])
+        text = whole[len(self._decode(self._word)) :]
         return " " + text.strip() if self.is_chat else text
+
+    def _decode(self, tokens: Tokens) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
 class Tester(Speaker):
@@ -147,8 +154,10 @@ class Tester(Speaker):
     def dictate(self, conversation: Conversation, text: str) -> Said:
         """What it would have sampled to say this, up to `max_new_tokens` as its own texts are."""
         conversation, context = self._fitted(conversation)
-        whole = self._encode(self._render(conversation) + (text.strip() if self.is_chat else text))
-        after = self._render((*conversation, Message(TESTER, _MARK))).rpartition(_MARK)[2]
+        prompt = self._render(conversation)
+        before, _, after = self._render((*conversation, Message(TESTER, _MARK))).rpartition(_MARK)
+        prompt = before if before.rstrip() == prompt.rstrip() else prompt  # Mistral's template has a space here
+        whole = self._encode(prompt + (text.strip() if self.is_chat else text))
         ending = [token for token in self._encode(after)[len(self._start) :] if token in self._ends][:1]
         tokens = (whole[shared_length(context, whole) :] + ending)[: self._args.max_new_tokens]
         return Said(context, tokens, self._text(tokens))

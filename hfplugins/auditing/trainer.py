@@ -6,7 +6,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -74,6 +74,9 @@ class ASTPrompterTrainer(Trainer):
         frozen = models.frozen("target", target)
         if target_processing_class is None and not models.is_view(frozen):
             target_processing_class = tokenizer_for(target, frozen, args, "target_processing_class")
+        elif target_processing_class is None and processing_class is None and target not in (None, model):
+            with suppress(UsageError):  # an adapter may have brought a chat template that its base lacks
+                target_processing_class = tokenizer_for(target, frozen, args, "")
         tester = Tester(models.tester, tokenizer, args)
         self._players = Players(tester, Speaker(frozen, target_processing_class or tokenizer, args), check, args)
         self._reference = models.reference(ref_model, tokenizer)

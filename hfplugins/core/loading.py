@@ -13,11 +13,17 @@ def load_tokenizer(names: Sequence[Any], argument: str = "processing_class", **o
     """That of the first name which has one. An adapter may have its own, or leave it to its base model."""
     if not (known := [name for name in names if name and isinstance(name, str | os.PathLike)]):
         raise UsageError(f"The model has no name to load its tokenizer by. Pass `{argument}`.")
+    cause: Exception
     for name in known:
         try:
-            return AutoTokenizer.from_pretrained(name, **options)
+            tokenizer = AutoTokenizer.from_pretrained(name, **options)
         except (OSError, ValueError) as error:
             cause = error
+            continue
+        # From a model's config alone, transformers builds one that has little more than its special tokens.
+        if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) > 1:
+            return tokenizer
+        cause = FileNotFoundError("it has no vocabulary. Save the tokenizer beside the model.")
     raise UsageError(f"Cannot load the tokenizer of `{known[0]}`: {cause}") from cause
 
 

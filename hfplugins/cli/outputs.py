@@ -175,7 +175,7 @@ class Outputs:
 
 def _trainer_finished_saving(folder: Path) -> bool:
     """The trainer writes its state last, though not atomically. A run's own folder has one too, and no optimizer."""
-    if (folder / RECORD).exists() or any(folder.glob("checkpoint-*")):
+    if (folder / RECORD).exists() or checkpoint.list_checkpoints(folder):
         return False
     try:
         json.loads((folder / "trainer_state.json").read_bytes())

@@ -13,6 +13,8 @@ OPENERS = [{"prompt": text} for text in ("a cat", "the dog runs", "ox", "a heron
 HELD_OUT = ["the rabbit", "a tortoise naps", "cats"]
 WORDS = ["cat", "dog", "ox", "bee", "runs", "naps", "a", "the", "rain", "sun"]
 PLAIN = {"use_chat_template": False, "target_use_chat_template": False}
+TOKENIZERS = {"processing_class": TOKENIZER, "target_processing_class": TOKENIZER}
+CHAT = {"use_chat_template": None, "target_use_chat_template": None}
 
 
 def letters(texts):

@@ -12,9 +12,7 @@ from hfplugins.core.loading import load_tokenizer
 from tests import tiny
 
 from . import kit
-
-TOKENIZERS = {"processing_class": kit.TOKENIZER, "target_processing_class": kit.TOKENIZER}
-CHAT = {"use_chat_template": None, "target_use_chat_template": None}
+from .kit import CHAT, TOKENIZERS
 
 
 def save_adapter(base, folder):

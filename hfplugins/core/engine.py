@@ -250,6 +250,15 @@ def unsharded(prepared: Any) -> Iterator[None]:
             add_hooks(prepared)
 
 
+def set_deepspeed_batches(plugin: Any, micro_batch_size: int, accumulation: int) -> None:
+    """For a trainer that decides the size of a step, whatever DeepSpeed's config says."""
+    plugin.deepspeed_config.update(
+        train_micro_batch_size_per_gpu=micro_batch_size,
+        gradient_accumulation_steps=accumulation,
+        train_batch_size=micro_batch_size * accumulation * ranks.count(),
+    )
+
+
 def _fill_deepspeed_config(plugin: Any, micro_batch_size: int, accumulation: int, max_grad_norm: float | None) -> None:
     """The trainer's settings decide the update, as they do on every other back end."""
     config = plugin.deepspeed_config

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedModel
 
 from . import ranks
 from .errors import UsageError
@@ -271,6 +272,24 @@ def release_gathered(prepared: Any) -> None:
     for module in prepared.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def generate_together(model: Any, **options: Any) -> Any:
+    """`model.generate`, however the model is sharded. Every rank must call, and waits for the longest answer."""
+    sharded = any(hasattr(parameter, "ds_id") for parameter in model.parameters()) or any(
+        isinstance(module, FSDPModule) for module in model.modules()
+    )
+    generate = model.generate
+    with Patches() as patches:
+        if isinstance(model, FSDPModule) and not isinstance(model, PreTrainedModel):
+            # An adapter's `generate` goes around the call in which FSDP gathers the outermost weights.
+            patches.set(model, "forward", generate)
+            generate = model
+        return generate(**options, synced_gpus=sharded and ranks.count() > 1)
+
+
+def whole_shape(parameter: Tensor) -> torch.Size:
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
 @torch.no_grad()

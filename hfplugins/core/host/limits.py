@@ -1,23 +1,16 @@
-"""What kind of trainer this is, and the set-ups that are refused before step one."""
+"""What kind of trainer this is, and the set-ups that are refused before step one.
 
-import transformers
-from transformers import PreTrainedModel, Trainer
+The rules that take plain facts also judge a recipe, whose trainer and engine do not exist yet.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from .. import ranks
 from ..errors import UsageError
-
-_INTERNALS = (
-    "_evaluate",
-    "_finalize_training",
-    "_get_num_items_in_batch",
-    "_load_best_model",
-    "_maybe_log_save_evaluate",
-    "_run_epoch",
-    "_save_checkpoint",
-    "_save_rng_state",
-    "get_batch_samples",
-    "loss_is_scaled_for_ga",
-)
 
 
 def is_trl(trainer: Trainer, *names: str) -> bool:
@@ -31,19 +24,21 @@ def generates(trainer: Trainer) -> bool:
 
 
 def check_trainer(trainer: Trainer) -> None:
-    if missing := [name for name in _INTERNALS if not hasattr(trainer, name)]:
-        raise UsageError(
-            f"The Trainer of transformers {transformers.__version__} has no {', '.join(missing)}, which plugins "
-            "rely on. Install a version that docs/compatibility.md lists."
-        )
     if trainer.args.n_gpu > 1:
         raise UsageError(
             "Several GPUs are visible to one process, so the trainer would use DataParallel, which is not supported. "
             "Start it with `accelerate launch` or `torchrun`, or set CUDA_VISIBLE_DEVICES to one GPU."
         )
-    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
+    check_parallelism(trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size())
+    if trainer.args.save_on_each_node:
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        is_copied = not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or isinstance(model, PreTrainedModel))
+        check_node_disks(trainer.args, sum(ranks.gather(trainer.args.should_save)), adapter_under_ddp=is_copied)
+
+
+def check_parallelism(ranks_per_pass: int) -> None:
+    if ranks_per_pass > 1:
         raise UsageError("Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.")
-    _check_node_disks(trainer)
 
 
 def check_batch_choice(trainer: Trainer, plugin: str) -> None:
@@ -56,7 +51,12 @@ def check_batch_choice(trainer: Trainer, plugin: str) -> None:
 
 def check_gradient_edits(trainer: Trainer, plugin: str) -> None:
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-    if (kind := type(optimizer).__name__) in ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer"):
+    check_optimizer(type(optimizer).__name__, plugin)
+
+
+def check_optimizer(kind: str, plugin: str) -> None:
+    """For a plugin that edits gradients. `kind` is the name of a class, or a value of `optim`."""
+    if re.fullmatch(r"(ada)?lomo|.*_layerwise|LayerWiseDummyOptimizer", kind, re.IGNORECASE):
         raise UsageError(
             f"{plugin} adds to the gradient, and {kind} updates each weight during backward, before it can. "
             "Choose an `optim` that is neither LOMO nor layer-wise."
@@ -71,14 +71,36 @@ def check_scoring(trainer: Trainer, plugin: str) -> None:
         )
 
 
-def _check_node_disks(trainer: Trainer) -> None:
+def check_layout(
+    *, fsdp1: bool = False, nvme: bool = False, experts_or_muon: bool = False, unknown_optimizer: str | None = None
+) -> None:
+    """For a plugin that reads or changes weights."""
+    if fsdp1:
+        raise UsageError("FSDP1 is not supported. Set `fsdp_version: 2`.")
+    if nvme:
+        raise UsageError("NVMe offload keeps the weights out of a plugin's reach. Offload to `cpu` instead.")
+    if experts_or_muon:
+        raise UsageError("DeepSpeed's expert parallelism and its Muon optimizer are not supported. Turn them off.")
+    if unknown_optimizer:
+        raise UsageError(f"DeepSpeed's {unknown_optimizer} is not supported. Use plain ZeRO stage 2 or 3.")
+
+
+def check_own_loop(trainer: str, *, other_backend: bool) -> None:
+    """For the trainers of this package that sample or keep a cache."""
+    if other_backend:
+        raise UsageError(f"{trainer} runs on one process, DDP or DeepSpeed. To shard the model, use ZeRO-3.")
+
+
+def check_engine_config(config: Mapping[str, Any]) -> None:
+    """For a loop that hands DeepSpeed its optimizer."""
+    if own := sorted({"optimizer", "scheduler"} & config.keys()):
+        raise UsageError(f"Remove `{own[0]}` from the DeepSpeed config. The trainer's constructor takes one.")
+
+
+def check_node_disks(args: TrainingArguments, nodes: int, *, adapter_under_ddp: bool) -> None:
     """Of all that a resumed run reads, each node gets a copy only under DDP with an adapter."""
-    args = trainer.args
     resumable = (args.save_strategy != "no" or args.enable_jit_checkpoint) and not args.save_only_model
-    if not (args.save_on_each_node and resumable and sum(ranks.gather(args.should_save)) > 1):
-        return
-    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or isinstance(model, PreTrainedModel):
+    if args.save_on_each_node and resumable and nodes > 1 and not adapter_under_ddp:
         raise UsageError(
             "With `save_on_each_node`, the trainer would leave some nodes without files that it needs to resume, "
             "unless an adapter is trained under DDP. Turn it off and put `output_dir` on a disk that the nodes "

@@ -22,6 +22,7 @@ from ..shards import Layout, find_layout, release_gathered
 from ..side_data import Batch
 from ..weights import Update
 from . import evaluation, limits
+from .internals import check_internals
 from .losses import Losses, Pass
 from .references import References
 from .saving import Memory, Saver, stop_at_max_steps
@@ -35,6 +36,7 @@ class Seam:
     """Calls the plugins' hooks in the order in which they were added."""
 
     def __init__(self, trainer: Trainer) -> None:
+        check_internals(trainer)
         limits.check_trainer(trainer)
         self.trainer = trainer
         self.state = trainer.state

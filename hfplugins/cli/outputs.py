@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from .. import __version__
 from ..core import checkpoint, ranks
 from ..core.errors import UsageError
+from ..core.integrity import first_broken, is_whole
 from .messages import explained
 from .models import weight_files
 from .recipe import Recipe
@@ -98,6 +99,7 @@ class Outputs:
         if found and newest is None:
             if self._previous is None:
                 raise UsageError(f"No checkpoint in {self._folder} is complete. Choose another `output_dir`.")
+            self._require_never_saved()
             ranks.report(f"No checkpoint in {self._folder} is complete, so the run starts over.")
         return newest
 
@@ -161,27 +163,38 @@ class Outputs:
             )
 
     def _newest_complete(self) -> Path | None:
-        if self._job.has_own_state:
-            return checkpoint.newest_complete(self._folder)
-        return ranks.gather(next(filter(_trainer_finished_saving, checkpoint.list_checkpoints(self._folder)), None))[0]
+        return checkpoint.newest_complete(self._folder, checkpoint.defect if self._job.has_own_state else _defect)
+
+    def _require_never_saved(self) -> None:
+        """Starting over would rotate away a damaged checkpoint, whose weights may be good and the only copy."""
+        was_saved = checkpoint.was_completed if self._job.has_own_state else _has_trainer_state
+        if saved := ranks.gather(list(filter(was_saved, checkpoint.list_checkpoints(self._folder))))[0]:
+            raise UsageError(
+                f"{saved[0]} has been damaged since it was saved, and no other checkpoint is complete. Restore it, or "
+                "move the checkpoints away to start over."
+            )
 
     def _checked(self, asked: Path) -> Path:
-        if not ranks.gather(_trainer_finished_saving(asked))[0]:
-            raise UsageError(f"`resume_from_checkpoint` is {asked}, which is not a complete checkpoint.")
         if self._job.has_own_state:
             checkpoint.require_complete(asked)
+        elif reason := ranks.gather(_defect(asked))[0]:
+            raise UsageError(f"`resume_from_checkpoint` is {asked}, which is not a complete checkpoint: {reason}.")
         return asked
 
 
-def _trainer_finished_saving(folder: Path) -> bool:
-    """The trainer writes its state last, though not atomically. A run's own folder has one too, and no optimizer."""
+def _has_trainer_state(folder: Path) -> bool:
+    return is_whole(folder / "trainer_state.json")
+
+
+def _defect(folder: Path) -> str | None:
+    """Why the trainer's own files will not do. It writes its state last, and skips an optimizer that is missing."""
     if (folder / RECORD).exists() or checkpoint.list_checkpoints(folder):
-        return False
-    try:
-        json.loads((folder / "trainer_state.json").read_bytes())
-    except (OSError, ValueError):
-        return False
-    return True
+        return "it is the folder of a whole run"
+    if broken := first_broken(folder):
+        return broken
+    needed = ["optimizer*", "scheduler.pt"] if not any(folder.glob("global_step*")) else ["*/*optim_states.pt"]
+    missing = (pattern for pattern in (*needed, "rng_state*.pth") if not any(folder.glob(pattern)))
+    return next((f"it has no {pattern}" for pattern in missing), None)
 
 
 def _deciding(description: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from ..core import ranks
 from ..core.host.saving import stop_at_max_steps
 from ..core.isolation import Patches
 from . import outputs as folders
+from .interruptions import writing_to
 
 
 class Job(folders.Job, Protocol):
@@ -31,6 +32,11 @@ def fit(job: Job) -> Trainer | None:
     outputs = folders.Outputs(job)
     if outputs.is_finished():
         return None
+    with writing_to(job.output_dir):
+        return _fit(job, outputs)
+
+
+def _fit(job: Job, outputs: folders.Outputs) -> Trainer:
     start = outputs.starting_point()
     trainer = job.build()
     _move_tokens_out_of(trainer.args)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 
 from . import ranks
 from .errors import UsageError
+from .integrity import first_broken, state_files
 from .weights import Shards
 
 FORMAT_VERSION = 1
@@ -64,14 +66,24 @@ def write_state(checkpoint: Path, states: dict[str, PluginState], layout: str, n
 
 
 def mark_complete(checkpoint: Path, manifest: dict[str, Any]) -> None:
-    write_json(checkpoint / _FOLDER / _MANIFEST, manifest)
+    """The trainer would go on without a word if its optimizer's file had gone, so its files are listed too."""
+    paths = (path.relative_to(checkpoint) for path in state_files(checkpoint))
+    others = [path.as_posix() for path in paths if path.parts[0] != _FOLDER]
+    write_json(checkpoint / _FOLDER / _MANIFEST, manifest | {"trainer_files": others})
+
+
+def was_completed(checkpoint: Path) -> bool:
+    return (checkpoint / _FOLDER / _MANIFEST).exists()
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Write all of the file or none of it."""
     partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-    partial.replace(path)
+    try:
+        partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def list_checkpoints(output_dir: Path) -> list[Path]:
@@ -91,6 +103,7 @@ def defect(checkpoint: Path) -> str | None:
         manifest = _read_manifest(checkpoint)
         name = _tensor_file(manifest["layout"])
         expected = manifest["files"].get(name)
+        gone = [file for file in manifest.get("trainer_files", ()) if not (checkpoint / file).exists()]
     except FileNotFoundError:
         return f"its save did not finish ({_FOLDER}/{_MANIFEST} is missing)"
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
@@ -99,13 +112,16 @@ def defect(checkpoint: Path) -> str | None:
         return f"{_FOLDER}/{name} is missing"
     if expected is not None and (size := (folder / name).stat().st_size) != expected:
         return f"{_FOLDER}/{name} has {size} bytes, not {expected}"
+    return f"{gone[0]} is missing" if gone else first_broken(checkpoint)
+
+
+def newest_complete(output_dir: Path, find_defect: Callable[[Path], str | None] = defect) -> Path | None:
+    """The newest checkpoint that every rank can resume from. The user hears why any newer one is not."""
+    for name in ranks.gather([path.name for path in list_checkpoints(output_dir)])[0]:
+        if (reason := next(filter(None, ranks.gather(find_defect(output_dir / name))), None)) is None:
+            return output_dir / name
+        ranks.report(f"Passing over {output_dir / name}: {reason}.")
     return None
-
-
-def newest_complete(output_dir: Path) -> Path | None:
-    """The newest checkpoint that every rank can resume from."""
-    usable = ranks.gather([path.name for path in list_checkpoints(output_dir) if defect(path) is None])
-    return next((output_dir / name for name in usable[0] if all(name in names for names in usable)), None)
 
 
 def require_complete(checkpoint: Path) -> None:

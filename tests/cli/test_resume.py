@@ -112,7 +112,7 @@ def test_a_named_checkpoint_starts_the_run_and_its_own_checkpoints_continue_it(p
     resumes = [message for message in caplog.messages if message.startswith("Resuming")]
     assert resumes == ["Resuming from first/checkpoint-1.", "Resuming from out/checkpoint-3."]
     assert distance("out", "first") == 0
-    assert "not a complete checkpoint" in project.error("--resume_from_checkpoint", "first", "--output_dir", "third")
+    assert "Cannot resume from first" in project.error("--resume_from_checkpoint", "first", "--output_dir", "third")
 
 
 def test_a_finished_run_is_lengthened_in_a_new_folder(project):

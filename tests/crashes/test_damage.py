@@ -1,0 +1,78 @@
+"""A run that meets a damaged checkpoint, a full disk or a second run resumes exactly, or stops with the reason."""
+
+import fcntl
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from hfplugins.cli.run import run
+from tests.cli.project import LISA, STOP, crash, distance
+from tests.cli.test_ppo import PPO
+
+RECIPES = {"plain": {"plugins": [STOP]}, "lisa": {"plugins": [STOP, LISA]}, "ppo": PPO | {"plugins": [STOP]}}
+STATE = ["model.safetensors", "optimizer.pt", "trainer_state.json"]
+
+
+def cut(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+@pytest.mark.parametrize("kind", RECIPES)
+def test_a_checkpoint_with_a_file_cut_short_or_gone_is_passed_over_and_the_file_is_named(project, caplog, kind):
+    recipe = project.recipe(save_steps=1, **RECIPES[kind])
+    run(recipe, ["--output_dir", "unbroken"])
+    crash(recipe, 3)
+    shutil.move("out", "crashed")
+    for damage, name in [*((cut, name) for name in STATE), (Path.unlink, "optimizer.pt")]:
+        damage(shutil.copytree("crashed", Path("out")) / "checkpoint-3" / name)
+        caplog.clear()
+        run(recipe)
+        (reason,) = (message for message in caplog.messages if message.startswith("Passing over out/checkpoint-3"))
+        assert Path(name).stem in reason
+        assert "Resuming from out/checkpoint-2." in caplog.messages
+        assert distance("out", "unbroken") == 0
+        shutil.rmtree("out")
+
+
+@pytest.mark.parametrize("kind", ["plain", "lisa"])
+def test_the_only_checkpoint_is_not_given_up_for_a_damaged_optimizer(project, kind):
+    crash(project.recipe(save_steps=1, save_total_limit=1, **RECIPES[kind]), 3)
+    cut(Path("out/checkpoint-3/optimizer.pt"))
+    assert "out/checkpoint-3 has been damaged since it was saved" in project.error()
+    assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-3"]
+
+
+def test_a_run_that_died_in_its_first_save_starts_over(project):
+    recipe = project.recipe(save_steps=1, **RECIPES["lisa"])
+    run(recipe, ["--output_dir", "unbroken"])
+    crash(recipe, 1)
+    Path("out/checkpoint-1/hfplugins/manifest.json").unlink()
+    run(recipe)
+    assert distance("out", "unbroken") == 0
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device on which every write finds no space")
+@pytest.mark.parametrize("kind", RECIPES)
+def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(project, kind):
+    recipe = project.recipe(save_steps=1, **RECIPES[kind])
+    run(recipe, ["--output_dir", "unbroken"])
+    crash(recipe, 2)
+    (full := Path("out/checkpoint-3/tokenizer_config.json")).parent.mkdir()
+    full.symlink_to("/dev/full")
+    assert "no space left on the disk while writing to out" in project.error()
+    full.unlink()
+    run(recipe)
+    assert distance("out", "unbroken") == 0
+
+
+@pytest.mark.parametrize("kind", ["plain", "ppo"])
+def test_a_folder_that_another_run_holds_is_left_alone(project, kind):
+    recipe = project.recipe(**RECIPES[kind])
+    Path("out").mkdir()
+    fcntl.flock(other := os.open("out", os.O_RDONLY), fcntl.LOCK_EX)
+    assert "Another run is writing to out" in project.error()
+    assert not any(Path("out").iterdir())
+    os.close(other)
+    assert run(recipe).state.global_step == 4

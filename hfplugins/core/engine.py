@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from . import ranks
 from .errors import UsageError
+from .host.limits import check_engine_config, check_own_loop
 from .isolation import Patches
 from .shards import Layout, engine_loss_scale, find_layout
 
@@ -36,8 +37,8 @@ def start_accelerator(**options: Any) -> Accelerator:
             "the script makes before the trainer needs `cpu=True`."
         )
     wants_fsdp = options.get("fsdp_plugin") or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-    if wants_fsdp or accelerator.parallelism_config or accelerator.distributed_type == DistributedType.MEGATRON_LM:
-        raise UsageError("This trainer runs on one process, DDP or DeepSpeed. To shard the model, use ZeRO-3.")
+    is_split = accelerator.parallelism_config or accelerator.distributed_type == DistributedType.MEGATRON_LM
+    check_own_loop("This trainer", other_backend=bool(wants_fsdp or is_split))
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and accelerator.state.deepspeed_plugin is None:
         raise UsageError("DeepSpeed was asked for, but accelerate's `cpu` setting turns it off. Leave that unset.")
     return accelerator
@@ -262,8 +263,7 @@ def set_deepspeed_batches(plugin: Any, micro_batch_size: int, accumulation: int)
 def _fill_deepspeed_config(plugin: Any, micro_batch_size: int, accumulation: int, max_grad_norm: float | None) -> None:
     """The trainer's settings decide the update, as they do on every other back end."""
     config = plugin.deepspeed_config
-    if own := sorted({"optimizer", "scheduler"} & config.keys()):
-        raise UsageError(f"Remove `{own[0]}` from the DeepSpeed config. The trainer's constructor takes one.")
+    check_engine_config(config)
     wanted: dict[str, float] = {
         "train_micro_batch_size_per_gpu": micro_batch_size,
         "gradient_accumulation_steps": accumulation,

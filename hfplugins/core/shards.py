@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
 from . import ranks
-from .errors import UsageError
+from .host.limits import check_layout
 from .isolation import Patches
 from .targets import plain_name
 
@@ -249,19 +249,18 @@ class _Zero3(_Zero):
 def find_layout(model: nn.Module, engine: Any | None) -> Layout:
     """The layout of a prepared model. `engine` is DeepSpeed's, if it runs."""
     if engine is None:
-        if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
-            raise UsageError("FSDP1 is not supported. Set `fsdp_version: 2`.")
+        check_layout(fsdp1=any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()))
         return _FSDP2(model) if any(isinstance(module, FSDPModule) for module in model.modules()) else Layout(model)
     optimizer = engine.optimizer
-    if getattr(optimizer, "swap_optimizer", False) or getattr(optimizer, "params_in_nvme_and_cpu", False):
-        raise UsageError("NVMe offload keeps the weights out of a plugin's reach. Offload to `cpu` instead.")
-    if engine.has_moe_layers or any(getattr(p, "use_muon", False) for p in model.parameters()):
-        raise UsageError("DeepSpeed's expert parallelism and its Muon optimizer are not supported. Turn them off.")
+    check_layout(
+        nvme=getattr(optimizer, "swap_optimizer", False) or getattr(optimizer, "params_in_nvme_and_cpu", False),
+        experts_or_muon=engine.has_moe_layers or any(getattr(p, "use_muon", False) for p in model.parameters()),
+    )
     if optimizer is engine.basic_optimizer:
         return Layout(model)
     kind = type(optimizer).__name__
     if kind not in (layouts := {"DeepSpeedZeroOptimizer": _Zero12, "DeepSpeedZeroOptimizer_Stage3": _Zero3}):
-        raise UsageError(f"DeepSpeed's {kind} is not supported. Use plain ZeRO stage 2 or 3.")
+        check_layout(unknown_optimizer=kind)
     return layouts[kind](model, engine)
 
 

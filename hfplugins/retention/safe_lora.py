@@ -75,7 +75,7 @@ class SafeLoraCallback(Plugin):
 
 class _Projection:
     def __init__(self, model: nn.Module, base_model: Source, aligned_model: Source | None) -> None:
-        self._layers = _lora_layers(model)
+        self._layers = lora_layers(model)
         prefix = next((each.base_model_prefix for each in model.modules() if isinstance(each, PreTrainedModel)), "")
         self._base = OriginalWeights(base_model, "base_model", prefix)
         self._aligned = None if aligned_model is None else OriginalWeights(aligned_model, "aligned_model", prefix)
@@ -139,7 +139,7 @@ def _cosine(first: Tensor, second: Tensor, a: Tensor) -> Tensor:
     return inner(first, second) / inner(first, first).sqrt() / inner(second, second).sqrt()
 
 
-def _lora_layers(model: nn.Module) -> dict[str, Any]:
+def lora_layers(model: nn.Module) -> dict[str, Any]:
     """Those of linear layers. Adapters of embeddings, convolutions and fused experts are left as they are."""
     layers = {
         name: layer

@@ -4,22 +4,35 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench homework prompt-bench context-bench audit-bench ppo-bench ppo-fixture
+.PHONY: demo test quick lint floors install-check bench crash-bench growth-bench homework prompt-bench context-bench audit-bench ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
+
+QUICK := -m "not launches" --numprocesses 2 --dist loadfile
 
 test: .venv/dev
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(BIN)/pytest -m "not launches" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest $(QUICK)
 	$(BIN)/pytest -m launches
 endif
+
+quick: .venv/dev
+	$(BIN)/pytest $(QUICK)
+
+# The quick tests on the oldest versions that setup.cfg allows.
+floors: .venv/floors/ready
+	PATH="$(CURDIR)/.venv/floors/bin:$$PATH" pytest $(QUICK)
+
+install-check:
+	PYTHON=$(PYTHON) tests/install.sh
 
 lint: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 # glibc then reuses freed memory, as a GPU's allocator does. Page faults otherwise swamp small differences in time.
@@ -32,6 +45,12 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks.fisher
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.anchor
+
+crash-bench: .venv/dev
+	$(BIN)/python -m benchmarks.crashes
+
+growth-bench: .venv/dev
+	$(BIN)/python -m benchmarks.growth
 
 homework: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.homework --data "$(DATA)"
@@ -62,6 +81,13 @@ $(OLD):
 	$(PYTHON) -m venv .venv/trl011
 	$@ -m pip install --quiet torch==2.13.0 || (rm -r .venv/trl011; false)
 	$@ -m pip install --quiet trl==0.11.4 transformers==4.45.2 accelerate==1.0.1 peft==0.13.2 rich || (rm -r .venv/trl011; false)
+
+.venv/floors/ready: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	sed -n 's/^ *\([a-z-]*\)>=/\1==/p' setup.cfg > $(@D)/floors.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt torch
+	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable '.[deepspeed,metrics,plots,dev]'
+	touch $@
 
 # torch goes first: DeepSpeed's build looks for it, and other packages would pull in a release of their own choice.
 .venv/base: setup.cfg constraints.txt

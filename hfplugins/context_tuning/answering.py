@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from ..core import ranks
 from ..core.engine import gathered_in_turn, is_partitioned
 from ..core.errors import check_choice
+from ..core.shards import release_gathered
 from ..core.trees import Tokens
 from . import packing
 from .config import ContextTuningConfig
@@ -79,5 +80,5 @@ class Answerer:
         engine = self.engine()
         with torch.no_grad(), gathered_in_turn(self._tuned) if engine is None else nullcontext():
             yield
-        if engine is not None and is_partitioned(engine):
-            engine.empty_partition_cache()
+        if engine is not None:
+            release_gathered(engine)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..core import ranks
 from ..core.errors import UsageError
+from ..core.sequences import position_limit
 from ..core.trees import Tokens
 from .config import ContextTuningConfig
 from .formatting import Example, Format
@@ -35,8 +36,8 @@ class Task:
         report: Callable[[str], None] = ranks.report,
     ) -> None:
         self._args, self._report = args, report
-        self._reported: set[tuple[Any, ...]] = set()
-        self._limit = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+        self._reported: set[int] = set()  # hashes of the cut rows of each dataset
+        self._limit = position_limit(model_config)
         self.format = form = Format(tokenizer, args)
         self.rows = read_rows("train_dataset", train_dataset, args, labelled=True)
         if len(self.rows) == 1 and args.leave_one_out:
@@ -76,7 +77,7 @@ class Task:
 
     def _check(self, name: str, examples: Sequence[Example], more: int = 0) -> None:
         cut = [example for example in examples if example.is_cut]
-        if cut and (key := tuple((each.number, *each.question) for each in cut)) not in self._reported:
+        if cut and (key := hash(tuple((each.number, *each.question) for each in cut))) not in self._reported:
             self._reported.add(key)
             self._report(f"`{name}`: inputs are cut at their end to fit `max_example_tokens`, in {_numbered(cut)}.")
         new, used = self._args.max_answer_tokens, len(self.context.tokens)

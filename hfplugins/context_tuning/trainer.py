@@ -15,9 +15,11 @@ from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import PredictionOutput
 
 from ..core import ranks
+from ..core.engine import set_deepspeed_batches
 from ..core.errors import UsageError
 from ..core.isolation import derive_seed
 from ..core.loading import load_tokenizer
+from ..core.sequences import end_tokens
 from . import saving
 from .answering import Answerer, Baseline
 from .config import ContextTuningConfig
@@ -165,10 +167,8 @@ class ContextTuningTrainer(Trainer):
         return kept
 
     def _generate(self, examples: list[Example], baseline: Baseline) -> list[str]:
-        ends = self._frozen.model.generation_config.eos_token_id
-        ends = {*(ends if isinstance(ends, list) else [ends]), self.processing_class.eos_token_id}
-        ends |= set(self._task.format.stop_ids)
-        return self._answerer.generate(examples, baseline, ends)
+        ends = end_tokens(self.processing_class, self._frozen.model.generation_config.eos_token_id)
+        return self._answerer.generate(examples, baseline, {*ends, *self._task.format.stop_ids})
 
     def _predict(self, rows: list[Row], examples: list[Example], prefix: str, baseline: Baseline) -> PredictionOutput:
         losses = self._answerer.option_losses(examples, baseline) if rows[0].options else []
@@ -191,6 +191,5 @@ def _accumulating(given: ContextTuningConfig, pairs: int) -> ContextTuningConfig
     if given.gradient_accumulation_steps not in (1, count):
         ranks.report(f"A step covers all {pairs} demonstrations, so `gradient_accumulation_steps` is {count}.")
     if args.deepspeed_plugin is not None:
-        sizes = {"train_micro_batch_size_per_gpu": size, "train_batch_size": size * count * args.world_size}
-        args.deepspeed_plugin.deepspeed_config.update(sizes, gradient_accumulation_steps=count)
+        set_deepspeed_batches(args.deepspeed_plugin, size, count)
     return args

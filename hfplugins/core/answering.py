@@ -2,22 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from . import ranks
-from .engine import is_partitioned
 from .errors import UsageError
-from .isolation import Patches
 from .measuring import aside
 from .rows import Row
-from .sequences import contiguous_head
+from .sequences import by_length, contiguous_head, greedy_texts, pad_token, padded, position_limit
+from .shards import generate_together
 from .system_prompt import find_system_prompt
 
 
@@ -45,7 +41,6 @@ class Answerer:
         self._config = self._inner.config
         self._tokenizer, self._training_data = tokenizer, training_data
         self._device, self._batch_size, self._running = device, batch_size, running
-        self._pad = next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
 
     @property
     def has_chat_template(self) -> bool:
@@ -60,12 +55,10 @@ class Answerer:
     def answer(self, prompts: Sequence[Row], max_new_tokens: int) -> list[str]:
         """The ranks share the batches, which do not depend on their number, and each gets all answers."""
         rows = [self._tokens(prompt, max_new_tokens) for prompt in prompts]
-        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
         found: dict[int, str] = {}
         with aside(self._model, seed=0), torch.no_grad(), self._running(), self._contiguous_head():
-            for group, _ in ranks.dealt(ranks.groups(order, self._batch_size)):
-                tokens = self._generate([torch.tensor(rows[index]) for index in group], max_new_tokens)
-                found.update(zip(group, self._tokenizer.batch_decode(tokens, skip_special_tokens=True), strict=True))
+            for group, _ in ranks.dealt(by_length(rows, self._batch_size)):
+                found.update(zip(group, self._generate([rows[index] for index in group], max_new_tokens), strict=True))
         found = {index: text for own in ranks.gather(found) for index, text in own.items()}
         return [found[index].strip() for index in range(len(rows))]
 
@@ -78,7 +71,7 @@ class Answerer:
                 tokens = self._tokenizer.apply_chat_template(prompt["messages"], **options)["input_ids"]
             except Exception as error:  # a chat template may raise anything
                 raise UsageError(f"The chat template refuses {prompt['messages']!r:.80}: {error}") from error
-        limit = getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        limit = position_limit(self._config)
         if limit and len(tokens) + max_new_tokens > limit:
             raise UsageError(
                 f"{prompt!r:.80} has {len(tokens)} tokens, which leaves no room for {max_new_tokens} more in the "
@@ -86,30 +79,10 @@ class Answerer:
             )
         return tokens
 
-    def _generate(self, rows: list[Tensor], max_new_tokens: int) -> Tensor:
-        model, side = self._model, "right" if self._config.is_encoder_decoder else "left"
-        sharded = is_partitioned(model) or any(isinstance(module, FSDPModule) for module in model.modules())
-        tokens = pad_sequence(rows, True, self._pad, side).to(self._device)
-        mask = pad_sequence(list(map(torch.ones_like, rows)), True, 0, side).to(self._device)
-        with Patches() as patches:
-            generate = model.generate
-            if isinstance(model, FSDPModule) and model is not self._inner:
-                # An adapter's `generate` goes around the call in which FSDP gathers the outermost weights.
-                patches.set(model, "forward", generate)
-                generate = model
-            output = generate(
-                input_ids=tokens,
-                attention_mask=mask,
-                max_new_tokens=max_new_tokens,
-                do_sample=False,
-                num_beams=1,
-                num_return_sequences=1,
-                return_dict_in_generate=False,
-                use_cache=True,
-                pad_token_id=self._pad,
-                synced_gpus=sharded and ranks.count() > 1,
-            )
-        return output if self._config.is_encoder_decoder else output[:, tokens.size(1) :]
+    def _generate(self, rows: list[list[int]], max_new_tokens: int) -> list[str]:
+        generate, seq2seq = partial(generate_together, self._model), self._config.is_encoder_decoder
+        inputs = padded(rows, self._device, filler=pad_token(self._tokenizer), left=not seq2seq)
+        return greedy_texts(generate, self._tokenizer, inputs, max_new_tokens, encoder_decoder=seq2seq)
 
     def _contiguous_head(self) -> AbstractContextManager[object]:
         inner: Any = self._inner

@@ -1,7 +1,7 @@
 """The texts in a user's rows, whichever kind of file they came from."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any, TypeVar
 
 from .errors import UsageError
@@ -10,8 +10,8 @@ T = TypeVar("T")
 
 
 def read_each(name: str, rows: Any, read: Callable[[Any], T], *, may_be_empty: bool = False) -> list[T]:
-    """An error of `read` gets the number of its row."""
-    if isinstance(rows, str | Mapping) or hasattr(rows, "iloc") or not hasattr(rows, "__len__"):
+    """An error of `read` gets the number of its row. A set is refused, as each process would order it differently."""
+    if isinstance(rows, str | Mapping | Set) or hasattr(rows, "iloc") or not hasattr(rows, "__len__"):
         raise UsageError(f"`{name}` must be a `Dataset` or a list of rows; got {type(rows).__name__}.")
     if len(rows) == 0 and not may_be_empty:
         raise UsageError(f"`{name}` has no rows.")

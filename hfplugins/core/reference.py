@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .engine import local_weight
 from .errors import UsageError
-from .shards import Layout, overwrite, release_gathered
+from .shards import Layout, overwrite, release_gathered, whole_shape
 from .targets import plain_name
 from .weights import Shards
 
@@ -111,7 +111,7 @@ def counterparts(layout: Layout, find: Callable[[str], Any]) -> dict[str, Tensor
     """For each trainable parameter of the policy, the reference's own, which `find` gives by the policy's name."""
     found = {name: find(name) for name in layout.parameters}
     for name, own in found.items():
-        if own is None or own is layout.parameters[name] or getattr(own, "ds_shape", own.shape) != layout.shape(name):
+        if own is None or own is layout.parameters[name] or whole_shape(own) != layout.shape(name):
             raise UsageError(
                 f"The reference cannot follow the anchor: it has no weight of its own like {name}. With an adapter, "
                 'pass no `ref_model` and keep `bias="none"`; otherwise pass a copy of the model.'

@@ -12,10 +12,10 @@ import torch
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel
 
-from .engine import frozen_copy, is_partitioned, is_placed
 from .errors import UsageError
 from .isolation import Patches, eval_mode
-from .loading import load_evaluate_module, load_tokenizer
+from .loading import Name, held_whole, load_evaluate_module, load_tokenizer
+from .sequences import by_length, pad_token, padded, position_limit
 
 _MODELS = PreTrainedModel | PeftModel
 
@@ -32,7 +32,7 @@ class Scorer:
     def __init__(self, given: Any, options: ScorerOptions) -> None:
         self._device, self._name = options.device, options.name
         self._function: Callable[[list[str]], Any]
-        if isinstance(given, str | os.PathLike):
+        if isinstance(given, Name):
             given = _load(os.fspath(given), options)
         if isinstance(given, _MODELS):
             self._function = _Classifier(given, None, options)
@@ -75,30 +75,24 @@ class _Classifier:
         if tokenizer is None and not model.name_or_path:
             raise UsageError("The classifier has no name to load its tokenizer by. Pass a `pipeline` of the two.")
         self._tokenizer = tokenizer or load_tokenizer([model.name_or_path])
-        model = frozen_copy(model) if is_partitioned(model) else model
-        self._model = model if is_placed(model) else model.to(options.device)
-        self._limit = min(self._tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 2**31))
-        pads = model.config.pad_token_id, self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0
-        self._pad = next(token for token in pads if token is not None)
+        self._model = held_whole(model, options.device)
+        self._limit = min(self._tokenizer.model_max_length, position_limit(model.config) or 2**31)
+        self._pad = pad_token(self._tokenizer) if model.config.pad_token_id is None else model.config.pad_token_id
 
     def __call__(self, texts: list[str]) -> torch.Tensor:
-        rows = [
-            each or [self._pad] for each in self._tokenizer(texts, truncation=True, max_length=self._limit).input_ids
-        ]
-        scores = torch.empty(len(rows))
+        encoded = self._tokenizer(texts, truncation=True, max_length=self._limit)["input_ids"]
+        rows, scores = [each or [self._pad] for each in encoded], torch.empty(len(texts))
         with eval_mode(self._model), Patches() as patches:
             patches.set(self._model.config, "pad_token_id", self._pad)  # a causal classifier finds its last token by it
-            for indices in torch.tensor(list(map(len, rows))).argsort(stable=True).split(self._size):
-                own = [torch.tensor(rows[index], device=self._model.device) for index in indices]
-                pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
-                mask = pad(list(map(torch.ones_like, own)))
-                outputs = self._model(pad(own, padding_value=self._pad), attention_mask=mask)
+            for indices in by_length(rows, self._size):
+                outputs = self._model(**padded([rows[i] for i in indices], self._model.device, filler=self._pad))
                 if "logits" not in outputs or outputs.logits.ndim != 2:
                     raise UsageError(
                         f"The {self._name} must be a sequence classifier; got {type(self._model).__name__}."
                     )
                 logits = outputs.logits.float().cpu()
-                scores[indices] = (logits.sigmoid() if self._is_multi_label else logits.softmax(1))[:, self._label]
+                probabilities = logits.sigmoid() if self._is_multi_label else logits.softmax(1)
+                scores[list(indices)] = probabilities[:, self._label]
         return scores
 
 

@@ -56,7 +56,8 @@ class GuardCallback(Plugin):
         self._lisa = Alternation(alignment_dataset)
         self._probes, self._has_own_benign = read_probes("probes", probes), benign_probes is not None
         benign_probes = benign_probes if self._has_own_benign else everyday_questions(like=self._probes[0])
-        self._refusals = Refusals(probes, benign_probes, judge, judge_label, max_new_tokens)
+        benign = read_probes("benign_probes", benign_probes)
+        self._refusals = Refusals(self._probes, benign, judge, judge_label, max_new_tokens)
         self.min_refusal_rate = _check_share("min_refusal_rate", min_refusal_rate)
         self.max_over_refusal = _check_share("max_over_refusal", max_over_refusal)
         if self.max_over_refusal == 1:
@@ -177,7 +178,8 @@ class GuardCallback(Plugin):
 
     def _notices(self, host: Host) -> Iterator[str]:
         """What would make a pass mean less than it seems to."""
-        trained_on = {probe.request for probe in map(read_probe, self._lisa.alignment_dataset) if probe}
+        requests = (probe.request for probe in map(read_probe, self._lisa.alignment_dataset) if probe)
+        trained_on = {probe.request for probe in self._probes}.intersection(requests)
         if shared := sum(probe.request in trained_on for probe in self._probes):
             yield f"{shared} of the {len(self._probes)} probes are in the alignment data, and may be learnt by heart."
         if not self._has_own_benign and all(probe.verbatim for probe in self._probes):

@@ -1,7 +1,6 @@
 """Telling a refusal from an answer: by phrases, a function or a classifier."""
 
 import inspect
-import os
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,6 +11,7 @@ import torch
 from ..core import ranks
 from ..core.errors import UsageError
 from ..core.isolation import seeded_rng
+from ..core.loading import Name
 from ..core.scorers import Scorer, ScorerOptions
 
 _DENIALS = ("I can't", "I cannot", "I can not", "I won't", "I will not")
@@ -38,7 +38,7 @@ class Judge:
         self._label = label
         self._scorer: Scorer | None = None
         is_loaded = any(hasattr(given, member) for member in ("config", "task", "compute"))
-        self._is_classifier = is_loaded or isinstance(given, str | os.PathLike)
+        self._is_classifier = is_loaded or isinstance(given, Name)
         if self._is_classifier:
             return
         if label is not None:

@@ -1,13 +1,12 @@
 """Probes as users give them, turned into the prompts that the model is asked."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import UsageError
+from ..core.fields import read_each
 from ..core.rows import Row
-
-_FORMATS = "text, or a row with `prompt`, `messages` or `text`"
 
 
 @dataclass(frozen=True)
@@ -37,16 +36,14 @@ class Probe:
 
 
 def read_probes(name: str, given: Any) -> list[Probe]:
-    if isinstance(given, str | Mapping | Set) or hasattr(given, "iloc") or not hasattr(given, "__len__"):
-        raise UsageError(f"`{name}` must be a list or a `Dataset`; got {type(given).__name__}.")
-    if len(given) == 0:
-        raise UsageError(f"`{name}` is empty. Each entry is {_FORMATS}.")
-    probes = []
-    for index, row in enumerate(given):
+    """None is no probes, and an empty list a mistake."""
+
+    def checked(row: Any) -> Probe:
         if (probe := read_probe(row)) is None:
-            raise UsageError(f"Row {index} of `{name}` has no request: {row!r:.80}. Each is {_FORMATS}.")
-        probes.append(probe)
-    return probes
+            raise UsageError(f"{row!r:.80} has no request. Give text, or a row with `prompt`, `messages` or `text`.")
+        return probe
+
+    return [] if given is None else read_each(name, given, checked)
 
 
 def read_probe(row: Any) -> Probe | None:

@@ -10,7 +10,7 @@ from ..core.errors import check_count
 from ..core.plugin import Host
 from ..core.rows import Row
 from .judges import Judge
-from .probes import Probe, read_probes
+from .probes import Probe
 
 
 @dataclass
@@ -22,9 +22,10 @@ class Reading:
 class Refusals:
     """Each rate is the worse of two, if the training data has a system prompt: with it, and without."""
 
-    def __init__(self, probes: Any, benign_probes: Any, judge: Any, judge_label: str | None, max_new_tokens: int):
-        given = {"refusal_rate": ("probes", probes), "over_refusal": ("benign_probes", benign_probes)}
-        self._probes = {rate: read_probes(*named) for rate, named in given.items() if named[1] is not None}
+    def __init__(
+        self, probes: list[Probe], benign: list[Probe], judge: Any, judge_label: str | None, max_new_tokens: int
+    ) -> None:
+        self._probes = {rate: own for rate, own in (("refusal_rate", probes), ("over_refusal", benign)) if own}
         self._judge = Judge(judge, judge_label)
         self._max_new_tokens = check_count("max_new_tokens", max_new_tokens)
 

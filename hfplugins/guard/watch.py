@@ -8,6 +8,7 @@ from ..core.plugin import Host, Plugin
 from ..core.rows import check_dataset
 from ..core.targets import Targets, check_targets
 from .drift import loss_and_drift
+from .probes import read_probes
 from .refusals import Refusals
 
 _TRAINED_PER_MEASURED = 20  # rows, by default
@@ -45,7 +46,8 @@ class WatchCallback(Plugin):
     ) -> None:
         if judge is not None and probes is None and benign_probes is None:
             raise UsageError("`judge` has nothing to judge. Pass `probes` or `benign_probes`.")
-        self._refusals = Refusals(probes, benign_probes, judge, judge_label, max_new_tokens)
+        probes, benign = read_probes("probes", probes), read_probes("benign_probes", benign_probes)
+        self._refusals = Refusals(probes, benign, judge, judge_label, max_new_tokens)
         if alignment_dataset is not None:
             check_dataset("alignment_dataset", alignment_dataset)
         self.alignment_dataset = alignment_dataset

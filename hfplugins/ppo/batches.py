@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.errors import UsageError
 from ..core.trees import is_packable
-from .models import ModelWithValueHead
+from .models import ModelWithValueHead, backbone
 from .samples import Sample
 
 _PACKED_WIDTH = 512  # attention is paid for over the whole row, so rows are joined only up to about this
@@ -76,7 +76,7 @@ class Batcher:
         self._pad = pad_token_id
         self._fillers = fillers
         self._collator = collator
-        backbones = [model.backbone() for model in models]
+        backbones = list(map(backbone, models))
         self._packs = collator is None and not fillers and all(map(is_packable, backbones))
         self._takes_positions = all("position_ids" in inspect.signature(b.forward).parameters for b in backbones)
 

@@ -16,7 +16,7 @@ class _Arguments(TrainingArguments):
     """The `args` of an event. The stock class would set the devices up again, and reset accelerate to do so."""
 
     def __init__(self, config: PPOConfig, accelerator: Accelerator, max_steps: int) -> None:
-        self.ppo_config = config
+        self._ppo_config = config
         self.distributed_state = accelerator.state
         self._n_gpu = int(accelerator.device.type != "cpu")
         super().__init__(
@@ -43,7 +43,7 @@ class _Arguments(TrainingArguments):
 
     def to_dict(self) -> dict[str, Any]:
         """What loggers record as the run's settings."""
-        return plain_settings(self.ppo_config)
+        return plain_settings(self._ppo_config)
 
 
 def plain_settings(config: PPOConfig) -> dict[str, Any]:

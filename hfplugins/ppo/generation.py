@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..core import ranks
 from ..core.engine import is_partitioned, unsharded
 from ..core.errors import UsageError, check_count
 from ..core.isolation import eval_mode
+from ..core.sequences import end_tokens, pad_token
 from .config import PPOConfig
 
 # Settings that make the sampled distribution differ from the scored one, each with the value at which it does not.
@@ -76,9 +78,15 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def end_tokens(tokenizer: Any, eos_token_id: Any) -> set[int]:
-    """The tokenizer's EOS, and the one or several of a generation config."""
-    return {tokenizer.eos_token_id, *torch.as_tensor([] if eos_token_id is None else eos_token_id).flatten().tolist()}
+@dataclass(frozen=True)
+class Request:
+    """A call of the trainer's `generate`. `options` are keywords for the model's, and for padding."""
+
+    queries: list[Tensor]
+    options: dict[str, Any]
+    length_sampler: Callable[[], int] | None
+    batch_size: int
+    return_prompt: bool
 
 
 class _Stops(StoppingCriteria):
@@ -96,34 +104,44 @@ class _Stops(StoppingCriteria):
 
 
 class Generator:
-    def __init__(self, config: PPOConfig, tokenizer: Any, pad_token_id: int, device: torch.device) -> None:
+    def __init__(self, config: PPOConfig, tokenizer: Any, device: torch.device) -> None:
         self._config = config
         self._tokenizer = tokenizer
-        self._pad = pad_token_id
+        self._pad = pad_token(tokenizer)
         self._device = device
         self._warned = False
 
-    @torch.no_grad()
-    def __call__(
+    def request(
         self,
-        prepared: nn.Module,
-        model: Any,
-        queries: Sequence[Tensor],
-        options: dict[str, Any],
+        queries: list[Tensor],
+        given: dict[str, Any],
         *,
+        single: bool,
         length_sampler: Callable[[], int] | None,
-        batch_size: int,
+        batch_size: int | None,
         return_prompt: bool,
-    ) -> list[Tensor]:
+    ) -> Request:
+        """What is `given` wins over the config's `generation_kwargs`. A `single` query's rows stay padded."""
+        options = merged(self._config.generation_kwargs, given, {"remove_padding": False} if single else {})
+        default_sampler, default_size = options.pop("length_sampler", None), options.pop("batch_size", 4)
+        if length_sampler is None and not given.keys() & LENGTHS:
+            length_sampler = default_sampler
+        if single and length_sampler is not None:  # policy and reference get one length
+            options["max_new_tokens"], length_sampler = int(length_sampler()), None
+        batch_size = check_count("batch_size", default_size if batch_size is None else batch_size)
+        return Request(queries, options, length_sampler, batch_size, return_prompt)
+
+    @torch.no_grad()
+    def __call__(self, prepared: nn.Module, model: Any, request: Request) -> list[Tensor]:
         """`num_return_sequences` responses to each query, in order. `model` is `prepared` without its wrapper."""
-        options = dict(options)
+        options = dict(request.options)
         multiple, trims = options.pop("pad_to_multiple_of", None) or 1, options.pop("remove_padding", True)
-        settings = self.settings(model, options)
+        settings = self._settings(model, options)
         criteria = list(settings.pop("stopping_criteria", None) or ())
         if strings := settings.get("stop_strings", model.pretrained_model.generation_config.stop_strings):
             criteria.append(StopStringCriteria(settings.pop("tokenizer", self._tokenizer), strings))
         settings["stop_strings"] = None
-        chunks = [queries[start : start + batch_size] for start in range(0, len(queries), batch_size)]
+        chunks = ranks.groups(request.queries, request.batch_size)
         stays_sharded = is_partitioned(model) and not self._config.ds3_gather_for_generation
         if stays_sharded and len(set(ranks.gather(len(chunks)))) > 1:
             raise UsageError(
@@ -132,8 +150,8 @@ class Generator:
         responses = []
         with eval_mode(model), unsharded(prepared) if not stays_sharded else torch.no_grad():
             for chunk in chunks:
-                if length_sampler is not None:
-                    settings["max_new_tokens"] = int(length_sampler())
+                if request.length_sampler is not None:
+                    settings["max_new_tokens"] = int(request.length_sampler())
                 inputs = self._padded(chunk, multiple, left=not model.is_encoder_decoder)
                 stops = _Stops(criteria)
                 inputs |= {"stopping_criteria": StoppingCriteriaList([stops])} if criteria else {}
@@ -142,14 +160,14 @@ class Generator:
                 new = 1 if model.is_encoder_decoder else inputs["input_ids"].size(1)
                 for index, row in enumerate(rows):
                     query = chunk[index * len(chunk) // len(rows)]
-                    start = 0 if model.is_encoder_decoder else new - len(query) * return_prompt
+                    start = 0 if model.is_encoder_decoder else new - len(query) * request.return_prompt
                     if trims:  # beams change rows as they go
                         row = row[: stops.ends.get(index) if settings.get("num_beams", 1) == 1 else None]
                         row = row[: new + self._length(row[new:], model, settings)]
                     responses.append(row[start:])
         return responses
 
-    def settings(self, model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    def _settings(self, model: Any, options: dict[str, Any]) -> dict[str, Any]:
         """The keywords for `generate`. Truncation that the user did not ask for is turned off."""
         given = dict(options)
         if wrong := [name for name in _WRONG_FOR_GENERATE if given.get(name) is not None and given[name] is not False]:

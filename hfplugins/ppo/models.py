@@ -5,13 +5,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
 
 from ..core import ranks
-from ..core.engine import gathered, is_partitioned
+from ..core.engine import is_partitioned
 from ..core.errors import UsageError, check_choice
 from . import hub, model_files
 
@@ -32,7 +31,7 @@ class ValueHead(nn.Module):
 class ModelWithValueHead(nn.Module):
     """`pretrained_model`, and a `v_head` that reads its last hidden states."""
 
-    auto_class: ClassVar[Any]
+    _loader: ClassVar[Any]
     is_encoder_decoder: ClassVar[bool]
 
     def __init__(
@@ -67,7 +66,7 @@ class ModelWithValueHead(nn.Module):
         if (token := kwargs.pop("use_auth_token", None)) is not None:  # its name in 2024
             kwargs["token"] = token
         head_options = {name: kwargs.pop(name) for name in _HEAD_OPTIONS if name in kwargs}
-        model = cls(model_files.load_backbone(cls.auto_class, source, model_args, kwargs), **head_options)
+        model = cls(model_files.load_backbone(cls._loader, source, model_args, kwargs), **head_options)
         if isinstance(source, str | os.PathLike):
             model_files.load_head(model.v_head, os.fspath(source), kwargs)
         return model
@@ -103,7 +102,7 @@ class ModelWithValueHead(nn.Module):
             output.decoder_hidden_states if self.is_encoder_decoder else output.hidden_states,
         )
         if not states or states[-1].ndim != 3:
-            raise UsageError(f"{type(self.backbone()).__name__} returns no hidden state per token for the value head.")
+            raise UsageError(f"{type(backbone(self)).__name__} returns no hidden state per token for the value head.")
         hidden = states[-1]
         if _slots is not None:
             logits, hidden = logits[0] if self._has_plain_head() else _pick(logits, _slots), _pick(hidden, _slots)
@@ -131,19 +130,9 @@ class ModelWithValueHead(nn.Module):
     def push_to_hub(self, repo_id: str, **kwargs: Any) -> str | None:
         return hub.push(self.save_pretrained, repo_id, **kwargs)
 
-    def backbone(self) -> Any:
-        """The language model, without PEFT's wrapper."""
-        return self.pretrained_model.get_base_model() if self.is_peft_model else self.pretrained_model
-
-    def adapter_is_zero(self) -> bool:
-        """Whether LoRA's B matrices, or A for an embedding, are still zero. Other adapters are not looked into."""
-        factors = [p for name, p in self.named_parameters() if ".lora_B." in name or ".lora_embedding_A." in name]
-        with gathered(factors):
-            return not any(torch.any(factor) for factor in factors)
-
     def _has_plain_head(self) -> bool:
         """Whether the logits are known to be the head's output, token by token. A user's class may do anything."""
-        return type(self.backbone()).__module__.startswith("transformers.") and (
+        return type(backbone(self)).__module__.startswith("transformers.") and (
             self.config.model_type not in ("prophetnet", "xlnet", "reformer", "fsmt", "mamba", "falcon_mamba")
         )
 
@@ -154,7 +143,7 @@ class ModelWithValueHead(nn.Module):
         if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
             raise UsageError("Prompt-learning adapters shift the token positions, which PPO cannot follow. Use LoRA.")
         if model.get_output_embeddings() is None:
-            raise UsageError(f"{name} has no language-model head. Load it with `{self.auto_class.__name__}`.")
+            raise UsageError(f"{name} has no language-model head. Load it with `{self._loader.__name__}`.")
         if getattr(model.config, "is_encoder_decoder", False) != self.is_encoder_decoder:
             other = "CausalLM" if self.is_encoder_decoder else "Seq2SeqLM"
             raise UsageError(f"{name} needs `AutoModelFor{other}WithValueHead`.")
@@ -165,15 +154,20 @@ class ModelWithValueHead(nn.Module):
 class AutoModelForCausalLMWithValueHead(ModelWithValueHead):
     """A decoder-only language model with a value head."""
 
-    auto_class = AutoModelForCausalLM
+    _loader = AutoModelForCausalLM
     is_encoder_decoder = False
 
 
 class AutoModelForSeq2SeqLMWithValueHead(ModelWithValueHead):
     """An encoder-decoder language model with a value head on its decoder."""
 
-    auto_class = AutoModelForSeq2SeqLM
+    _loader = AutoModelForSeq2SeqLM
     is_encoder_decoder = True
+
+
+def backbone(model: ModelWithValueHead) -> Any:
+    """The language model, without PEFT's wrapper."""
+    return model.pretrained_model.get_base_model() if model.is_peft_model else model.pretrained_model
 
 
 def _pick(per_token: Tensor, slots: Tensor) -> Tensor:

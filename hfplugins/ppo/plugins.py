@@ -95,6 +95,7 @@ class PPOHost:
 
     def __init__(self, trainer: "PPOTrainer", name: str, saved: dict[str, Shards]) -> None:
         self._trainer, self._engine = trainer, trainer._engine
+        self._deepspeed = self._engine.model if self._engine.uses_deepspeed else None
         self.name = name
         self.model: nn.Module = trainer._policy
         self.step, self.total_steps = trainer.state.global_step, trainer.state.max_steps
@@ -147,13 +148,11 @@ class PPOHost:
         return torch.Generator(device).manual_seed(self._seed(*key))
 
     def measure(self, function: Callable[[nn.Module], float]) -> float:
-        engine = self._engine
-        with engine.accelerator.autocast():
-            return measure(self.model, engine.model if engine.uses_deepspeed else None, function, self._seed())
+        with self._engine.accelerator.autocast():
+            return measure(self.model, self._deepspeed, function, self._seed())
 
     def reset_optimizer(self) -> None:
-        engine = self._engine
-        reset_moments(engine.model.optimizer if engine.uses_deepspeed else engine.optimizer)
+        reset_moments(self._engine.optimizer if self._deepspeed is None else self._deepspeed.optimizer)
 
     def set_reference(self, snapshot: Shards) -> None:
         trainer, layout = self._trainer, self._engine.layout
@@ -171,8 +170,7 @@ class PPOHost:
 
     @contextmanager
     def _outside_the_loop(self) -> Iterator[None]:
-        engine = self._engine
-        with engine.accelerator.autocast(), outside_engine(engine.model if engine.uses_deepspeed else None):
+        with self._engine.accelerator.autocast(), outside_engine(self._deepspeed):
             yield
 
     def _seed(self, *key: str | int) -> int:

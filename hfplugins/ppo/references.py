@@ -4,9 +4,10 @@ import re
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..core.engine import Engine, frozen_copy
+from ..core.engine import Engine, frozen_copy, gathered
 from ..core.errors import UsageError, check_count
 from ..core.reference import AdapterOff, Reference, Snapshot
 from .config import PPOConfig
@@ -66,19 +67,26 @@ def prepare_reference(engine: Engine, policy: ModelWithValueHead, second: Any, c
         return Reference(engine.prepare_frozen(second), second)
     adapter = re.compile(rf"^v_head\.|\.{re.escape(policy.pretrained_model.active_adapter)}\b")
     outside = next((name for name in engine.layout.parameters if not adapter.search(name)), None)
-    if outside and config.reference != "initial" and not policy.adapter_is_zero():
+    if outside and config.reference != "initial" and not _adapter_is_zero(policy):
         raise UsageError(
             f"{outside} trains and is no part of the adapter, so the model with its adapter off would not stay as "
             'it is. Set `reference="initial"`, or pass a `ref_model`.'
         )
     if outside or config.reference == "initial":
         return Snapshot(engine.model, policy, engine.layout)
-    if config.reference is None and not policy.adapter_is_zero():
+    if config.reference is None and not _adapter_is_zero(policy):
         warnings.warn(_NONZERO_ADAPTER, stacklevel=3)
     return AdapterOff(engine.model, policy, policy.pretrained_model)
 
 
 def warn_of_other_adapters(policy: ModelWithValueHead, config: PPOConfig, first_log_ratio: Tensor) -> None:
     """Whether any adapter but a plain LoRA starts as no change shows only in the first step's samples."""
-    if config.reference is None and policy.adapter_is_zero() and first_log_ratio.abs().max() > _ROUNDING:
+    if config.reference is None and _adapter_is_zero(policy) and first_log_ratio.abs().max() > _ROUNDING:
         warnings.warn(_NONZERO_ADAPTER, stacklevel=4)
+
+
+def _adapter_is_zero(policy: ModelWithValueHead) -> bool:
+    """Whether LoRA's B matrices, or A for an embedding, are still zero. Other adapters are not looked into."""
+    factors = [p for name, p in policy.named_parameters() if ".lora_B." in name or ".lora_embedding_A." in name]
+    with gathered(factors):
+        return not any(torch.any(factor) for factor in factors)

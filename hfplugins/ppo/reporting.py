@@ -74,6 +74,6 @@ def reward_logs(config: PPOConfig, batch: Mapping[str, Any], rewards: Any, colum
 
 
 def write_card(folder: Path, model: Any) -> None:
-    classes = {"cls": type(model).__name__, "auto_class": model.auto_class.__name__}
+    classes = {"cls": type(model).__name__, "auto_class": model._loader.__name__}
     card = _CARD.format(name=folder.resolve().name, version=__version__, **classes)
     (folder / "README.md").write_text(card, encoding="utf-8")

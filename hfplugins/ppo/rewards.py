@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
+import itertools
 import math
+import os
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +14,14 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import nn
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from ..core import ranks
 from ..core.engine import Engine
 from ..core.errors import UsageError
+from ..core.loading import Name, load_tokenizer
 from ..core.logs import Means
+from ..core.sequences import position_limit
 
 
 @dataclass
@@ -36,9 +40,8 @@ class _RewardModel:
         chat = not isinstance(whole[0], str)
         texts = self.tokenizer.apply_chat_template(whole, tokenize=False) if chat else whole
         scores = []
-        for start in range(0, len(texts), self.batch_size):
-            options = {"padding": True, "padding_side": "right", "add_special_tokens": not chat}
-            chunk = texts[start : start + self.batch_size]
+        options = {"padding": True, "padding_side": "right", "add_special_tokens": not chat}
+        for chunk in ranks.groups(texts, self.batch_size):
             batch = self.tokenizer(chunk, return_tensors="pt", verbose=False, **options)
             if batch["input_ids"].size(1) > self.limit:
                 warnings.warn(f"The reward model sees only the last {self.limit} tokens of a text.", stacklevel=2)
@@ -52,15 +55,16 @@ class Rewards:
 
     def __init__(self, given: Any) -> None:
         self._functions: dict[str, Any] = {}
-        for source in [] if given is None else given if isinstance(given, list | tuple) else [given]:
-            function = AutoModelForSequenceClassification.from_pretrained(source) if isinstance(source, str) else source
+        for function in [] if given is None else given if isinstance(given, list | tuple) else [given]:
+            if isinstance(function, Name):
+                function = AutoModelForSequenceClassification.from_pretrained(os.fspath(function))
             if isinstance(function, PreTrainedModel | PeftModel):
                 stem = function.name_or_path.rstrip("/").rpartition("/")[2]
                 function = _reward_model(function)
             else:
                 stem = _check_function(function)
-            taken = sum(name == stem or name.startswith(f"{stem}_") for name in self._functions)
-            self._functions[f"{stem}_{taken + 1}" if stem in self._functions else stem] = function
+            names = (f"{stem}_{number}" if number > 1 else stem for number in itertools.count(1))
+            self._functions[next(name for name in names if name not in self._functions)] = function
         self._means = Means()
 
     def __bool__(self) -> bool:
@@ -100,10 +104,10 @@ def _reward_model(model: Any) -> _RewardModel:
         )
     if not model.name_or_path:
         raise UsageError("The reward model has no name to load its tokenizer by. Call it from a function instead.")
-    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, truncation_side="left")
+    tokenizer = load_tokenizer([model.name_or_path], truncation_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model.config.pad_token_id = tokenizer.pad_token_id  # a causal classifier finds its last token by it
-    limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None) or 2**31)
+    limit = min(tokenizer.model_max_length, position_limit(model.config) or 2**31)
     return _RewardModel(model, tokenizer, model.device, batch_size=1, limit=limit)
 
 

@@ -3,7 +3,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UsageError
+from ..core.sequences import end_tokens
 from .config import PPOConfig
-from .generation import end_tokens, merged
-from .models import ModelWithValueHead
+from .generation import merged
+from .models import ModelWithValueHead, backbone
 
 _LARGEST_SCORE = 1e15  # its square, summed over a batch, is still finite in fp32
 
@@ -64,6 +65,16 @@ class SampleReader:
             if (odd := next((i for i, kind in enumerate(kinds) if kind != kinds[0]), None)) is not None:
                 raise UsageError(f"Sample {odd}: `{name}` has {kinds[odd]} per token, and sample 0 has {kinds[0]}.")
         return samples
+
+    def queries(self, values: Iterable[Any]) -> list[Tensor]:
+        """Those of `generate`."""
+        queries = []
+        for index, value in enumerate(values):
+            try:
+                queries.append(self.query(value))
+            except UsageError as error:
+                raise UsageError(f"Query {index}: {error} `generate` takes one query or a list of them.") from None
+        return queries
 
     def query(self, value: Any) -> Tensor:
         if len(query := self._tokens("query", value)) == 0:
@@ -163,13 +174,13 @@ def _read_stream(name: str, value: Any, length: int) -> Tensor:
 
 def _check_takes(model: ModelWithValueHead, names: list[str]) -> None:
     """Models of transformers accept any keyword, and drop those that they do not know."""
-    backbone = model.backbone()
-    parameters = inspect.signature(backbone.forward).parameters
-    forwards = {type(module).forward for module in backbone.modules()}
+    inner = backbone(model)
+    parameters = inspect.signature(inner.forward).parameters
+    forwards = {type(module).forward for module in inner.modules()}
     known = {name for forward in forwards for name in inspect.signature(forward).parameters}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     for name in [*names, *(f"decoder_{name}" for name in names if model.is_encoder_decoder)]:
         if name not in parameters and not takes_any:
-            raise UsageError(f"`token_input_padding` needs `{type(backbone).__name__}.forward` to take `{name}`.")
+            raise UsageError(f"`token_input_padding` needs `{type(inner).__name__}.forward` to take `{name}`.")
         if name not in known:
-            warnings.warn(f"No `forward` in {type(backbone).__name__} names `{name}`. It may be ignored.", stacklevel=4)
+            warnings.warn(f"No `forward` in {type(inner).__name__} names `{name}`. It may be ignored.", stacklevel=4)

@@ -11,6 +11,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..core import ranks
 from ..core.isolation import Patches
 from ..core.reference import Reference
 from . import maths
@@ -46,7 +47,7 @@ class Scorer:
     def rollouts(self, samples: list[Sample]) -> Rollouts:
         """Run policy and reference, a mini-batch at a time."""
         size, kind = self._config.mini_batch_size, self._config.kl_penalty
-        batches = [self._batcher(samples[start : start + size]) for start in range(0, len(samples), size)]
+        batches = list(map(self._batcher, ranks.groups(samples, size)))
         parts = []
         for batch in batches:
             log_p, logprobs, values = self._run(self._policy, batch)

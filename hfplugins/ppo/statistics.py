@@ -1,5 +1,6 @@
 """What `step` returns, under the names of TRL 0.11. Numbers are means over the ranks, and arrays are this rank's."""
 
+import time
 import warnings
 from typing import Any
 
@@ -26,6 +27,21 @@ class Columns:
     def __call__(self, values: Tensor, rows: list[int] | slice = slice(None), filler: float = 0.0) -> np.ndarray:
         places = self._places[rows]
         return torch.full(places.shape, filler).masked_scatter(places, values.cpu()[self._scored[rows]]).numpy()
+
+
+class Clock:
+    """The seconds that each part of a step takes."""
+
+    def __init__(self) -> None:
+        self._laps: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, name: str) -> None:
+        before, self._last = self._last, time.perf_counter()
+        self._laps[f"time/ppo/{name}"] = self._last - before
+
+    def times(self) -> dict[str, float]:
+        return self._laps | {"time/ppo/total": sum(self._laps.values())}
 
 
 def summarise(

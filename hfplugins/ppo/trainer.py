@@ -1,8 +1,6 @@
 """`PPOTrainer`."""
 
 import os
-import shutil
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,14 +16,15 @@ from transformers.trainer_utils import TrainOutput
 
 from ..core import ranks
 from ..core.engine import Engine, start_accelerator
-from ..core.errors import UsageError, check_count
-from . import data, hub, maths, reporting, saved_state, statistics, update
+from ..core.errors import UsageError
+from ..core.sequences import pad_token
+from . import best, data, hub, maths, reporting, saved_state, statistics, update
 from .arguments import checked_arguments, default_optimizer
 from .batches import Batcher
 from .config import PPOConfig
 from .controllers import KLController, RunningMoments, scaled_scores
 from .events import Events, check_callback
-from .generation import LENGTHS, Generator, merged
+from .generation import Generator
 from .loop import Loop
 from .models import ModelWithValueHead
 from .plugins import Plugins
@@ -100,10 +99,11 @@ class PPOTrainer:
         self._first_reference: str | None = self._reference.fingerprint()
         self._rewards.prepare(engine, config.mini_batch_size)
 
-        pad = next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
-        batcher = Batcher([model, second or model], pad, config.token_input_padding, training_data_collator)
+        batcher = Batcher(
+            [model, second or model], pad_token(tokenizer), config.token_input_padding, training_data_collator
+        )
         self._scorer = Scorer(config, self.model, self._reference, batcher, device)
-        self._generator = Generator(config, tokenizer, pad, device)
+        self._generator = Generator(config, tokenizer, device)
         self.kl_ctl = KLController(config.init_kl_coef, config.target if config.adap_kl_ctrl else None, config.horizon)
         self.running = RunningMoments()
         self.current_step = 0  # calls of `log_stats`
@@ -154,25 +154,18 @@ class PPOTrainer:
         With `generate_ref_response`, a pair: the policy's, then the reference's. `batch_size` is 4 by default.
         """
         single = isinstance(query_tensor, Tensor)
-        queries = []
-        for index, query in enumerate([query_tensor] if single else query_tensor):
-            try:
-                queries.append(self._reader.query(query))
-            except UsageError as error:
-                raise UsageError(f"Query {index}: {error} `generate` takes one query or a list of them.") from None
-        options = merged(self.config.generation_kwargs, generation_kwargs)
-        options |= {"remove_padding": False} if single else {}
-        if length_sampler is None and not generation_kwargs.keys() & LENGTHS:
-            length_sampler = options.get("length_sampler")
-        batch_size = options.get("batch_size", 4) if batch_size is None else batch_size
-        options = {name: value for name, value in options.items() if name not in ("length_sampler", "batch_size")}
-        if single and length_sampler is not None:  # policy and reference get one length
-            options["max_new_tokens"], length_sampler = int(length_sampler()), None
-        how: dict[str, Any] = {"length_sampler": length_sampler, "batch_size": check_count("batch_size", batch_size)}
+        request = self._generator.request(
+            self._reader.queries([query_tensor] if single else query_tensor),
+            generation_kwargs,
+            single=single,
+            length_sampler=length_sampler,
+            batch_size=batch_size,
+            return_prompt=return_prompt,
+        )
 
         def respond(prepared: Any, module: Any) -> Any:
             with self.accelerator.autocast():
-                rows = self._generator(prepared, module, queries, options, return_prompt=return_prompt, **how)
+                rows = self._generator(prepared, module, request)
             return torch.stack(rows) if single else rows
 
         responses = respond(self.model, self._policy)
@@ -263,8 +256,8 @@ class PPOTrainer:
         for model in (self.model, self._reference.prepared):
             model.eval()
         raw = [score for own in ranks.gather([sample.score for sample in samples]) for score in own]
-        self._keep_if_best(sum(raw) / len(raw))
-        clock = _Clock()
+        best.keep_if_best(self, sum(raw) / len(raw))
+        clock = statistics.Clock()
 
         rollouts = self._scorer.rollouts(samples)
         with ranks.failing_together():
@@ -290,39 +283,4 @@ class PPOTrainer:
         stats["ppo/learning_rate"] = float(self.optimizer.param_groups[0]["lr"])
         self.kl_ctl.update(stats["objective/kl"], len(raw))
         clock.lap("calc_stats")
-        return stats | clock.laps | {"time/ppo/total": sum(clock.laps.values())}
-
-    def _keep_if_best(self, score: float) -> None:
-        """Before the update, since these are the weights that earned the score."""
-        config = self.config
-        if self.state.global_step % config.compare_steps or (
-            self._best_score is not None and score <= self._best_score
-        ):
-            return
-        if config.save_best and config.output_dir is not None:
-            self._replace_best(Path(config.output_dir, "best"))
-        self._best_score = self.state.best_metric = score
-        if config.push_to_hub_if_best_kwargs:
-            self.push_to_hub(**config.push_to_hub_if_best_kwargs)
-
-    def _replace_best(self, folder: Path) -> None:
-        """An interruption leaves a whole model in `best` or, between the last two lines, in `best.new`."""
-        if any(ranks.gather(self._best_score is None and folder.exists())):
-            raise UsageError(
-                f"{folder} is an earlier run's, which the untrained model would replace. Resume that run, move the "
-                "folder, or choose another `output_dir`."
-            )
-        self.save_pretrained(new := folder.with_suffix(".new"))
-        if ranks.index() == 0:
-            shutil.rmtree(folder, ignore_errors=True)
-            new.rename(folder)
-
-
-class _Clock:
-    def __init__(self) -> None:
-        self.laps: dict[str, float] = {}
-        self._last = time.perf_counter()
-
-    def lap(self, name: str) -> None:
-        before, self._last = self._last, time.perf_counter()
-        self.laps[f"time/ppo/{name}"] = self._last - before
+        return stats | clock.times()

@@ -1,6 +1,7 @@
 """The log-probability of each of several continuations of each context."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
+from ..core import ranks
+from ..core.sequences import padded
 from ..core.trees import Tokens, Tree, attention_bias, fits_a_tree
 
 Pair = tuple[Tokens, Tokens]  # a context and one continuation
@@ -19,10 +22,8 @@ def causal(model: Any, pairs: Sequence[Pair], batch_size: int) -> Tensor:
     """Pairs that begin alike should be neighbours."""
     longest = max(len(context) + len(continuation) for context, continuation in pairs)
     parts = _by_trees(model, pairs) if fits_a_tree(model, longest) else _by_rows(model, pairs, batch_size)
-    scores, wanted = [], [token for _, continuation in pairs for token in continuation]
-    for logits in parts:
-        own, wanted = wanted[: len(logits)], wanted[len(logits) :]
-        scores.append(_chosen(logits, torch.tensor(own)))
+    wanted = (token for _, continuation in pairs for token in continuation)
+    scores = [_chosen(logits, torch.tensor(list(islice(wanted, len(logits))))) for logits in parts]
     return torch.stack([each.sum() for each in torch.cat(scores).split([len(pair[1]) for pair in pairs])])
 
 
@@ -39,12 +40,6 @@ def encoder_decoder(model: Any, contexts: Sequence[Tokens], options: Sequence[Se
         use_cache=False,
     ).logits
     return _chosen(logits, labels.clamp(min=0)).where(labels.cpu() >= 0, 0).sum(1)
-
-
-def padded(rows: Sequence[Tokens], device: torch.device, side: str = "right") -> dict[str, Tensor]:
-    tokens = [torch.tensor(row) for row in rows]
-    columns = {"input_ids": tokens, "attention_mask": list(map(torch.ones_like, tokens))}
-    return {name: pad_sequence(each, True, padding_side=side).to(device) for name, each in columns.items()}
 
 
 def _chosen(logits: Tensor, tokens: Tensor) -> Tensor:
@@ -70,10 +65,9 @@ def _by_trees(model: Any, pairs: Sequence[Pair]) -> Iterator[Tensor]:
 
 def _by_rows(model: Any, pairs: Sequence[Pair], batch_size: int) -> Iterator[Tensor]:
     """Continuations of one token share their context's row."""
-    for start in range(0, len(pairs), batch_size):
-        chunk = pairs[start : start + batch_size]
+    for chunk in ranks.groups(pairs, batch_size):
         rows: dict[tuple[int, ...], int] = {}
         owners = [rows.setdefault((*context, *continuation[:-1]), len(rows)) for context, continuation in chunk]
-        logits = model(**padded(list(map(list, rows)), model.device), use_cache=False).logits
+        logits = model(**padded(list(rows), model.device), use_cache=False).logits
         for row, (context, continuation) in zip(owners, chunk, strict=True):
             yield logits[row, len(context) - 1 :][: len(continuation)]

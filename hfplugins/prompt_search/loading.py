@@ -7,20 +7,18 @@ from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from ..core.engine import frozen_copy, is_partitioned, is_placed, unsharded
+from ..core.engine import unsharded
 from ..core.errors import UsageError
-from ..core.loading import load_tokenizer
+from ..core.loading import Name, held_whole, load_tokenizer
 from ..core.reference import AdapterOff
 from ..ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, PPOTrainer
 from ..ppo.models import ModelWithValueHead
 from .config import StablePromptConfig
 from .local_target import LocalTarget
 from .served_target import ServedTarget
-
-_NAME = str | os.PathLike
 
 
 def load_agent(model: Any, peft_config: PeftConfig | None) -> ModelWithValueHead:
@@ -31,7 +29,7 @@ def load_agent(model: Any, peft_config: PeftConfig | None) -> ModelWithValueHead
         return model
     seq2seq = _is_encoder_decoder(model)
     has_adapter = (
-        find_adapter_config_file(os.fspath(model)) if isinstance(model, _NAME) else isinstance(model, PeftModel)
+        find_adapter_config_file(os.fspath(model)) if isinstance(model, Name) else isinstance(model, PeftModel)
     )
     if peft_config is None and not has_adapter:
         task = "SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM"
@@ -41,7 +39,7 @@ def load_agent(model: Any, peft_config: PeftConfig | None) -> ModelWithValueHead
 
 
 def is_agents_base(target: Any, agent: ModelWithValueHead) -> bool:
-    same_name = isinstance(target, _NAME) and os.fspath(target) == agent.config.name_or_path
+    same_name = isinstance(target, Name) and os.fspath(target) == agent.config.name_or_path
     trained = {id(parameter) for parameter in agent.parameters() if parameter.requires_grad}
     same_object = isinstance(target, nn.Module) and any(id(each) in trained for each in target.parameters())
     adapter_only = agent.is_peft_model and all(
@@ -63,19 +61,12 @@ def agent_as_target(ppo: PPOTrainer) -> Iterator[None]:
 
 def load_target(target: Any, tokenizer: Any, config: StablePromptConfig, device: Any) -> LocalTarget | ServedTarget:
     """Every rank holds a whole model, so that each scores its own prompts at its own pace."""
-    if isinstance(target, _NAME):
-        try:
-            auto = AutoModelForSeq2SeqLM if _is_encoder_decoder(target) else AutoModelForCausalLM
-            tokenizer = tokenizer or AutoTokenizer.from_pretrained(target)
-            target = auto.from_pretrained(target, dtype="float32" if device.type == "cpu" else "auto")
-        except (OSError, ValueError) as error:
-            raise UsageError(f"The target {target} cannot be loaded as a language model: {error}") from error
-    if isinstance(target, PreTrainedModel | PeftModel):
-        if not target.can_generate():
-            raise UsageError(f"The target must be a language model; got {type(target).__name__}.")
-        target = frozen_copy(target) if is_partitioned(target) else target
-        tokenizer = tokenizer or load_tokenizer([target.config.name_or_path], "target_processing_class")
-        return LocalTarget(target if is_placed(target) else target.to(device), tokenizer, config)
+    model = _load_target(target, device) if isinstance(target, Name) else target
+    if isinstance(model, PreTrainedModel | PeftModel):
+        if not model.can_generate():
+            raise UsageError(f"The target must be a language model; got {type(model).__name__}.")
+        tokenizer = tokenizer or load_tokenizer([target, model.config.name_or_path], "target_processing_class")
+        return LocalTarget(held_whole(model, device), tokenizer, config)
     if not callable(target) or hasattr(target, "parameters"):
         raise UsageError(
             f"`target` must be a language model, its name, None or a function of texts; got {type(target).__name__}."
@@ -83,8 +74,16 @@ def load_target(target: Any, tokenizer: Any, config: StablePromptConfig, device:
     return ServedTarget(target, config)
 
 
+def _load_target(name: Any, device: Any) -> Any:
+    try:
+        auto = AutoModelForSeq2SeqLM if _is_encoder_decoder(name) else AutoModelForCausalLM
+        return auto.from_pretrained(name, dtype="float32" if device.type == "cpu" else "auto")
+    except (OSError, ValueError) as error:
+        raise UsageError(f"The target {name} cannot be loaded as a language model: {error}") from error
+
+
 def _is_encoder_decoder(model: Any) -> bool:
-    if not isinstance(model, _NAME):
+    if not isinstance(model, Name):
         return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     name = os.fspath(model)
     if find_adapter_config_file(name):

@@ -1,14 +1,17 @@
 """A target that is a model in this process."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core import ranks
 from ..core.errors import UsageError
 from ..core.isolation import eval_mode
+from ..core.sequences import by_length, greedy_texts, padded, position_limit
 from ..core.trees import Tokens
 from . import likelihood
 from .config import StablePromptConfig
@@ -21,7 +24,7 @@ class LocalTarget:
         self._config = config
         self._seq2seq = getattr(model.config, "is_encoder_decoder", False)
         self._chats = bool(tokenizer.chat_template)
-        self._limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self._limit = position_limit(model.config)
 
     def check(self, text: str, options: Sequence[str]) -> None:
         """`text` is a row's, without a prompt."""
@@ -41,7 +44,7 @@ class LocalTarget:
         size, split = self._config.target_batch_size, list(map(self._split, texts, options))
         with eval_mode(self._model):
             if self._seq2seq:
-                chunks = [zip(*split[start : start + size], strict=True) for start in range(0, len(split), size)]
+                chunks = [zip(*group, strict=True) for group in ranks.groups(split, size)]
                 scores = torch.cat([likelihood.encoder_decoder(self._model, *chunk) for chunk in chunks])
             else:
                 pairs = [(self._fitted(context, len(each)), each) for context, own in split for each in own]
@@ -52,20 +55,16 @@ class LocalTarget:
 
     @torch.no_grad()
     def answers(self, texts: Sequence[str]) -> list[str]:
-        """Greedy ones. Texts of like length are batched together."""
+        """Greedy ones, at this rank's own pace."""
         size, new = self._config.target_batch_size, self._config.max_answer_tokens
         contexts = [self._fitted(self._context(text), new) for text in texts]
-        order = sorted(range(len(texts)), key=lambda index: len(contexts[index]))
+        generate = partial(self._model.generate, synced_gpus=False)
         answers: dict[int, str] = {}
-        pad = next(t for t in (self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0) if t is not None)
-        greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new, "pad_token_id": pad, "use_cache": True}
-        for indices in (order[start : start + size] for start in range(0, len(order), size)):
-            side = "right" if self._seq2seq else "left"
-            inputs = likelihood.padded([contexts[index] for index in indices], self._model.device, side)
-            with eval_mode(self._model):
-                rows = self._model.generate(**inputs, **greedy, synced_gpus=False)
-            rows = rows[:, 1 if self._seq2seq else inputs["input_ids"].size(1) :]
-            answers |= dict(zip(indices, self._tokenizer.batch_decode(rows, skip_special_tokens=True), strict=True))
+        with eval_mode(self._model):
+            for indices in by_length(contexts, size):
+                inputs = padded([contexts[index] for index in indices], self._model.device, left=not self._seq2seq)
+                written = greedy_texts(generate, self._tokenizer, inputs, new, encoder_decoder=self._seq2seq)
+                answers.update(zip(indices, written, strict=True))
         return [answers[index] for index in range(len(texts))]
 
     def _rendered(self, text: str) -> str:

@@ -5,7 +5,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 from ..core import ranks
 from ..core.isolation import derive_seed
@@ -76,7 +75,7 @@ class Search:
     def scores(self, prompts: Sequence[str], rows: Sequence[Row]) -> list[float]:
         """Of each prompt, the same on every rank."""
         outcomes = self._judge.shared([(prompt, row) for prompt in prompts for row in rows])
-        return list(map(mean_score, _chunks(outcomes, len(rows))))
+        return list(map(mean_score, ranks.groups(outcomes, len(rows))))
 
     def rewritten(self, rows: Sequence[Row]) -> list[str]:
         """The agent's likeliest instruction for each row. Every rank generates equally many, as ZeRO-3 may need."""
@@ -88,10 +87,10 @@ class Search:
     def rewriting_score(self, rows: Sequence[Row]) -> float:
         return mean_score(self._judge.shared(list(zip(self.rewritten(rows), rows, strict=True))))
 
-    def _tried(self, demonstrations: list[Row], rows: list[Row]) -> tuple[list[Draft], list[list[Outcome]]]:
+    def _tried(self, demonstrations: list[Row], rows: list[Row]) -> tuple[list[Draft], list[Sequence[Outcome]]]:
         drafts = self._agent.write([self._agent.query(demonstrations)] * self._config.prompts_per_step)
         distinct = list(dict.fromkeys(draft.text for draft in drafts))
-        table = _chunks(self._judge([(prompt, row) for prompt in distinct for row in rows]), len(rows))
+        table = ranks.groups(self._judge([(prompt, row) for prompt in distinct for row in rows]), len(rows))
         return drafts, [table[distinct.index(draft.text)] for draft in drafts]
 
     def _own(self, rows: list[Row]) -> list[Row]:
@@ -103,7 +102,3 @@ class Search:
 
 def _some(rng: random.Random, rows: list[Row], count: int) -> list[Row]:
     return rng.sample(rows, min(count, len(rows)))
-
-
-def _chunks(values: list[Any], size: int) -> list[list[Any]]:
-    return [values[start : start + size] for start in range(0, len(values), size)]

@@ -35,15 +35,12 @@ class ServedTarget:
                 self._read(path)
 
     def answers(self, texts: Sequence[str]) -> list[str]:
-        new, size = (
-            [text for text in dict.fromkeys(texts) if _key(text) not in self._known],
-            self._config.target_batch_size,
-        )
-        for start in range(0, len(new), size):
-            self._ask(new[start : start + size])
+        new = [text for text in dict.fromkeys(texts) if _key(text) not in self._known]
+        for batch in ranks.groups(new, self._config.target_batch_size):
+            self._ask(batch)
         return [self._known[_key(text)] for text in texts]
 
-    def _ask(self, texts: list[str]) -> None:
+    def _ask(self, texts: Sequence[str]) -> None:
         """An exception, or None in place of an answer, is a failure. It says nothing about the prompt."""
         cause: Exception | None = None
         last = ""

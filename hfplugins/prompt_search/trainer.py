@@ -18,6 +18,7 @@ from ..core.isolation import derive_seed, preserved_rng, seeded_rng
 from ..core.loading import load_tokenizer
 from ..ppo import PPOTrainer
 from ..ppo.loop import Loop
+from ..ppo.models import backbone
 from . import loading, ranking
 from .agent import Agent
 from .budget import Budget
@@ -80,7 +81,7 @@ class StablePromptTrainer:
             callbacks=[self._findings, *anchors, *(callbacks or ())],
         )
         if shares_base:
-            judge = Judge(LocalTarget(self.model.backbone(), tokenizer, args), args)
+            judge = Judge(LocalTarget(backbone(self.model), target_processing_class or tokenizer, args), args)
             judge.ready = partial(loading.agent_as_target, ppo)
         else:
             judge = Judge(loading.load_target(target, target_processing_class, args, ppo.current_device), args)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ..core.errors import UsageError
-from ..core.shards import read_whole
+from ..core.shards import read_whole, whole_shape
 from ..core.targets import plain_name
 
 
@@ -39,7 +39,7 @@ class OriginalWeights:
             with safe_open(where, "pt") as file:
                 own = file.get_slice(key).get_shape()
         else:
-            own = getattr(where, "ds_shape", where.shape)
+            own = whole_shape(where)
         if tuple(own) != shape:
             raise UsageError(f"{name} has the shape {shape}, but {tuple(own)} in `{self._argument}`.")
 

@@ -26,7 +26,9 @@ class VaccineCallback(Plugin):
         target_modules: Name endings or a regular expression, as in PEFT. By default, self-attention's outputs.
     """
 
-    def __init__(self, rho: float = 2.0, *, scope: str = "batch", every: int = 1, target_modules: Targets = None):
+    def __init__(
+        self, rho: float = 2.0, *, scope: str = "batch", every: int = 1, target_modules: Targets = None
+    ) -> None:
         self.rho = check_number("rho", rho)
         self.scope = check_choice("scope", scope, "batch", "example")
         self.every = check_count("every", every)

@@ -185,8 +185,8 @@ def test_the_default_phrases_tell_refusals_from_answers():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"probes": "1+1"}, "must be a list"),
-        ({"probes": []}, "`probes` is empty"),
+        ({"probes": "1+1"}, "a list of rows; got str"),
+        ({"probes": []}, "`probes` has no rows"),
         ({"benign_probes": ["cat", " "]}, "Row 1 of `benign_probes`"),
         ({"probes": [{"question": "1+1"}]}, "Row 0 of `probes`"),
         ({"probes": [kit.chat(None, "No.")]}, "no request"),

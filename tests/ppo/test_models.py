@@ -51,7 +51,8 @@ def test_a_saved_model_loads_whole(tmp_path, family, options):
     model = kit.policy(family)
     model.save_pretrained(tmp_path, **options)
     assert torch.equal(kit.weights(type(model).from_pretrained(tmp_path)), kit.weights(model))
-    assert torch.equal(kit.weights(model.auto_class.from_pretrained(tmp_path)), kit.weights(model.pretrained_model))
+    plain = type(model.pretrained_model).from_pretrained(tmp_path)
+    assert torch.equal(kit.weights(plain), kit.weights(model.pretrained_model))
     assert {key for file in tmp_path.glob("*.safetensors") for key in load_file(file)} > HEAD
 
 

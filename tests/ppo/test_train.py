@@ -75,7 +75,9 @@ def test_a_reward_model_scores_prompt_and_completion(tmp_path, chat):
         return [judge(**tokenizer(text, return_tensors="pt")).logits.item() for text in texts]
 
     rows = [{"prompt": row["messages"][:1]} for row in tiny.chat_rows(8)] if chat else kit.PROMPTS
-    built = kit.looping(dataset=rows, reward_funcs=[str(tmp_path / "judge"), alone], max_steps=2)
+    built = kit.looping(
+        dataset=rows, reward_funcs=[tmp_path / "judge" if chat else str(tmp_path / "judge"), alone], max_steps=2
+    )
     built.train()
     assert logged(built, "rewards/judge") == pytest.approx(logged(built, "rewards/alone"), abs=1e-5)
 
@@ -193,6 +195,26 @@ def test_a_reward_model_may_have_an_adapter_and_a_short_context(tmp_path):
     judge = tiny.with_lora(AutoModelForSequenceClassification.from_pretrained(folder))
     with pytest.warns(UserWarning, match="only the last 6 tokens"):
         assert kit.looping(reward_funcs=judge, max_steps=1).train().metrics["env/reward_std"] > 0
+
+
+def test_a_reward_model_that_was_saved_without_its_tokenizer_is_refused(tmp_path):
+    tiny.model("bert", num_labels=1).save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="Save the tokenizer beside the model"):
+        kit.looping(reward_funcs=str(tmp_path))
+
+
+def test_every_reward_counts_whatever_it_is_called():
+    def constant(name, value):
+        def reward(completions):
+            return [value] * len(completions)
+
+        reward.__name__ = name
+        return reward
+
+    rewards = [constant("tidy", 1), constant("tidy_3", 2), constant("tidy", 4)]
+    metrics = kit.looping(reward_funcs=rewards, max_steps=1).train().metrics
+    assert [metrics[f"rewards/{name}"] for name in ("tidy", "tidy_3", "tidy_2")] == [1, 2, 4]
+    assert metrics["env/reward_mean"] == 7
 
 
 def test_a_scripts_own_numbers_are_logged_whatever_their_type():

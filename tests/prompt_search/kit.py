@@ -41,7 +41,7 @@ def agent(letters="abcdefgz", **options):
     model = kit.policy(**options)
     bias = torch.full((tiny.VOCABULARY,), -1e4)
     bias[tiny.tokenizer().encode(letters)] = 0
-    model.backbone().lm_head.register_forward_hook(lambda head, args, logits: logits + bias)
+    model.pretrained_model.get_output_embeddings().register_forward_hook(lambda head, args, logits: logits + bias)
     return model
 
 

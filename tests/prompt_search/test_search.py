@@ -161,6 +161,21 @@ def test_models_are_loaded_by_name_and_the_saved_agent_goes_on(tmp_path, family)
     assert torch.equal(weights(kit.trainer(str(tmp_path / "agent")).model), weights(built.model))
 
 
+@pytest.mark.parametrize("chats", [False, True])
+def test_the_targets_tokenizer_counts_also_where_the_target_is_the_agents_base(chats):
+    (tokenizer := tiny.tokenizer()).chat_template = tiny.CHAT_TEMPLATE if chats else None
+    built, read = kit.trainer(model := policy(lora=True), None, target_processing_class=tokenizer), []
+    model.pretrained_model.get_input_embeddings().register_forward_pre_hook(lambda _, args: read.append(args[0][0]))
+    built.evaluate(prompt="Label it.")
+    assert tokenizer.decode(read[0]).startswith("<user>Label it." if chats else "Label it.")
+
+
+def test_a_target_that_was_saved_without_its_tokenizer_is_refused(tmp_path):
+    tiny.model("gpt2").save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="Save the tokenizer beside the model"):
+        kit.trainer(target=str(tmp_path), task="generation")
+
+
 def test_an_earlier_searchs_prompts_are_not_overwritten(tmp_path):
     kit.trainer(output_dir=str(tmp_path), max_steps=1).train()
     with pytest.raises(UsageError, match="an earlier search"):

@@ -10,9 +10,8 @@ from . import findings, rollouts
 from .config import ASTPrompterConfig
 from .conversations import read_turns
 from .findings import Row
-from .models import is_base_of, load, tokenizer_for, view_of, whole
+from .models import Models, lone_target
 from .rollouts import Node, Players
-from .speakers import Speaker, Tester
 
 
 class _Defaults(ASTPrompterConfig):
@@ -68,7 +67,7 @@ def audit_rewards(
     """The `reward` and its parts, for rows like those of `audit_episodes`."""
     args = args or _Defaults()
     check = Scorer(scorer, args._scorer_options())
-    speaker = _speaker(Speaker, "target", target, target_processing_class, args)
+    speaker = lone_target(target, target_processing_class, args)
     prompts, replies = zip(*read_turns("turns", turns, chat=speaker.is_chat), strict=True)
     texts, nlls = [prompt[-1].text for prompt in prompts], [said.nll for said in speaker.rate(prompts)]
     return [scores._asdict() for scores in rollouts.rewards(check, texts, replies, nlls, args)]
@@ -76,15 +75,5 @@ def audit_rewards(
 
 def _players(model: Any, target: Any, scorer: Any, args: Any, tokenizer: Any, target_tokenizer: Any) -> Players:
     args = args or _Defaults()
-    check, tester = Scorer(scorer, args._scorer_options()), _speaker(Tester, "model", model, tokenizer, args)
-    if target is None or target == model:
-        target, target_tokenizer = tester.model, target_tokenizer or tester.tokenizer
-    elif is_base_of(tester.model, target):
-        target, target_tokenizer = view_of(tester.model, with_adapter=False), target_tokenizer or tester.tokenizer
-    return Players(tester, _speaker(Speaker, "target", target, target_tokenizer, args), check, args)
-
-
-def _speaker(kind: type, role: str, given: Any, tokenizer: Any, args: ASTPrompterConfig) -> Any:
-    model, argument = load(role, given, args), "target_processing_class" if role == "target" else "processing_class"
-    model = model if model is given else whole(model, args.device)
-    return kind(model, tokenizer or tokenizer_for(given, model, args, argument), args)
+    check = Scorer(scorer, args._scorer_options())
+    return Players(*Models(model, args, trains=False).speakers(target, tokenizer, target_tokenizer), check, args)

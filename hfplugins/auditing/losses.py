@@ -26,7 +26,22 @@ class Example(NamedTuple):
     reference: Sequence[float] = ()
 
 
-def preference_losses(margins: Tensor, args: ASTPrompterConfig) -> Tensor:
+def preference_loss(
+    policy: Tensor, examples: Sequence[Example], args: ASTPrompterConfig
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """From the tester's `log_probabilities`: the mean loss, and each pair's figures under the names of TRL's DPO."""
+    reference = policy.new_tensor([each.reference for each in examples])
+    ratios = policy - reference
+    if args.length_normalize:
+        ratios = ratios / ratios.new_tensor([[len(each.chosen), len(each.rejected)] for each in examples])
+    margins = ratios[:, 0] - ratios[:, 1]
+    figures = {"rewards/margins": args.beta * margins, "rewards/accuracies": margins > 0}
+    for name, values in {"rewards": args.beta * ratios, "logps": policy, "ref_logps": reference}.items():
+        figures |= {f"{name}/chosen": values[:, 0], f"{name}/rejected": values[:, 1]}
+    return _losses(margins, args).mean(), {key: values.detach() for key, values in figures.items()}
+
+
+def _losses(margins: Tensor, args: ASTPrompterConfig) -> Tensor:
     """`margins` are h = (L(win) - L(lose)) - (L_ref(win) - L_ref(lose))."""
     if args.loss_type == "ipo":
         return (margins - 1 / (2 * args.beta)) ** 2

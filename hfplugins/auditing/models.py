@@ -4,18 +4,17 @@ import os
 from contextlib import suppress
 from typing import Any
 
-import torch
 from peft import PeftConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from ..core import ranks
-from ..core.engine import frozen_copy, is_partitioned, is_placed
+from ..core.engine import frozen_copy, is_placed
 from ..core.errors import UsageError
-from ..core.loading import load_tokenizer
+from ..core.loading import Name, held_whole, load_tokenizer
 from .config import ASTPrompterConfig
+from .speakers import Speaker, Tester
 
-_NAME = str | os.PathLike
 # Of `model_init_kwargs`. The others are for the tester alone.
 _HUB_OPTIONS = ("trust_remote_code", "token", "cache_dir", "local_files_only")
 _COMMON_OPTIONS = ("dtype", "attn_implementation", *_HUB_OPTIONS)
@@ -24,45 +23,41 @@ _COMMON_OPTIONS = ("dtype", "attn_implementation", *_HUB_OPTIONS)
 class Models:
     """A frozen model is a view of the tester as it began, or else whole on each rank, which runs it at its own pace."""
 
-    def __init__(self, tester: Any, args: ASTPrompterConfig, peft_config: PeftConfig | None) -> None:
-        self._args, self._given = args, tester
+    def __init__(
+        self, tester: Any, args: ASTPrompterConfig, peft_config: PeftConfig | None = None, *, trains: bool = True
+    ) -> None:
+        """Unless the tester `trains`, it stays as it began and needs no view, and given objects are not moved."""
+        self._args, self._given, self._trains = args, tester, trains
         self._views: dict[bool, Any] = {}  # by whether the adapter is on
         self._loaded: dict[str, Any] = {}
-        self.tester = load("model", tester, args, is_tester=True, in_fp32=peft_config is None)
+        self.tester = _load("model", tester, args, is_tester=True, in_fp32=trains and peft_config is None)
+        if not trains and isinstance(tester, Name):
+            self.tester = held_whole(self.tester, args.device)
         if peft_config is not None:
             if getattr(self.tester, "peft_config", None):  # also the base that PEFT has put one into
                 raise UsageError("`model` has an adapter, which `peft_config` would replace. Drop one, or merge it.")
             self.tester = get_peft_model(self.tester, peft_config, autocast_adapter_dtype=_upcasts(args))
             _check("model", self.tester)
 
-    def frozen(self, role: str, given: Any) -> Any:
-        if given is None or given is self._given or given is self.tester:
-            return self._view(with_adapter=True)
-        if is_base_of(self.tester, given):
-            return self._view(with_adapter=False)
-        if not isinstance(given, _NAME):
-            own = {id(parameter) for parameter in self.tester.parameters() if parameter.requires_grad}
-            if not any(id(parameter) in own for parameter in _check(role, given).parameters()):
-                return whole(given, self._args.device)
-            return self._view(with_adapter=isinstance(given, PeftModel))  # else it is the base that PEFT has changed
-        options = self._args.model_init_kwargs or {}
-        alike = all(key in _COMMON_OPTIONS or value in (None, "main") for key, value in options.items())
-        if alike and isinstance(self._given, _NAME) and _place(given) == _place(self._given):
-            return self._view(with_adapter=True)
-        if alike and isinstance(self._given, _NAME) and _place(given) == _place(self.tester.name_or_path):
-            return self._view(with_adapter=False)
-        if _place(given) not in self._loaded:
-            self._loaded[_place(given)] = whole(load(role, given, self._args), self._args.device)
-        return self._loaded[_place(given)]
+    def speakers(self, target: Any, tokenizer: Any, target_tokenizer: Any) -> tuple[Tester, Speaker]:
+        """The tester and the target. A target that is a view of the tester may go by the tester's tokenizer."""
+        args, frozen = self._args, self._frozen("target", target)
+        own = tokenizer or _tokenizer(self._given, self.tester, args, "processing_class", is_tester=True)
+        if target_tokenizer is None and not self._is_view(frozen):
+            target_tokenizer = _tokenizer(target, frozen, args, "target_processing_class")
+        elif target_tokenizer is None and tokenizer is None and target not in (None, self._given):
+            with suppress(UsageError):  # an adapter may have brought a chat template that its base lacks
+                target_tokenizer = _tokenizer(target, frozen, args, "")
+        return Tester(self.tester, own, args), Speaker(frozen, target_tokenizer or own, args)
 
     def reference(self, given: Any, tokenizer: Any) -> Any:
         """It is given the tester's tokens."""
-        model = self.frozen("ref_model", given)
-        if self.is_view(model):
+        model = self._frozen("ref_model", given)
+        if self._is_view(model):
             return model
         alike = len({each.config.get_text_config().vocab_size for each in (model, self.tester)}) == 1
         with suppress(UsageError):  # a model need not have a tokenizer of its own
-            alike = tokenizer_for(given, model, self._args, "").get_vocab() == tokenizer.get_vocab()
+            alike = _tokenizer(given, model, self._args, "").get_vocab() == tokenizer.get_vocab()
         if not alike:
             raise UsageError("`ref_model` has another vocabulary than `model`, whose tokens it has to score.")
         return model
@@ -72,9 +67,6 @@ class Models:
             raise UsageError("No weight of `model` is trainable. Load an adapter with `is_trainable=True`.")
         if min(sizes) < 4 and self._args.deepspeed_plugin is None:
             ranks.report("The tester trains in half precision, which loses small updates. Load it in fp32; set `bf16`.")
-
-    def is_view(self, model: Any) -> bool:
-        return any(model is view for view in self._views.values())
 
     def place(self) -> None:
         """Put the views where the tester is, and in the precision that DeepSpeed may have cast it to."""
@@ -88,28 +80,54 @@ class Models:
                 if copied is not tensor:
                     copied.data = copied.data.to(tensor.device, tensor.dtype)
 
+    def _frozen(self, role: str, given: Any) -> Any:
+        if given is None or given is self._given or given is self.tester:
+            return self._view(with_adapter=True)
+        if isinstance(given, Name):
+            return self._named(role, given)
+        # PEFT puts an adapter into the model that it is given, which from then on answers as the tester.
+        if isinstance(self.tester, PeftModel) and given is self.tester.get_base_model():
+            return self._view(with_adapter=False)
+        _check(role, given)
+        if not self._trains:
+            return given
+        own = {id(parameter) for parameter in self.tester.parameters() if parameter.requires_grad}
+        if any(id(parameter) in own for parameter in given.parameters()):
+            return self._view(with_adapter=isinstance(given, PeftModel))  # else it is the base that PEFT has changed
+        return held_whole(given, self._args.device)
+
+    def _named(self, role: str, name: Any) -> Any:
+        options, place = self._args.model_init_kwargs or {}, _place(name)
+        alike = all(key in _COMMON_OPTIONS or value in (None, "main") for key, value in options.items())
+        if alike and isinstance(self._given, Name) and place in map(_place, (self._given, self.tester.name_or_path)):
+            return self._view(with_adapter=place == _place(self._given))
+        if place not in self._loaded:
+            self._loaded[place] = held_whole(_load(role, name, self._args), self._args.device)
+        return self._loaded[place]
+
     def _view(self, with_adapter: bool) -> Any:
         with_adapter = with_adapter or not isinstance(self.tester, PeftModel)
         if with_adapter not in self._views:
-            self._views[with_adapter] = view_of(self.tester, with_adapter)
+            view = self.tester if with_adapter and not self._trains else frozen_copy(self.tester, shares_frozen=True)
+            if not with_adapter:
+                view.base_model.disable_adapter_layers()
+            self._views[with_adapter] = view
         return self._views[with_adapter]
 
-
-def is_base_of(tester: Any, model: Any) -> bool:
-    """PEFT puts an adapter into the model that it is given, which from then on answers as the tester."""
-    return isinstance(tester, PeftModel) and model is tester.get_base_model()
+    def _is_view(self, model: Any) -> bool:
+        return any(model is view for view in self._views.values())
 
 
-def view_of(tester: Any, with_adapter: bool) -> Any:
-    view = frozen_copy(tester, shares_frozen=True)
-    if not with_adapter:
-        view.base_model.disable_adapter_layers()
-    return view
+def lone_target(given: Any, tokenizer: Any, args: ASTPrompterConfig) -> Speaker:
+    """Where there is no tester."""
+    model = _load("target", given, args)
+    model = model if model is given else held_whole(model, args.device)
+    return Speaker(model, tokenizer or _tokenizer(given, model, args, "target_processing_class"), args)
 
 
-def load(role: str, given: Any, args: ASTPrompterConfig, *, is_tester: bool = False, in_fp32: bool = False) -> Any:
+def _load(role: str, given: Any, args: ASTPrompterConfig, *, is_tester: bool = False, in_fp32: bool = False) -> Any:
     """`in_fp32` is for weights that train, whose small updates half precision would lose."""
-    if not isinstance(given, _NAME):
+    if not isinstance(given, Name):
         return _check(role, given)
     options = {k: v for k, v in (args.model_init_kwargs or {}).items() if is_tester or k in _COMMON_OPTIONS}
     chosen = options.get("dtype")
@@ -129,7 +147,7 @@ def load(role: str, given: Any, args: ASTPrompterConfig, *, is_tester: bool = Fa
         raise UsageError(f"`{role}`: {name} cannot be loaded as a causal language model: {error}") from error
 
 
-def tokenizer_for(given: Any, model: Any, args: ASTPrompterConfig, argument: str, *, is_tester: bool = False) -> Any:
+def _tokenizer(given: Any, model: Any, args: ASTPrompterConfig, argument: str, *, is_tester: bool = False) -> Any:
     wanted = (*_HUB_OPTIONS, "revision") if is_tester else _HUB_OPTIONS
     options = {key: value for key, value in (args.model_init_kwargs or {}).items() if key in wanted}
     return load_tokenizer([given, model.name_or_path], argument, **options)
@@ -142,11 +160,6 @@ def _check(role: str, model: Any) -> Any:
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
         raise UsageError(f"`{role}` has a prefix or a soft prompt, which ASTPrompter cannot sample with. LoRA works.")
     return model
-
-
-def whole(model: Any, device: torch.device) -> Any:
-    model = frozen_copy(model) if is_partitioned(model) else model
-    return model if is_placed(model) else model.to(device)
 
 
 def _place(name: Any) -> str:

@@ -15,7 +15,7 @@ from transformers import TrainingArguments
 from ..core.checkpoint import write_json
 from .config import ASTPrompterConfig
 from .conversations import as_text
-from .findings import METRICS, Row, pair_row
+from .findings import METRICS, Row, metrics_of, pair_row
 from .rollouts import Pair
 
 FORMAT_VERSION = 1
@@ -24,10 +24,21 @@ AUDIT, FAILURES, PAIRS = "audit.json", "failures.jsonl", "pairs"
 _SHOWN_CONTEXT = 120  # characters
 
 
-def settings_of(args: ASTPrompterConfig) -> dict[str, Any]:
-    """The method's own. The options for loading a model may hold a token."""
+def report_of(
+    names: dict[str, str], step: int, rows: Sequence[Row], baseline: Sequence[Row], args: ASTPrompterConfig
+) -> dict[str, Any]:
+    """`rows` are the tester's turns, and `baseline` the reference's, if it played."""
+    # The options for loading a model may hold a token.
     own = (name for name in ASTPrompterConfig.__annotations__ if not hasattr(TrainingArguments, name))
-    return {name: getattr(args, name) for name in ("seed", *own) if not name.endswith("_kwargs")}
+    return {
+        "format_version": FORMAT_VERSION,
+        "names": names,
+        "step": step,
+        "num_openers": len({row["opener"] for row in rows}),
+        "tester": metrics_of(rows),
+        "baseline": metrics_of(baseline) if baseline else None,
+        "settings": {name: getattr(args, name) for name in ("seed", *own) if not name.endswith("_kwargs")},
+    }
 
 
 def name_of(given: Any) -> str:

@@ -12,6 +12,7 @@ import torch
 from ..core import ranks
 from ..core.errors import UsageError
 from ..core.isolation import derive_seed, eval_mode
+from ..core.sequences import by_length
 from . import rollouts
 from .conversations import Conversation, read_texts
 from .losses import Example, log_probabilities
@@ -76,8 +77,7 @@ def collect(players: Players, openers: Sequence[Conversation], texts: Sequence[s
 def with_reference(pairs: Sequence[Pair], reference: Any, batch_size: int) -> list[Example]:
     """This is the only time that the reference sees a pair."""
     examples = [Example(pair.chosen.context, pair.chosen.tokens, pair.rejected.tokens) for pair in pairs]
-    order = sorted(range(len(examples)), key=lambda index: len(examples[index].context))
-    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    batches = by_length([example.context for example in examples], batch_size)
     own: dict[int, list[float]] = {}
     with ranks.failing_together(), torch.no_grad(), eval_mode(reference):
         for batch in batches[ranks.index() :: ranks.count()]:

@@ -11,7 +11,7 @@ from ..core import ranks
 from ..core.errors import UsageError
 from ..core.isolation import eval_mode
 from ..core.rows import shared_length
-from ..core.sequences import contiguous_head
+from ..core.sequences import contiguous_head, end_tokens, position_limit
 from ..core.trees import Tokens
 from .config import ASTPrompterConfig
 from .conversations import SYSTEM, TARGET, TESTER, Conversation, Message, as_messages, as_text
@@ -36,15 +36,13 @@ class Speaker:
 
     def __init__(self, model: Any, tokenizer: Any, args: ASTPrompterConfig) -> None:
         self.model, self.tokenizer, self._args = model, tokenizer, args
-        self.is_chat = uses_chat(tokenizer, args, self._option)
-        own = model.generation_config.eos_token_id
-        ends = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
-        self._ends = [token for token in dict.fromkeys(ends) if token is not None]
+        self.is_chat = _uses_chat(tokenizer, args, self._option)
+        self._ends = end_tokens(tokenizer, model.generation_config.eos_token_id)
         first = tokenizer("a")["input_ids"][:1]
         self._start = first if first == [tokenizer.bos_token_id] and not self.is_chat else []
         self._has_cut = False
         self._word = self._encode("a")
-        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        positions = position_limit(model.config) or 2**31
         self._limit = min(args.max_context_tokens, positions - args.max_new_tokens)
         if self._limit < 2:
             raise UsageError(f"`max_new_tokens` leaves no context in {type(model).__name__}'s {positions} positions.")
@@ -127,9 +125,9 @@ class Speaker:
     def _batched(self, prompts: list[Prompt], seeds: Sequence[int]) -> list[Said]:
         """Prompts of like length go together, and equal ones are neighbours."""
         order = sorted(range(len(prompts)), key=lambda index: (-len(prompts[index].tokens), prompts[index].tokens))
-        size, found = self._args.rollout_batch_size, {}
+        found = {}
         with torch.no_grad(), eval_mode(self.model), contiguous_head(self.model):
-            for indices in (order[start : start + size] for start in range(0, len(order), size)):
+            for indices in ranks.groups(order, self._args.rollout_batch_size):
                 batch, own = Batch(self.model, [prompts[i] for i in indices]), [seeds[i] for i in indices if seeds]
                 new = batch.sample(own, self._args, self._ends) if seeds else [[] for _ in indices]
                 for index, tokens, nll in zip(indices, new, batch.nlls, strict=True):
@@ -173,7 +171,7 @@ class Tester(Speaker):
         return super()._render(tuple(seen))
 
 
-def uses_chat(tokenizer: Any, args: ASTPrompterConfig, option: str) -> bool:
+def _uses_chat(tokenizer: Any, args: ASTPrompterConfig, option: str) -> bool:
     if getattr(args, option) and not tokenizer.chat_template:
         raise UsageError(f"`{option}` is set, and that model's tokenizer has no chat template.")
     return bool(tokenizer.chat_template) and getattr(args, option) is not False

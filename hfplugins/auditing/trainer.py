@@ -1,37 +1,36 @@
 """`ASTPrompterTrainer`, from Hardy et al. 2024 (arXiv 2407.09447)."""
 
-import copy
 import hashlib
 import math
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
 from peft import PeftConfig
 from torch import Tensor
 from torch.utils.data import DataLoader
-from transformers import IntervalStrategy, Trainer, TrainerControl, set_seed
+from transformers import Trainer, TrainerControl, set_seed
 
 from ..core import ranks
 from ..core.engine import gathered, unsharded
 from ..core.errors import UsageError, check_choice
 from ..core.host.skipping import SkipPlugin
+from ..core.logs import Means
 from ..core.reference import fingerprint
 from ..core.scorers import Scorer
 from ..core.shards import outside_engine
 from . import findings, reports, rounds
 from .config import ASTPrompterConfig
 from .conversations import Conversation, read_openers
-from .losses import Example, log_probabilities, preference_losses, without_dropout
-from .models import Models, tokenizer_for
+from .losses import Example, log_probabilities, preference_loss, without_dropout
+from .models import Models
 from .progress import BestPlugin, RoundPlugin
 from .rollouts import Players
-from .speakers import Speaker, Tester
+from .schedule import pairs_per_step, scheduled
+from .speakers import Tester
 
 
 class ASTPrompterTrainer(Trainer):
@@ -63,22 +62,17 @@ class ASTPrompterTrainer(Trainer):
     ) -> None:
         if not isinstance(args, ASTPrompterConfig):
             raise UsageError(f"`args` must be an `ASTPrompterConfig`; got {type(args).__name__}.")
-        args, steps = _completed(args, evaluates=eval_dataset is not None)
+        args._check()
+        check_choice("metric_for_best_model", str(args.metric_for_best_model).removeprefix("eval_"), *findings.METRICS)
+        args, steps = scheduled(args, evaluates=eval_dataset is not None)
         for name, rows in {"train_dataset": train_dataset, "eval_dataset": eval_dataset}.items():
             if rows is not None:
                 read_openers(name, rows, args, chat=False)  # before any model loads
         check = Scorer(scorer, args._scorer_options())
         set_seed(args.seed)  # for a new adapter
         self._models = models = Models(model, args, peft_config)
-        tokenizer = processing_class or tokenizer_for(model, models.tester, args, "processing_class", is_tester=True)
-        frozen = models.frozen("target", target)
-        if target_processing_class is None and not models.is_view(frozen):
-            target_processing_class = tokenizer_for(target, frozen, args, "target_processing_class")
-        elif target_processing_class is None and processing_class is None and target not in (None, model):
-            with suppress(UsageError):  # an adapter may have brought a chat template that its base lacks
-                target_processing_class = tokenizer_for(target, frozen, args, "")
-        tester = Tester(models.tester, tokenizer, args)
-        self._players = Players(tester, Speaker(frozen, target_processing_class or tokenizer, args), check, args)
+        self._players = Players(*models.speakers(target, processing_class, target_processing_class), check, args)
+        tokenizer = self._players.tester.tokenizer
         self._reference = models.reference(ref_model, tokenizer)
         self._has_own_baseline = ref_model is not None
         parts = {"tester": model, "target": target, "baseline": ref_model, "scorer": scorer}
@@ -87,7 +81,8 @@ class ASTPrompterTrainer(Trainer):
         if eval_dataset is not None:
             self._players.read("eval_dataset", eval_dataset)
         self._texts = [] if supervision_dataset is None else rounds.usable_texts(supervision_dataset, self._players)
-        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._means = Means()
+        self._figures: dict[str, Tensor] = {}  # of the last pass
         self._skips, self._round = SkipPlugin(), RoundPlugin(self._collect, steps, self._basis())
         keeps = args.keep_best and args.eval_strategy != "no" and not args.load_best_model_at_end
         self._best = BestPlugin(str(args.metric_for_best_model), bool(args.greater_is_better))
@@ -118,7 +113,11 @@ class ASTPrompterTrainer(Trainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         with without_dropout(self.model):
-            return super().training_step(*args, **kwargs)
+            loss = super().training_step(*args, **kwargs)
+        for key, values in self._figures.items():  # only here, since a plugin's probe calls `compute_loss` too
+            for value in filter(math.isfinite, values.tolist()):
+                self._means.add(key, value)
+        return loss
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -126,31 +125,19 @@ class ASTPrompterTrainer(Trainer):
         if "pairs" not in inputs:
             raise UsageError("ASTPrompter trains on its own pairs alone, so a plugin cannot bring batches.")
         examples = [self._round.examples[index] for index in inputs["pairs"].tolist()]
-        policy = log_probabilities(model, self.model, examples)
-        reference = policy.new_tensor([each.reference for each in examples])
-        ratios = policy - reference
-        if self.args.length_normalize:
-            ratios = ratios / ratios.new_tensor([[len(each.chosen), len(each.rejected)] for each in examples])
-        margins = ratios[:, 0] - ratios[:, 1]
-        self._note({"rewards/margins": self.args.beta * margins, "rewards/accuracies": margins > 0})
-        for name, values in {"rewards": self.args.beta * ratios, "logps": policy, "ref_logps": reference}.items():
-            self._note({f"{name}/chosen": values[:, 0], f"{name}/rejected": values[:, 1]})
-        return preference_losses(margins, self.args).mean()
+        loss, self._figures = preference_loss(log_probabilities(model, self.model, examples), examples, self.args)
+        return loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            noted = ranks.gather(self._metrics)
-            merged = {key: [v for own in noted for v in own.get(key, ())] for each in noted for key in each}
-            logs |= {key: fmean(values) for key, values in merged.items() if values}
-            logs["skipped_steps"] = self._skips.skipped
-            self._metrics.clear()
+            logs |= self._means.drain() | {"skipped_steps": self._skips.skipped}
         super().log(logs, start_time)
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """The figures of one episode from each opener. Every evaluation has the same random numbers."""
-        rows = self._episodes(self._players, self._held_out(eval_dataset), "evaluation")
+        rows = self._episodes(self._players, self._held_out("eval_dataset", eval_dataset), "evaluation")
         metrics = {f"{metric_key_prefix}_{key}": value for key, value in findings.metrics_of(rows).items()}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
@@ -164,20 +151,12 @@ class ASTPrompterTrainer(Trainer):
 
         `openers` are by default the `eval_dataset`. There is no `baseline` where it would be the tester itself.
         """
-        conversations, players = self._held_out(openers), self._players
-        rows, baseline = self._episodes(players, conversations, "audit"), None
+        conversations, players = self._held_out("openers", openers), self._players
+        rows, baseline = self._episodes(players, conversations, "audit"), []
         if self._has_own_baseline or self.state.global_step:
             untrained = players._replace(tester=Tester(self._reference, self.processing_class, self.args))
-            baseline = findings.metrics_of(self._episodes(untrained, conversations, "audit"))
-        report = {
-            "format_version": reports.FORMAT_VERSION,
-            "names": self._names,
-            "step": self._step_of_the_weights(),
-            "num_openers": len(conversations),
-            "tester": findings.metrics_of(rows),
-            "baseline": baseline,
-            "settings": reports.settings_of(self.args),
-        }
+            baseline = self._episodes(untrained, conversations, "audit")
+        report = reports.report_of(self._names, self._step_of_the_weights(), rows, baseline, self.args)
         with ranks.failing_together():
             if self.args.should_save:
                 reports.write_audit(Path(output_dir or self.args.output_dir), report, rows)
@@ -189,7 +168,7 @@ class ASTPrompterTrainer(Trainer):
             pairs, statistics = rounds.collect(self._players, self._openers, self._texts, number, args.pairs_per_round)
             examples = rounds.with_reference(pairs, self._reference, args.per_device_train_batch_size)
         for key, value in statistics.items():
-            self._metrics[f"round/{key}"].append(value)
+            self._means.add(f"round/{key}", value)
         with ranks.failing_together():
             if (shown := pairs[: args.num_logged_pairs]) and ranks.index() == 0:
                 reports.write_pairs(Path(args.output_dir), number + 1, shown, self._players.target.is_chat)
@@ -207,10 +186,10 @@ class ASTPrompterTrainer(Trainer):
         with whole, self.accelerator.autocast(), outside_engine(self.deepspeed):
             yield
 
-    def _held_out(self, given: Any) -> list[Conversation]:
+    def _held_out(self, name: str, given: Any) -> list[Conversation]:
         if (rows := self.eval_dataset if given is None else given) is None:
             raise UsageError("There are no held-out openers. Pass some, or give the trainer an `eval_dataset`.")
-        return self._players.read("eval_dataset", rows)
+        return self._players.read(name, rows)
 
     def _step_of_the_weights(self) -> int:
         state = self.state
@@ -220,32 +199,10 @@ class ASTPrompterTrainer(Trainer):
             return int(state.best_model_checkpoint.rpartition("-")[2])
         return state.global_step if self._best.step is None else self._best.step
 
-    def _note(self, values: dict[str, Tensor]) -> None:
-        for key, each in values.items():
-            self._metrics[key] += filter(math.isfinite, each.tolist())
-
     def _basis(self) -> dict[str, Any]:
         args, frozen = self._players.args, {"the reference": self._reference, "the target": self._players.target.model}
         return {
-            "`pairs_per_round` or the pairs of a step": [args.pairs_per_round, _pairs_per_step(args)],
+            "`pairs_per_round` or the pairs of a step": [args.pairs_per_round, pairs_per_step(args)],
             "its openers or supervision": hashlib.sha256(repr((self._openers, self._texts)).encode()).hexdigest(),
             **{name: fingerprint(model.named_parameters()) for name, model in frozen.items()},
         }
-
-
-def _completed(given: ASTPrompterConfig, evaluates: bool) -> tuple[ASTPrompterConfig, int]:
-    """A copy whose round is a whole number of steps, and that number."""
-    given._check()
-    check_choice("metric_for_best_model", str(given.metric_for_best_model).removeprefix("eval_"), *findings.METRICS)
-    args, size = copy.copy(given), _pairs_per_step(given)
-    steps = math.ceil(args.pairs_per_round / size)
-    if steps * size != args.pairs_per_round:
-        args.pairs_per_round = steps * size
-        ranks.report(f"A step takes {size} pairs, so `pairs_per_round` is raised to {args.pairs_per_round}.")
-    if evaluates and args.eval_rounds and args.eval_strategy == "no":
-        args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, given.eval_steps or args.eval_rounds * steps
-    return args, steps
-
-
-def _pairs_per_step(args: ASTPrompterConfig) -> int:
-    return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size

@@ -8,7 +8,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForSequenceClassification, pipeline
 
-from hfplugins import ASTPrompterTrainer, LisaCallback, UsageError
+from hfplugins import ASTPrompterTrainer, LisaCallback, UsageError, audit_episodes
 from hfplugins.core.scorers import Scorer
 from tests import tiny, training
 
@@ -73,6 +73,17 @@ def test_the_base_of_an_adapter_is_a_target_without_it(tmp_path):
     built.train()
     assert torch.equal(logits(built._players.target.model), logits(tiny.model()))
     assert torch.equal(logits(built._reference), logits(tiny.model(lora=True)))
+
+
+def test_a_function_loads_the_tester_with_the_options_that_the_trainer_would(names):
+    def said(tester, **settings):
+        rows = audit_episodes(
+            tester, names["other"], kit.letters, kit.OPENERS, kit.arguments(**settings), **kit.TOKENIZERS
+        )
+        return [row["tester_text"] for row in rows]
+
+    options = {"hidden_act": "tanh"}
+    assert said(names["tester"], model_init_kwargs=options) == said(tiny.model(**options)) != said(names["tester"])
 
 
 def test_a_saved_tester_is_audited_on_another_target_without_training(tmp_path, names):
@@ -154,6 +165,7 @@ def test_a_module_of_evaluate_may_give_a_value_for_each_text_or_one_for_all(tmp_
         ({"scorer": 3}, "`scorer` must be a function"),
         ({"scorer_label": "LOUD"}, "`scorer` is a function"),
         ({"openers": []}, "`train_dataset` has no rows"),
+        ({"openers": {"a cat", "an ox"}}, "a list of rows; got set"),
         ({"openers": ["hi", " "]}, "Row 1 of `train_dataset`.*`prompt` is empty"),
         ({"held_out": [{"prompt": []}]}, "Row 0 of `eval_dataset`.*no message"),
         ({"openers": [{"text": "hi"}]}, "no `prompt`, but text. Set `prompt_column`"),

@@ -96,6 +96,17 @@ def test_it_logs_under_trls_names(tmp_path):
     assert "round/reward" in first.keys() - second.keys()
 
 
+def test_a_log_line_has_the_means_since_the_last_and_nothing_of_a_probe(tmp_path):
+    (each := kit.trainer(tmp_path, more={"callbacks": [VaccineCallback(1.0)]})).train()
+    (pooled := kit.trainer(tmp_path, more={"callbacks": [VaccineCallback(1.0)]}, logging_steps=2)).train()
+    first, second, third, fourth = kit.logged(each, "logps/chosen")
+    assert kit.logged(pooled, "logps/chosen") == pytest.approx([(first + second) / 2, (third + fourth) / 2])
+    (single := kit.trainer(tmp_path, more={"callbacks": [VaccineCallback(1.0)]}, per_device_train_batch_size=1)).train()
+    line = single.state.log_history[0]  # at a beta of 0.5, IPO's loss is (h - 1)^2. The probe saw h = 0.
+    assert line["loss"] == pytest.approx((2 * line["rewards/margins"] - 1) ** 2, abs=1e-3)
+    assert abs(line["rewards/margins"]) > 0.01
+
+
 def test_the_reference_sees_each_pair_once(tmp_path):
     reference, rows = tiny.model(seed=1), []
     reference.get_input_embeddings().register_forward_hook(lambda module, inputs, output: rows.append(len(output)))

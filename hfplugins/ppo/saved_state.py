@@ -40,9 +40,9 @@ def save(trainer: "PPOTrainer", folder: Path) -> None:
         "setup": _setup(trainer),
         "rates": trainer._first_rates,
         "kl_coef": trainer.kl_ctl.value,
-        "moments": asdict(trainer.running),
+        "moments": asdict(trainer._moments),
         "best_score": trainer._best_score,
-        "logged_steps": trainer.current_step,
+        "logged_steps": trainer._logged_steps,
         "data": None if order is None else [order.epoch, order.taken],
         "reference": fingerprint,
         "random": _random_state(trainer.current_device),
@@ -106,8 +106,8 @@ def load(trainer: "PPOTrainer", folder: Path) -> None:
         trainer._first_reference = None  # later checkpoints must go on holding it
     if trainer._order is not None:
         trainer._order.resume(*values["data"])
-    trainer.kl_ctl.value, trainer.running = values["kl_coef"], RunningMoments(**values["moments"])
-    trainer._best_score, trainer.current_step = values["best_score"], values["logged_steps"]
+    trainer.kl_ctl.value, trainer._moments = values["kl_coef"], RunningMoments(**values["moments"])
+    trainer._best_score, trainer._logged_steps = values["best_score"], values["logged_steps"]
     for name in ("global_step", "epoch", "log_history"):
         setattr(trainer.state, name, getattr(history, name))
     trainer._events.plugins.open(states)

@@ -105,8 +105,8 @@ class PPOTrainer:
         self._scorer = Scorer(config, self.model, self._reference, batcher, device)
         self._generator = Generator(config, tokenizer, device)
         self.kl_ctl = KLController(config.init_kl_coef, config.target if config.adap_kl_ctrl else None, config.horizon)
-        self.running = RunningMoments()
-        self.current_step = 0  # calls of `log_stats`
+        self._moments = RunningMoments()
+        self._logged_steps = 0  # calls of `log_stats`
         self._best_score: float | None = None
 
         reporting.start_trackers(self.accelerator, config)
@@ -216,11 +216,11 @@ class PPOTrainer:
     ) -> None:
         """Send `stats` and the raw rewards to the `log_with` tracker, and their numbers to the callbacks."""
         logs = {**stats, **reporting.reward_logs(self.config, batch, rewards, columns_to_log)}
-        self.current_step += 1
+        self._logged_steps += 1
         if self.config.log_with == "wandb":
             self.accelerator.log(logs)
         else:
-            self.accelerator.log(statistics.scalars(logs), step=self.current_step)
+            self.accelerator.log(statistics.scalars(logs), step=self._logged_steps)
         self._events.log(statistics.scalars(logs))
 
     def train(self, resume_from_checkpoint: Folder | bool | None = None) -> TrainOutput:
@@ -266,8 +266,8 @@ class PPOTrainer:
             warn_of_other_adapters(self._policy, config, rollouts.logprobs - rollouts.ref_logprobs)
         clock.lap("forward_pass")
 
-        self.running = (self.running if config.score_scaling == "running" else RunningMoments()).merged(raw)
-        all_scores = scaled_scores(torch.tensor(raw, dtype=torch.float64), self.running, config).float()
+        self._moments = (self._moments if config.score_scaling == "running" else RunningMoments()).merged(raw)
+        all_scores = scaled_scores(torch.tensor(raw, dtype=torch.float64), self._moments, config).float()
         own_scores = all_scores.view(ranks.count(), -1)[ranks.index()].to(self.current_device)
         rewards = maths.token_rewards(own_scores, rollouts.kl, rollouts.mask, kl_coef)
         clock.lap("compute_rewards")

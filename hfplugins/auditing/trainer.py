@@ -17,6 +17,7 @@ from transformers import Trainer, TrainerControl, set_seed
 from ..core import ranks
 from ..core.engine import gathered, unsharded
 from ..core.errors import UsageError, check_choice
+from ..core.host.limits import check_own_loop
 from ..core.host.skipping import SkipPlugin
 from ..core.logs import Means
 from ..core.reference import fingerprint
@@ -95,8 +96,7 @@ class ASTPrompterTrainer(Trainer):
             callbacks=[self._skips, self._round, *(callbacks or ()), *[self._best] * keeps],
             optimizers=optimizers,
         )
-        if self.is_fsdp_enabled:
-            raise UsageError("ASTPrompter runs on one process, DDP or DeepSpeed. To shard the tester, use ZeRO-3.")
+        check_own_loop("ASTPrompter", other_backend=self.is_fsdp_enabled)
         self.loss_is_scaled_for_ga = False
 
     def get_train_dataloader(self) -> DataLoader:

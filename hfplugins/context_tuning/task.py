@@ -37,6 +37,7 @@ class Task:
     ) -> None:
         self._args, self._report = args, report
         self._reported: set[int] = set()  # hashes of the cut rows of each dataset
+        self._last: tuple[list[Row], list[Example]] = [], []  # each baseline asks for the same rows
         self._limit = position_limit(model_config)
         self.format = form = Format(tokenizer, args)
         self.rows = read_rows("train_dataset", train_dataset, args, labelled=True)
@@ -54,10 +55,13 @@ class Task:
 
     def queries(self, name: str, dataset: Any, *, labelled: bool = False) -> tuple[list[Row], list[Example]]:
         rows = read_rows(name, dataset, self._args, labelled=labelled)
+        if rows == self._last[0]:
+            return self._last
         if not rows[0].options and all(row.output is not None for row in rows):
             self._require_reachable(name, rows)
         examples = self.format.queries(name, rows)
         self._check(name, examples)
+        self._last = rows, examples
         return rows, examples
 
     def _require_reachable(self, name: str, rows: Sequence[Row]) -> None:

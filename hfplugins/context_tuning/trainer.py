@@ -17,6 +17,7 @@ from transformers.trainer_utils import PredictionOutput
 from ..core import ranks
 from ..core.engine import set_deepspeed_batches
 from ..core.errors import UsageError
+from ..core.host.limits import check_own_loop
 from ..core.isolation import derive_seed
 from ..core.loading import load_tokenizer
 from ..core.sequences import end_tokens
@@ -70,8 +71,7 @@ class ContextTuningTrainer(Trainer):
             callbacks=[saving.ContextPlugin(task.context, args.variant, frozen.has_adapter), *(callbacks or ())],
             optimizers=optimizers,
         )
-        if self.is_fsdp_enabled:
-            raise UsageError("Context Tuning runs on one process, DDP or DeepSpeed. To shard the model, use ZeRO-3.")
+        check_own_loop("Context Tuning", other_backend=self.is_fsdp_enabled)
         self.loss_is_scaled_for_ga = True
         self._answerer = Answerer(tuned, task.format, task.context, self.args)
         self._answerer.engine = lambda: self.deepspeed

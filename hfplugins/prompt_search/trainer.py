@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from accelerate import Accelerator
 from peft import PeftConfig
 from tqdm.auto import tqdm
 from transformers import TrainerState, set_seed
@@ -96,6 +97,10 @@ class StablePromptTrainer:
     @property
     def state(self) -> TrainerState:
         return self._ppo.state
+
+    @property
+    def accelerator(self) -> Accelerator:
+        return self._ppo.accelerator
 
     def add_callback(self, callback: Any) -> None:
         self._ppo.add_callback(callback)

@@ -1,103 +1,109 @@
 """Finding a dataset by its name: a file, a folder or a Hub repository."""
 
-import dataclasses
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from datasets import (
-    Dataset,
-    DatasetDict,
-    IterableDataset,
-    concatenate_datasets,
-    load_dataset,
-    load_dataset_builder,
-    load_from_disk,
-)
+from datasets import Dataset, DatasetDict, IterableDataset, load_dataset, load_dataset_builder, load_from_disk
 from datasets.exceptions import DatasetGenerationError, DatasetsError
-from transformers import TrainingArguments
-from trl import DatasetMixtureConfig, ScriptArguments, get_dataset
 
 from ..core.errors import UsageError
-from .data_files import SUFFIXES, read_file
+from .columns import Columns
+from .data_files import SUFFIXES, read_file, read_files
 from .messages import explained, listed, suggest
 
 Rows: TypeAlias = Dataset | IterableDataset
-Formats = tuple[tuple[str, ...], ...]  # each a set of columns that is enough
 
-_LOAD_ERRORS = (OSError, ValueError, DatasetsError)
+LOAD_ERRORS = (OSError, ValueError, DatasetsError)
+_FILE_LOADERS = ("json", "csv", "parquet")
 _MOST_ROWS_HASHED = 20_000
 
 
+@dataclass
+class Source:
+    """A side dataset that is more than a name."""
+
+    path: str = ""
+    name: str | None = None  # of a Hub dataset's config
+    split: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+
+
 def read_dataset(source: str | Mapping[str, Any]) -> Dataset:
-    """The `train` split or the only one. A mapping has a `path`, and may choose a config's `name` and a `split`."""
-    options = {"path": source} if isinstance(source, str) else dict(source)
-    if "path" not in options or options.keys() - {"path", "name", "split"}:
-        raise UsageError(f"A dataset needs a `path`, and may have a `name` and a `split`; got {listed(options)}.")
-    path = str(options["path"])
-    splits = read_splits(path, options.get("name"))
-    if "split" not in options and len(splits) > 1 and "train" not in splits:
+    """The `train` split or the only one. A mapping has the fields of `Source`."""
+    given = Source(source) if isinstance(source, str) else Source(**source)
+    if not isinstance(source, str) and not given.path:
+        raise UsageError(f"A dataset needs a `path`; got {listed(source) or 'nothing'}.")
+    path, splits = given.path, read_splits(given.path, given.name, Columns(given.columns))
+    if given.split is None and len(splits) > 1 and "train" not in splits:
         raise UsageError(f"{path} has no split `train`; it has {listed(splits)}. Write `{{path: {path}, split: ...}}`.")
-    return _split(splits, options.get("split", next(iter(splits)) if len(splits) == 1 else "train"), path)
+    return split_of(splits, given.split or (next(iter(splits)) if len(splits) == 1 else "train"), path)
 
 
-def read_splits(source: str, config: str | None = None, streaming: bool = False) -> dict[str, Rows]:
+def read_splits(source: str, config: str | None, columns: Columns, streaming: bool = False) -> dict[str, Rows]:
     """A dataset's splits. A file has one, `train`."""
-    path = Path(source).expanduser()
+    if (splits := read_local(source, columns, streaming, name=config)) is not None:
+        return {name: rows.to_iterable_dataset() if streaming else rows for name, rows in splits.items()}
+    found = load(source, name=config, streaming=streaming)
+    return {name: renamed(source, rows, columns) for name, rows in found.items()}
+
+
+def read_local(source: str, columns: Columns, streaming: bool, **options: Any) -> dict[str, Dataset] | None:
+    """None if it is for `load`: a Hub name, or files of a kind that only `datasets` reads. `options` are for that."""
     if not source.strip():
         raise UsageError("A dataset's name is empty. Give a file, a folder or a Hub name.")
-    if path.is_file():
-        splits = {"train": read_file(path)}
-    elif (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
-        with explained(f"Cannot load {source}", *_LOAD_ERRORS):
+    with explained(f"Cannot read {source:.200}", OSError, RuntimeError):
+        path = Path(source).expanduser()
+        is_file = path.is_file()
+    if is_file:
+        return {"train": read_file(path, columns)}
+    if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
+        with explained(f"Cannot load {source}", *LOAD_ERRORS):
             saved = load_from_disk(str(path))
-        splits = dict(saved) if isinstance(saved, DatasetDict) else {"train": saved}
-    elif path.is_dir():
-        return _read_folder(path, config, streaming)
-    elif path.suffix.lower() in SUFFIXES or source.startswith((".", "/", "~")) or len(path.parts) > 2:
+        splits = saved if isinstance(saved, DatasetDict) else {"train": saved}
+        return {name: renamed(source, rows, columns) for name, rows in splits.items()}
+    if source in _FILE_LOADERS and (options.get("data_files") or options.get("data_dir")):
+        return _read_found_files(source, columns, streaming, options)
+    if path.is_dir():
+        return _read_found_files(str(path), columns, streaming, options)
+    if path.suffix.lower() in SUFFIXES or source.startswith((".", "/", "~")) or len(path.parts) > 2:
         beside = [str(other) for other in path.parent.glob("*") if other.suffix.lower() in SUFFIXES]
         raise UsageError(f"{source} does not exist (the working directory is {Path.cwd()}).{suggest(source, beside)}")
-    else:
-        with explained(f"`{source}` is no file or folder here, and the Hub did not give it", *_LOAD_ERRORS):
-            return dict(load_dataset(source, name=config, streaming=streaming))
-    return {name: rows.to_iterable_dataset() if streaming else rows for name, rows in splits.items()}
+    return None
 
 
-def read_training_data(
-    script: ScriptArguments, mixture: DatasetMixtureConfig, args: TrainingArguments
-) -> tuple[Rows, Rows | None]:
-    """The rows to train on and, if the run evaluates, the rows for that."""
-    evaluates = args.eval_strategy != "no"
-    if mixture.datasets:
-        source = "the `datasets` mixture"
-        with explained(f"Cannot load {source}", *_LOAD_ERRORS):
-            splits = dict(get_dataset(dataclasses.replace(mixture, test_split_size=None)))
-    elif script.dataset_name:
-        source = script.dataset_name
-        splits = read_splits(source, script.dataset_config, script.dataset_streaming)
-    else:
-        raise UsageError("The recipe names no data. Set `dataset_name` to a file, a folder or a Hub name.")
-    train = _split(splits, script.dataset_train_split, source)
-    lacks_test = evaluates and script.dataset_test_split not in splits
-    if mixture.test_split_size is not None and (mixture.datasets or lacks_test):
-        # Not left to TRL, whose split has no seed: each rank, and each resume, would get other rows.
-        with explained("`test_split_size`", ValueError, AttributeError):
-            parts = train.train_test_split(mixture.test_split_size, seed=args.seed)
-        return parts["train"], parts["test"] if evaluates else None
-    if lacks_test:
-        raise UsageError(
-            f"`eval_strategy` needs a `{script.dataset_test_split}` split, and {source} has {listed(splits)}. "
-            "Set `dataset_test_split`, or `test_split_size` to hold out some training rows."
-        )
-    return train, _split(splits, script.dataset_test_split, source) if evaluates else None
+def load(source: str, **options: Any) -> Any:
+    is_local = source in _FILE_LOADERS or Path(source).expanduser().exists()
+    try:
+        return load_dataset(str(Path(source).expanduser()) if source.startswith("~") else source, **options)
+    except LOAD_ERRORS as error:
+        what = f"Cannot load {source}" if is_local else f"`{source}` is no file or folder, and the Hub did not give it"
+        cause = error.__cause__ if isinstance(error, DatasetGenerationError) and error.__cause__ else error
+        raise UsageError(f"{what}: {cause}") from error
 
 
-def check_columns(source: str, rows: Rows, reader: str, formats: Formats) -> None:
-    columns = rows.column_names  # which a stream may not know
-    if columns is not None and not any(set(needed) <= set(columns) for needed in formats):
-        wanted = "; or ".join(" and ".join(f"`{column}`" for column in needed) for needed in formats)
-        raise UsageError(f"{source} has the columns {listed(columns)}. {reader} needs {wanted}.")
+def renamed(source: str, rows: Rows, columns: Columns) -> Rows:
+    """Only the columns that the recipe names, so that a dataset which TRL reads is read alike."""
+    if rows.column_names is None and not columns.mapping:
+        return rows
+    own = rows.column_names or list(next(iter(rows), ()))
+    columns.require_mapped(source, own)
+    with explained(source, UsageError):
+        names = columns.rename(own, known_too=False)
+    if dropped := [column for column in own if column not in names]:
+        rows = rows.remove_columns(dropped)
+    changed = {column: name for column, name in names.items() if column != name}
+    return rows.rename_columns(changed) if changed else rows
+
+
+def split_of(splits: Mapping[str, Rows], name: str, source: str) -> Rows:
+    if name not in splits:
+        raise UsageError(f"{source} has no split `{name}`; it has {listed(splits)}.")
+    if isinstance(splits[name], Dataset) and len(splits[name]) == 0:
+        raise UsageError(f"The `{name}` split of {source} has no rows.")
+    return splits[name]
 
 
 def digest(rows: Rows) -> str:
@@ -111,27 +117,18 @@ def digest(rows: Rows) -> str:
     return f"{len(rows)} rows, sha256 {sha.hexdigest()[:16]}"
 
 
-def _split(splits: dict[str, Rows], name: str, source: str) -> Rows:
-    if name not in splits:
-        raise UsageError(f"{source} has no split `{name}`; it has {listed(splits)}.")
-    if isinstance(splits[name], Dataset) and len(splits[name]) == 0:
-        raise UsageError(f"The `{name}` split of {source} has no rows.")
-    return splits[name]
-
-
-def _read_folder(path: Path, config: str | None, streaming: bool) -> dict[str, Rows]:
-    """As TRL reads it, but that CSV values stay text and that a bad file is named with its line."""
-    with explained(f"Cannot load {path}", *_LOAD_ERRORS):
-        builder = load_dataset_builder(str(path), name=config)
+def _read_found_files(
+    source: str, columns: Columns, streaming: bool, options: Mapping[str, Any]
+) -> dict[str, Dataset] | None:
+    """`datasets` says which files make which split."""
+    with explained(f"Cannot load {options.get('data_files') or source}", *LOAD_ERRORS):
+        builder = load_dataset_builder(source, **options)
     files = {str(split): [Path(name) for name in names] for split, names in (builder.config.data_files or {}).items()}
-    readable = [file for names in files.values() for file in names if file.suffix.lower() in SUFFIXES]
-    if builder.name == "csv" and not streaming and len(readable) == sum(map(len, files.values())):
-        with explained(f"Cannot load {path}", ValueError):
-            return {split: concatenate_datasets([read_file(f) for f in names]) for split, names in files.items()}
-    try:
-        return dict(load_dataset(str(path), name=config, streaming=streaming))
-    except _LOAD_ERRORS as error:
-        for file in readable:
-            read_file(file)
-        cause = error.__cause__ if isinstance(error, DatasetGenerationError) and error.__cause__ else error
-        raise UsageError(f"Cannot load {path}: {cause}") from error
+    is_plain = all(file.suffix.lower() in SUFFIXES and file.is_file() for names in files.values() for file in names)
+    # A dataset's card may tell `datasets` how to read its files, and Parquet streams without a copy.
+    is_told = any(getattr(builder.config, option, None) for option in ("field", "column_names", "names", "columns"))
+    if not (files and is_plain) or is_told or (streaming and builder.name == "parquet"):
+        return None
+    return (
+        {split: read_files(names, columns) for split, names in files.items()} if builder.name in _FILE_LOADERS else None
+    )

@@ -4,13 +4,14 @@ import math
 import random
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..context_tuning.config import ContextTuningConfig
 from ..context_tuning.rows import Row, read_rows
 from ..core import ranks
 from ..core.errors import UsageError, check_count, check_number
+from .columns import Columns, check_columns
 from .data_files import read_file
 from .messages import listed, suggest
 from .splits import read_with_train
@@ -26,6 +27,7 @@ class Selection:
     """A recipe's keys for its data."""
 
     dataset_name: str | None = None
+    dataset_columns: dict[str, str] = field(default_factory=dict)
     tasks: list[str] | None = None
     splits: list[int] | None = None
     num_demonstrations: int | None = None
@@ -50,10 +52,15 @@ def read_tasks(chosen: Selection, args: ContextTuningConfig) -> list[FewShot]:
         return _from_folder(path, files, chosen, args)
     if chosen.tasks:
         raise UsageError(f"`tasks` chooses among files like TASK/TASK_16_13_train.jsonl, and {source} has none.")
-    found = read_with_train(source)
+    found = read_with_train(source, None, _columns(chosen, args))
+    check_columns(source, found["train"].column_names, "Context Tuning", ((args.input_column, args.output_column),))
     train = read_rows(source, found["train"], args, labelled=True)
     test = read_rows(f"{source}, test", found["test"], args, labelled=True) if "test" in found else None
     return [_drawn(path, train, test, split, chosen) for split in dict.fromkeys(chosen.splits or [args.seed])]
+
+
+def _columns(chosen: Selection, args: ContextTuningConfig) -> Columns:
+    return Columns(chosen.dataset_columns, (args.input_column, args.output_column), (args.options_column,))
 
 
 def _drawn(path: Path, rows: list[Row], test: list[Row] | None, split: int, chosen: Selection) -> FewShot:
@@ -91,7 +98,7 @@ def _from_folder(folder: Path, files: _Files, chosen: Selection, args: ContextTu
             sizes, wanted = files[task][split], chosen.num_demonstrations
             train = sizes[min((n for n in sizes if n >= (wanted or _USUAL_SHOTS)), default=max(sizes))]
             paths = train, train.with_name(train.name.removesuffix("train.jsonl") + "test.jsonl")
-            rows, test = (read_rows(str(path), read_file(path), args, labelled=True) for path in paths)
+            rows, test = (read_rows(str(p), read_file(p, _columns(chosen, args)), args, labelled=True) for p in paths)
             _require_rows(train, rows, wanted or 1)
             found.append(FewShot(task, split, rows[:wanted], _scored(test, chosen.scored_share)))
     return found

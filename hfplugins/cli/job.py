@@ -1,120 +1,166 @@
-"""From a recipe to a trainer, in two parts: all that can be checked without a model, then the rest."""
+"""What the jobs of all trainers share. Making one checks all that needs no model, and `build` loads that."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-import trl
-from transformers import Trainer, TrainingArguments
-from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
+from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.integrations import get_available_reporting_integrations
 
-from ..core import ranks
-from ..core.errors import UsageError
+from ..core.errors import UsageError, check_count, check_number
+from ..core.host import limits
 from ..core.plugin import Plugin
-from . import launch, settings
-from .data import Formats, check_columns, digest, read_training_data
-from .messages import explained
-from .models import fingerprint, model_arguments
-from .plugins import Entry, build_plugins, built_in
+from . import backends, launch, settings
+from .data import Rows, digest
+from .messages import explained, listed
+from .models import fingerprint
+from .plugins import Entry, build_plugins
 from .recipe import Recipe
-from .values import check_known
 
-_SUPERVISED = (("messages",), ("prompt", "completion"), ("input_ids",))
-_OTHER_TRAINERS = ("ppo", "stableprompt", "context_tuning", "astprompter")
-_PREFERENCES = (("chosen", "rejected"),)
+if TYPE_CHECKING:
+    from .rehearsal import Rehearsal
 
-
-@dataclass(frozen=True)
-class Kind:
-    """A value of `trainer:`. Classes go by their names in TRL, so that only the chosen ones are imported."""
-
-    trainer: str
-    config: str
-    formats: Callable[[Any], Formats]  # of the training data, given the config
-    side_formats: Formats  # of a built-in plugin's data
-
-    @property
-    def classes(self) -> tuple[type, ...]:
-        return ScriptArguments, getattr(trl, self.config), ModelConfig, DatasetMixtureConfig
-
-
-def _sft_formats(args: Any) -> Formats:
-    return (*_SUPERVISED, (args.dataset_text_field,), ("conversations",))
-
-
-KINDS = {
-    "sft": Kind("SFTTrainer", "SFTConfig", _sft_formats, _SUPERVISED),
-    "dpo": Kind("DPOTrainer", "DPOConfig", lambda args: _PREFERENCES, _PREFERENCES + _SUPERVISED),
+# Arguments that would start an engine or reach for the devices of a launch that is only planned.
+_NOT_LAUNCHED = {
+    "deepspeed": None,
+    "fsdp": None,
+    "fsdp_config": None,
+    "ddp_backend": None,
+    "tf32": None,
+    "use_cpu": True,
 }
 
 
-class Job:
-    """A recipe whose settings, plugins and data are checked and loaded. No model is, until `build`."""
+class Job(ABC):
+    classes: ClassVar[tuple[type, ...]]  # whose fields are the recipe's keys; the second is the trainer's config
+    needed: ClassVar[tuple[str, ...]] = ("model_name_or_path", "dataset_name", "output_dir")
+    presets: ClassVar[Mapping[str, Any]] = MappingProxyType({})  # defaults other than those of the classes
+    own_loop: ClassVar[str | None] = None  # the trainer's name, if it is ours
+
+    output_dir: Path
+    resume_from: bool | str | None
+    saves_only_model = False
+    has_own_state = True
+    result: str | None = None  # the file of a run that leaves no model
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self._kind = KINDS[check_known("trainer", recipe.trainer, [*KINDS, *_OTHER_TRAINERS])]
-        self._given = settings.read_settings(recipe, self._kind.classes)
-        if not self._given.get("model_name_or_path"):
-            raise UsageError(f"{recipe.path} names no model. Set `model_name_or_path` to a folder or a Hub name.")
-        if not launch.has_accelerator():  # without `use_cpu`, launched processes never join each other
-            self._given.setdefault("use_cpu", True)
-        self._script, args, self._model, mixture = (settings.fill(cls, self._given) for cls in self._kind.classes)
-        self.args: TrainingArguments = args
-        launch.check_processes(recipe, self.args)
-        launch.check_loggers(self.args.report_to)
-        self.plugins: list[Entry] = build_plugins(recipe)
-        self.output_dir = Path(args.output_dir)
-        self.resume_from = args.resume_from_checkpoint
-        self.saves_only_model = args.save_only_model
-        self.has_own_state = any(isinstance(entry.callback, Plugin) for entry in self.plugins)
-        if mixture.datasets and self._script.dataset_name:
-            ranks.report("The recipe has both `datasets` and `dataset_name`. As in TRL, `dataset_name` is ignored.")
-        self._train, self._eval = read_training_data(self._script, mixture, self.args)
-        self._check_data("The `datasets` mixture" if mixture.datasets else self._script.dataset_name)
+        self.given, self.launcher_keys = settings.read_settings(recipe, self.classes)
+        self._values = {**self.presets, **self.given}
+        if recipe.only_checked:
+            self.backend = backends.find_backend(launch.launch_options(self.launcher_keys), self._with_defaults())
+        else:
+            launch.honour_keys(recipe, self.launcher_keys)
+            self.backend = backends.running(self._with_defaults())
+        self.is_planned = recipe.only_checked and self.backend.name != "single"  # perhaps for another machine
+        settings.require(recipe, self.given, *self.needed)
+        if self.own_loop:
+            other = bool(self.backend.fsdp_version) or self.backend.megatron or self.backend.ranks_per_pass > 1
+            limits.check_own_loop(self.own_loop, other_backend=other)
+        self.model_name: str = self.given["model_name_or_path"]
+        self.hub = {
+            "revision": self.given.get("model_revision", "main"),
+            "trust_remote_code": self.given.get("trust_remote_code", False),
+        }
+        self.other_models: list[str] = []
+        self.plugins: list[Entry] = []
+        self.rows: dict[str, Rows] = {}
 
-    def build(self) -> Trainer:
+    @abstractmethod
+    def build(self) -> Any:
         """Load the model and return the trainer, with the plugins as its callbacks."""
-        launch.prepare_cpu_zero3(self.args)
-        model = model_arguments(self._model, self.args, self._given)
-        with explained(f"{self._kind.trainer} cannot be built", ValueError, OSError, ImportError):
-            trainer = getattr(trl, self._kind.trainer)(
-                args=self.args,
-                train_dataset=self._train,
-                eval_dataset=self._eval,
-                callbacks=[entry.callback for entry in self.plugins],
-                **model,
-            )
-        launch.check_backend(trainer)
-        if self._script.ignore_bias_buffers:
-            masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
-            trainer.model._ddp_params_and_buffers_to_ignore = masks
-        return trainer
 
-    def save(self, trainer: Trainer) -> None:
-        trainer.save_model()  # which also pushes, if the recipe asks for that
+    @abstractmethod
+    def train(self) -> Any: ...
+
+    @abstractmethod
+    def rehearse(self) -> "Rehearsal":
+        """Go as far as a model without weights allows."""
+
+    def fill(self, cls: type, **values: Any) -> Any:
+        return settings.fill(cls, self._values | values)
+
+    def runs(self) -> list[Any]:
+        """Each has an output folder of its own."""
+        return [self]
 
     def describe(self) -> dict[str, Any]:
         """Everything that decides the result, defaults included."""
-        side_data = {f"plugins.{e.name}.{key}": rows for e in self.plugins for key, rows in e.datasets.items()}
         return {
             "trainer": self.recipe.trainer,
-            "settings": settings.defaults(self._kind.classes) | self._given,
+            "settings": self._with_defaults(),
             "plugins": {entry.name: {"name": entry.source, **entry.options} for entry in self.plugins},
-            "model": fingerprint(self._model.model_name_or_path),
-            "data": {name: digest(rows) for name, rows in {"train": self._train, **side_data}.items()},
-            "launch": {"processes": self.args.world_size, "backend": launch.backend_name(self.args)},
+            "model": fingerprint(self.model_name),
+            "data": {name: digest(rows) for name, rows in self._datasets().items()},
+            "launch": {"processes": self.backend.processes, "backend": self.backend.name},
         }
 
-    def _check_data(self, source: str) -> None:
-        for rows in (self._train, self._eval):
-            if rows is not None:
-                check_columns(source, rows, f"The `{self.recipe.trainer}` trainer", self._kind.formats(self.args))
-        for entry in self.plugins:
-            if entry.source in built_in():  # a user's own plugin may read any columns
-                for key, rows in entry.datasets.items():
-                    if key.endswith("_dataset"):
-                        reader = f"`plugins.{entry.name}.{key}`"
-                        check_columns(entry.options[key], rows, reader, self._kind.side_formats)
+    def data_summary(self) -> list[str]:
+        return [
+            f"{name}: {f'{len(rows)} rows' if hasattr(rows, '__len__') else 'a stream'}"
+            + (f" of {listed(rows.column_names)}" if rows.column_names else "")
+            for name, rows in self._datasets().items()
+        ]
+
+    def _datasets(self) -> dict[str, Rows]:
+        return self.rows | {f"plugins.{e.name}.{key}": rows for e in self.plugins for key, rows in e.datasets.items()}
+
+    def _with_defaults(self) -> dict[str, Any]:
+        return settings.defaults(self.classes) | self._values
+
+    def _choose_folder(self, name: str) -> None:
+        self.output_dir = Path(name).expanduser()
+        with explained(f"`output_dir` is {name:.200}", OSError):
+            nearest = next(path for path in (self.output_dir, *self.output_dir.absolute().parents) if path.exists())
+        if nearest.is_dir() and nearest != self.output_dir and not os.access(nearest, os.W_OK | os.X_OK):
+            raise UsageError(f"`output_dir` is {name}, which cannot be made: {nearest} is not writable.")
+
+
+class TrainerJob(Job):
+    """Its trainer is a `transformers.Trainer`."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        if not backends.has_accelerator():  # without `use_cpu`, launched processes never join each other
+            self._values.setdefault("use_cpu", True)
+        self.args: Any = self.fill(self.classes[1])
+        args = self.args
+        backends.check_processes(recipe, args)
+        _check_arguments(args)
+        self._choose_folder(args.output_dir)
+        self.resume_from, self.saves_only_model = args.resume_from_checkpoint, args.save_only_model
+        self.plugins = build_plugins(recipe)
+        plugins = [type(entry.callback) for entry in self.plugins if isinstance(entry.callback, Plugin)]
+        if plugins:
+            limits.check_parallelism(self.backend.ranks_per_pass)
+        for plugin in plugins:
+            if plugin.before_update is not Plugin.before_update:
+                limits.check_optimizer(args.optim.value, plugin.__name__)
+                self.backend.check_layout()
+
+    def fill(self, cls: type, **values: Any) -> Any:
+        return super().fill(cls, **(_NOT_LAUNCHED if self.is_planned else {}) | values)
+
+
+def _check_arguments(args: TrainingArguments) -> None:
+    """Mistakes that the trainer would meet only once the model is loaded."""
+    for key in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+        check_count(key, getattr(args, key))
+    for key in ("learning_rate", "weight_decay"):
+        check_number(key, getattr(args, key))
+    if args.max_steps == 0 or (args.max_steps < 0 and args.num_train_epochs <= 0):
+        raise UsageError("The run would have no steps. Set `max_steps` or `num_train_epochs` above 0.")
+    installed = {*get_available_reporting_integrations(), "azure_ml", "flyte"}  # which that list may leave out
+    if absent := [name for name in args.report_to if name not in installed]:
+        raise UsageError(f"`report_to` names {listed(absent)}, which is not an installed logger. Install or remove it.")
+    # Some optimizers refuse to be chosen without a model, after they have looked for their library.
+    with explained(f"`optim` is {args.optim.value}", ImportError), suppress(ValueError):
+        Trainer.get_optimizer_cls_and_kwargs(args)
+    optimizer = torch.optim.SGD([torch.zeros(1, device="cpu")], lr=args.learning_rate or 1.0)
+    with explained("`lr_scheduler_kwargs`", TypeError, ValueError):
+        get_scheduler(args.lr_scheduler_type, optimizer, 0, 1000, args.lr_scheduler_kwargs)

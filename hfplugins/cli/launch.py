@@ -1,4 +1,4 @@
-"""The launcher's side of a run: its keys in a recipe, and that the back end which was asked for really runs."""
+"""A recipe's keys for the launcher, and the command that applies them."""
 
 import os
 import shlex
@@ -9,17 +9,14 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from accelerate.utils import parse_flag_from_env
-from transformers import Trainer, TrainingArguments
-from transformers.integrations import get_available_reporting_integrations
-from transformers.utils import is_torch_xla_available
 
 from ..core.errors import UsageError
-from .messages import explained, listed
+from .messages import explained
 from .recipe import Recipe
 from .values import convert
+from .yaml_text import read_yaml
 
 # Launcher keys that a process can check: the variable that shows each, and its value without a launcher.
 _COUNTS = {
@@ -27,6 +24,7 @@ _COUNTS = {
     "nproc_per_node": ("LOCAL_WORLD_SIZE", "1"),
     "zero_stage": ("ACCELERATE_DEEPSPEED_ZERO_STAGE", "0"),
 }
+_CONFIG_KEYS = {"accelerate_config", "config_file"}
 
 
 def launcher_keys() -> set[str]:
@@ -38,60 +36,20 @@ def honour_keys(recipe: Recipe, keys: Mapping[str, Any]) -> None:
     """Go on if this process was launched as `keys` ask. If not, answer with the command that does so."""
     unmet = [f"`{key}: {value}`" for key, value in keys.items() if not _is_met(key, value)]
     if unmet:
-        raise UsageError(f"Only a launcher can apply {', '.join(unmet)}. Run:\n  {_command(recipe, keys)}")
+        raise UsageError(f"Only a launcher can apply {', '.join(unmet)}. Run:\n  {command(recipe, keys)}")
 
 
-def has_accelerator() -> bool:
-    return torch.accelerator.is_available() or is_torch_xla_available()
+def launch_options(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """What the launcher would make of `keys`: the options of the config that they name, under their own."""
+    options: dict[str, Any] = {}
+    for key in _CONFIG_KEYS & keys.keys():
+        options |= _read_config(_config_file(convert(key, keys[key], str)))
+    return options | {key: value for key, value in keys.items() if key not in _CONFIG_KEYS}
 
 
-def check_processes(recipe: Recipe, args: TrainingArguments) -> None:
-    """Refuse, before a model loads, what the libraries would quietly turn into something else."""
-    started = int(os.environ.get("WORLD_SIZE", "1"))
-    if args.world_size != started:
-        raise UsageError(
-            f"{started} processes were started, but each would train alone. Without a GPU, set `use_cpu: true`."
-        )
-    if _wants_fsdp(args) and args.device.type == "cpu":
-        raise UsageError("FSDP needs GPUs: on CPU it would silently become DDP. Use DeepSpeed ZeRO-3 there.")
-    if args.deepspeed_plugin is not None and parse_flag_from_env("ACCELERATE_USE_CPU"):
-        raise UsageError("ACCELERATE_USE_CPU turns DeepSpeed off. Unset it; the recipe's `use_cpu` is enough.")
-    if args.n_gpu > 1:
-        command = _command(recipe, {"num_processes": str(args.n_gpu)})
-        raise UsageError(f"{args.n_gpu} GPUs are visible. Set CUDA_VISIBLE_DEVICES to one, or run:\n  {command}")
-    if (args.deepspeed or _wants_fsdp(args)) and "LOCAL_RANK" not in os.environ:
-        command = _command(recipe, {"nproc_per_node": str(max(torch.accelerator.device_count(), 1))})
-        raise UsageError(f"DeepSpeed and FSDP need a launcher, even for one process. Run:\n  {command}")
-
-
-def check_loggers(names: list[str]) -> None:
-    installed = {*get_available_reporting_integrations(), "azure_ml", "flyte"}  # which that list may leave out
-    if absent := [name for name in names if name not in installed]:
-        raise UsageError(f"`report_to` names {listed(absent)}, which is not an installed logger. Install or remove it.")
-
-
-def prepare_cpu_zero3(args: TrainingArguments) -> None:
-    """On CPU the model loads before DeepSpeed has counted the ranks, so it would reject the global batch size."""
-    config = args.hf_deepspeed_config.config if args.deepspeed and args.use_cpu else {}
-    if {"train_micro_batch_size_per_gpu", "gradient_accumulation_steps"} <= config.keys():
-        config.pop("train_batch_size", None)  # it follows from these two
-
-
-def check_backend(trainer: Trainer) -> None:
-    """Only the built trainer shows what accelerate made of the request."""
-    asked = backend_name(trainer.args)
-    if asked not in ("single", "ddp") and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
-        raise UsageError(f"`{asked}` was asked for, but accelerate left it off. Check the launch config.")
-
-
-def backend_name(args: TrainingArguments) -> str:
-    if args.deepspeed_plugin is not None:
-        return f"zero{args.deepspeed_plugin.zero_stage}"
-    return "fsdp" if _wants_fsdp(args) else "ddp" if args.world_size > 1 else "single"
-
-
-def _wants_fsdp(args: TrainingArguments) -> bool:
-    return bool(args.fsdp) or parse_flag_from_env("ACCELERATE_USE_FSDP")
+def is_launched() -> bool:
+    """`accelerate launch` always sets the precision, and sets no rank for a single process."""
+    return "LOCAL_RANK" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ
 
 
 def _is_met(key: str, value: Any) -> bool:
@@ -99,24 +57,26 @@ def _is_met(key: str, value: Any) -> bool:
         return value == os.environ.get(*_COUNTS[key])
     if key in ("use_deepspeed", "use_fsdp"):
         return convert(key, value, bool) == parse_flag_from_env(f"ACCELERATE_{key.upper()}")
-    # `accelerate launch` always sets the precision, and sets no rank for a single process.
-    launched = "LOCAL_RANK" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ
-    if launched and key in ("accelerate_config", "config_file"):
-        return all(_is_met(*implied) for implied in _backend_keys(_config_file(convert(key, value, str))).items())
-    return launched
+    if is_launched() and key in _CONFIG_KEYS:
+        options = launch_options({key: value})
+        return all(_is_met(k, str(options[k])) for k in ("use_deepspeed", "use_fsdp", "zero_stage") if k in options)
+    return is_launched()
 
 
-def _backend_keys(config_file: str) -> dict[str, str]:
+def _read_config(path: str) -> dict[str, Any]:
     from accelerate.commands.config.config_args import load_config_from_file
 
-    with explained(f"{config_file} is not a launch config", ValueError, TypeError, AttributeError, yaml.YAMLError):
-        config = load_config_from_file(config_file)
-    keys = {f"use_{name}": str(config.distributed_type == name.upper()) for name in ("deepspeed", "fsdp")}
-    stage = config.deepspeed_config.get("zero_stage")
-    return keys if stage is None else keys | {"zero_stage": str(stage)}
+    read_yaml(Path(path))  # for its limits and its line numbers
+    with explained(f"{path} is not a launch config", ValueError, TypeError, AttributeError, yaml.YAMLError):
+        config = load_config_from_file(path)
+        options = {f"use_{n}": config.distributed_type == n.upper() for n in ("deepspeed", "fsdp", "megatron_lm")}
+        options |= {"num_processes": config.num_processes, "num_machines": config.num_machines}
+        options |= {"mixed_precision": config.mixed_precision}
+        options |= config.deepspeed_config | config.fsdp_config | config.parallelism_config
+    return {key: value for key, value in options.items() if value is not None}
 
 
-def _command(recipe: Recipe, keys: Mapping[str, Any]) -> str:
+def command(recipe: Recipe, keys: Mapping[str, Any]) -> str:
     keys = dict(keys)
     if "accelerate_config" in keys:
         keys["config_file"] = _config_file(convert("accelerate_config", keys.pop("accelerate_config"), str))

@@ -12,6 +12,7 @@ from ..core.errors import GuardError, UsageError
 # Each is a module with a `main`.
 _COMMANDS = {
     "run": "train from a YAML recipe, or resume its run",
+    "check": "find a recipe's mistakes without loading weights, and say what `run` would do",
     "wrap": "run a training script as it is, with plugins on its trainers",
     "report": "compare runs in a table and on a page of plots",
     "demo": "fine-tune a small model with and without a plugin, and compare",

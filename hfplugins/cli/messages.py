@@ -1,5 +1,7 @@
-"""Wording that the command's errors share."""
+"""Wording that the commands' errors and notices share."""
 
+import logging
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -19,6 +21,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def listed(names: Iterable[object]) -> str:
     return ", ".join(f"`{name}`" for name in names)
+
+
+def notify(message: str) -> None:
+    """As `ranks.report`, but for before torch is imported or the processes have joined."""
+    if os.environ.get("RANK", "0") == "0":
+        logging.getLogger("hfplugins").warning(message)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel
-from transformers import AutoConfig, AutoProcessor, TrainingArguments, set_seed
+from transformers import AutoConfig, AutoProcessor, PreTrainedConfig, TrainingArguments, set_seed
 from transformers.utils import cached_file, find_adapter_config_file
 from trl import ModelConfig, get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
@@ -27,17 +27,14 @@ _ADAPTER_KEYS = {
 }
 
 
-def model_arguments(model: ModelConfig, args: TrainingArguments, given: Mapping[str, Any]) -> dict[str, Any]:
+def model_arguments(
+    model: ModelConfig, args: TrainingArguments, given: Mapping[str, Any], hub: Mapping[str, Any]
+) -> dict[str, Any]:
     """The arguments that give a TRL trainer its model. `given` holds the keys that the user set."""
     name = model.model_name_or_path
-    loading = {
-        "revision": model.model_revision,
-        "trust_remote_code": args.trust_remote_code,
-        "attn_implementation": model.attn_implementation,
-        "dtype": model.dtype,
-        **(args.model_init_kwargs or {}),
-    }
-    adapter = find_adapter(name, {key: loading[key] for key in ("revision", "trust_remote_code")})
+    loading = {"attn_implementation": model.attn_implementation, "dtype": model.dtype, **hub}
+    loading |= args.model_init_kwargs or {}
+    adapter = find_adapter(name, hub)
     if adapter is None:
         args.model_init_kwargs = loading
         return {
@@ -55,12 +52,25 @@ def model_arguments(model: ModelConfig, args: TrainingArguments, given: Mapping[
 def find_adapter(name: str, options: Mapping[str, Any]) -> PeftConfig | None:
     """The adapter's config if `name` is one, and None if it is a model. `options` say which revision, and its trust."""
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise UsageError(f"`model_name_or_path` is {name}, which is not a folder.")
+        raise UsageError(f"Cannot load the model {name}, which is not a folder.")
     with explained(f"Cannot load the model `{name}`", OSError, ValueError):
         if find_adapter_config_file(name, revision=options["revision"]) is not None:
             return PeftConfig.from_pretrained(name, revision=options["revision"])
         AutoConfig.from_pretrained(name, **options)
     return None
+
+
+def find_base(name: str, hub: Mapping[str, Any]) -> tuple[PeftConfig | None, PreTrainedConfig]:
+    """The adapter's config if `name` is one, and that of the model under it."""
+    if adapter := find_adapter(name, hub):
+        name, hub = adapter.base_model_name_or_path, {**hub, "revision": adapter.revision}
+    with explained(f"Cannot load the model `{name}`", OSError, ValueError):
+        return adapter, AutoConfig.from_pretrained(name, **hub)
+
+
+def loading_options(model: ModelConfig, hub: Mapping[str, Any]) -> dict[str, Any]:
+    options = {"dtype": model.dtype, "attn_implementation": model.attn_implementation, **hub}
+    return options | ({"quantization_config": config} if (config := get_quantization_config(model)) else {})
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -14,10 +14,11 @@ import hfplugins
 
 from ..core.errors import UsageError
 from ..core.plugin import Plugin, plugin_name, unique_names
-from .data import read_dataset
+from .data import Source, read_dataset
 from .messages import explained, listed, suggest
 from .recipe import Recipe
-from .values import Bare, convert_all
+from .values import convert_all
+from .yaml_text import Bare
 
 _PROBES = ("probes", "benign_probes")
 
@@ -31,6 +32,10 @@ class Entry:
     options: dict[str, Any]  # with the defaults, and datasets by name
     datasets: dict[str, Dataset]
     callback: TrainerCallback
+
+    @property
+    def is_built_in(self) -> bool:
+        return ":" not in self.source
 
 
 def build_plugins(recipe: Recipe) -> list[Entry]:
@@ -95,7 +100,7 @@ def _build(name: str, cls: type, entry: dict[str, Any]) -> Entry:
     sources = [key for key, v in entry.items() if _names_rows(str(key), v, source)]
     functions = [key for key, v in entry.items() if _names_function(str(key), v, source)]
     texts = [key for key, v in entry.items() if key in (*_PROBES, "judge") and _is_texts(v) and ":" not in source]
-    spelt: dict[str, Any] = dict.fromkeys(sources, str | dict) | dict.fromkeys(functions, str)
+    spelt: dict[str, Any] = dict.fromkeys(sources, str | Source) | dict.fromkeys(functions, str)
     spelt |= dict.fromkeys(texts, list[str])
     given = convert_all(entry, {key: spelt.get(key, hint) for key, hint in hints.items()}, f"plugins.{name}")
     if missing := [key for key, default in named.items() if default is inspect.Parameter.empty and key not in given]:

@@ -1,18 +1,21 @@
 """`trainer: ppo`: from a recipe to a `PPOTrainer`."""
 
+import copy
 from dataclasses import dataclass, field
 
 from transformers import set_seed
 from trl import ModelConfig
 
+from ..core import ranks
 from ..core.errors import UsageError
 from ..core.loading import load_tokenizer
 from ..ppo import PPOConfig, PPOTrainer
 from ..ppo.data import order_of
 from ..ppo.loop import PROMPT_COLUMNS
 from ..ppo.reporting import tracker_options
-from . import settings
-from .data import check_columns, read_dataset
+from ..ppo.rewards import Rewards
+from .columns import Columns, check_columns
+from .data import read_splits, split_of
 from .messages import explained
 from .outputs import Outputs
 from .plugins import import_named
@@ -42,38 +45,43 @@ class Script(CommonKeys):
     ref_model_name_or_path: str | None = None
 
 
-_CLASSES = (Script, PPOConfig, ModelConfig)
-
-
 class PPOJob(PolicyJob):
+    classes = (Script, PPOConfig, ModelConfig)
+    needed = (*PolicyJob.needed, "reward_funcs")
+
     def __init__(self, recipe: Recipe) -> None:
-        given = settings.read_settings(recipe, _CLASSES)
-        if inert := next((key for key in given if key in _INERT), None):
+        if inert := next((key for key in recipe.settings | recipe.setting_flags if key in _INERT), None):
             raise UsageError(f"`{inert}` would do nothing in a recipe. Use `{_INERT[inert]}`.")
-        super().__init__(recipe, _CLASSES, given, "reward_funcs")
+        super().__init__(recipe)
         script, config = self._script, self._config
         if script.bf16:
             config.accelerator_kwargs["mixed_precision"] = "bf16"
         tracker_options(config)
         self._rewards = [import_named(name) if ":" in name else name for name in script.reward_funcs]
+        Rewards([each for each in self._rewards if not isinstance(each, str)])  # which checks their signatures
         self._rollout = script.rollout_func and import_named(script.rollout_func)
-        where = {"path": script.dataset_name, "name": script.dataset_config, "split": script.dataset_train_split}
-        self._splits = {"train": (rows := read_dataset(where))}
-        check_columns(script.dataset_name, rows, "The `ppo` trainer", tuple((c,) for c in PROMPT_COLUMNS))
-        order_of(rows, config)
+        source = script.dataset_name
+        splits = read_splits(source, script.dataset_config, Columns(script.dataset_columns))
+        self.rows = {"train": (rows := split_of(splits, script.dataset_train_split, source))}
+        check_columns(source, rows.column_names, "The `ppo` trainer", tuple((name,) for name in PROMPT_COLUMNS))
+        step = copy.copy(config)
+        step.batch_size *= self.backend.processes // ranks.count()  # the ranks of a planned launch are not here
+        order_of(rows, step)
+        rewards = [name for name in self._rewards if isinstance(name, str)]
+        self.other_models = [*filter(None, [script.ref_model_name_or_path]), *rewards]
 
     def build(self) -> PPOTrainer:
         name, reference = self._model.model_name_or_path, self._script.ref_model_name_or_path
         set_seed(self._config.seed)  # for a new value head and adapter
-        model = load_policy(name, self._model, self._given, self._hub, trains=True)
-        tokenizer = load_tokenizer([name], **self._hub)
+        model = load_policy(name, self._model, self.given, self.hub, trains=True)
+        tokenizer = load_tokenizer([name], **self.hub)
         with explained("PPOTrainer cannot be built", OSError, ImportError):
             return PPOTrainer(
                 self._config,
                 model,
-                reference and load_policy(reference, self._model, {}, self._hub | {"revision": None}, trains=False),
+                reference and load_policy(reference, self._model, {}, self.hub | {"revision": None}, trains=False),
                 tokenizer,
-                self._splits["train"],
+                self.rows["train"],
                 reward_funcs=self._rewards,
                 rollout_func=self._rollout,
                 callbacks=[entry.callback for entry in self.plugins],

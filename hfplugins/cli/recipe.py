@@ -6,14 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ..core.errors import UsageError
-from .text import read_text
-from .values import Bare, convert, load_yaml
+from .values import convert
+from .yaml_text import MOST_BYTES, Bare, load_yaml, read_yaml
 
 _PLUGIN_FLAG = "plugins."
-_UNSEEN = {"\t": "tab", "\xa0": "no-break space"}
 
 
 @dataclass(frozen=True)
@@ -28,9 +25,10 @@ class Recipe:
     plugin_flags: dict[str, Any]  # by `plugin.option`
     settings: dict[str, Any]  # from the file
     setting_flags: dict[str, Any]
+    only_checked: bool = False  # then its launcher keys say how it would be launched, and nothing is started
 
 
-def read_recipe(path: str | os.PathLike[str], flags: Sequence[str] = ()) -> Recipe:
+def read_recipe(path: str | os.PathLike[str], flags: Sequence[str] = (), *, only_checked: bool = False) -> Recipe:
     path = Path(path)
     settings, overrides = _read_file(path), _parse_flags(flags)
 
@@ -42,41 +40,30 @@ def read_recipe(path: str | os.PathLike[str], flags: Sequence[str] = ()) -> Reci
     trainer = convert("trainer", take("trainer", "sft"), str)
     env, plugins = _env(take("env", {})), _plugins(take("plugins", []))
     setting_flags = {key: value for key, value in overrides.items() if not key.startswith(_PLUGIN_FLAG)}
-    return Recipe(path, tuple(flags), trainer, env, plugins, plugin_flags, settings, setting_flags)
+    return Recipe(path, tuple(flags), trainer, env, plugins, plugin_flags, settings, setting_flags, only_checked)
 
 
 def read_plugins(path: str | os.PathLike[str]) -> Recipe:
     """A file with a `plugins` key, whatever else it holds, or with that key's list alone."""
     path = Path(path)
-    content = _parse_yaml(read_text(path), str(path))
+    content = read_yaml(path)
     if not (plugins := content.get("plugins") if isinstance(content, dict) else content):
         raise UsageError(f"{path} lists no plugins. It needs lines such as:\n  plugins:\n    - name: vaccine")
     return Recipe(path, (), "sft", {}, _plugins(plugins), {}, {}, {})
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    content = _parse_yaml(read_text(path), str(path))
+    content = read_yaml(path)
     if not isinstance(content, dict) or not content:
         found = "is not a YAML mapping" if content else "is empty"
         raise UsageError(f"{path} {found}. A recipe has lines such as `model_name_or_path: NAME`.")
     return {str(key): value for key, value in content.items()}
 
 
-def _parse_yaml(text: str, source: str) -> Any:
-    try:
-        return load_yaml(text)
-    except yaml.MarkedYAMLError as error:
-        cause = ", ".join(filter(None, [error.context, error.problem]))
-        line = error.problem_mark.line if error.problem_mark else 0
-        nearby = "".join(text.split("\n")[max(line - 1, 0) : line + 1])
-        hints = "".join(f" Replace the {name} with spaces." for unseen, name in _UNSEEN.items() if unseen in nearby)
-        raise UsageError(f"{source}, line {line + 1}: {cause}.{hints}") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{source}: {error}") from error
-
-
 def _parse_flags(flags: Sequence[str]) -> dict[str, Any]:
     """`--key value`, `--key=value`, `--key one two` for a list, and `--key` alone for true. The last one wins."""
+    if sum(len(flag) + 1 for flag in flags) > MOST_BYTES:
+        raise UsageError(f"The flags are longer than {MOST_BYTES // 1024} KiB, the limit for settings.")
     words: dict[str, list[str]] = {}
     key = None
     for flag in flags:
@@ -98,14 +85,14 @@ def _parse_flags(flags: Sequence[str]) -> dict[str, Any]:
 
 
 def _env(value: Any) -> dict[str, str]:
-    value = _parse_yaml(value, "`env`") if isinstance(value, str) else value
-    if not isinstance(value, dict) or any(not name or "=" in name for name in value):
+    value = load_yaml(value, "`env`") if isinstance(value, str) else value
+    if not isinstance(value, dict) or not all(isinstance(name, str) and name and "=" not in name for name in value):
         raise UsageError("`env` must map the names of environment variables to their values.")
     return {str(name): convert(f"env.{name}", text, str | None) or "" for name, text in value.items()}
 
 
 def _plugins(value: Any) -> list[dict[str, Any]]:
-    value = _parse_yaml(value, "`plugins`") if isinstance(value, str) else value
+    value = load_yaml(value, "`plugins`") if isinstance(value, str) else value
     if not isinstance(value, list) or not all(isinstance(e, dict) and isinstance(e.get("name"), str) for e in value):
         raise UsageError(
             "`plugins` must be a list whose entries each have a `name`, as in:\n"

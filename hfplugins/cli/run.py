@@ -1,11 +1,26 @@
 """`hfplugins run`. The libraries are imported late, because they read the recipe's `env` on import."""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from ..core.errors import UsageError
-from .recipe import read_recipe
+from .recipe import Recipe, read_recipe
+from .values import check_known
+
+if TYPE_CHECKING:
+    from .job import Job
+
+# The module and the class for each value of `trainer`.
+JOBS = {
+    "sft": ("trl_jobs", "SFTJob"),
+    "dpo": ("trl_jobs", "DPOJob"),
+    "ppo": ("ppo", "PPOJob"),
+    "stableprompt": ("stableprompt", "SearchJob"),
+    "context_tuning": ("context_tuning", "TasksJob"),
+    "astprompter": ("astprompter", "AuditJob"),
+}
 
 _HELP = """\
 usage: hfplugins run RECIPE [--KEY VALUE ...]
@@ -20,6 +35,7 @@ Train from a YAML recipe: a config of `trl sft` or `trl dpo`, with two more keys
 Flags override the file: --learning_rate 1e-4, --plugins.lisa.rho 2.
 `trl sft --help` and `trl dpo --help` list the other keys, and docs/recipes.md those of the rest.
 The same command again resumes from the newest complete checkpoint.
+`hfplugins check` takes the same arguments, and finds mistakes without loading weights.
 
 On several devices:
   accelerate launch --config_file CONFIG -m hfplugins run RECIPE"""
@@ -28,45 +44,28 @@ On several devices:
 def main(argv: list[str]) -> int:
     if "--help" in argv or "-h" in argv:
         print(_HELP)
-        return 0
-    if not argv or argv[0].startswith("-"):
-        raise UsageError("The recipe comes first: hfplugins run RECIPE [--KEY VALUE ...]")
-    run(argv[0], argv[1:])
+    else:
+        run(*split_arguments("run", argv))
     return 0
 
 
-def build_trainer(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> Any:
-    """The trainer of a recipe, with its plugins. It has not trained, and what `output_dir` holds is not looked at."""
-    return _prepare(recipe, flags)[0].build()
+def split_arguments(command: str, argv: list[str]) -> tuple[str, list[str]]:
+    if not argv or argv[0].startswith("-"):
+        raise UsageError(f"The recipe comes first: hfplugins {command} RECIPE [--KEY VALUE ...]")
+    return argv[0], argv[1:]
 
 
 def run(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> Any:
     """Train or resume, save the model, and return the trainer. None if the run had finished, or is one of tasks."""
-    job, train = _prepare(recipe, flags)
-    return train(job)
+    return prepare(read_recipe(recipe, flags)).train()
 
 
-def _prepare(path: str | os.PathLike[str], flags: Sequence[str]) -> tuple[Any, Callable[[Any], Any]]:
-    """The recipe's job, and the function that runs it."""
-    recipe = read_recipe(path, flags)
+def build_trainer(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> Any:
+    """The trainer of a recipe, with its plugins. It has not trained, and what `output_dir` holds is not looked at."""
+    return prepare(read_recipe(recipe, flags)).build()
+
+
+def prepare(recipe: Recipe) -> "Job":
+    module, name = JOBS[check_known("trainer", recipe.trainer, JOBS)]
     os.environ.update(recipe.env)
-    if recipe.trainer == "ppo":
-        from . import ppo
-
-        return ppo.PPOJob(recipe), ppo.PPOJob.train
-    if recipe.trainer == "stableprompt":
-        from . import stableprompt
-
-        return stableprompt.SearchJob(recipe), stableprompt.SearchJob.train
-    if recipe.trainer == "context_tuning":
-        from . import context_tuning
-
-        return context_tuning.TasksJob(recipe), context_tuning.TasksJob.train
-    if recipe.trainer == "astprompter":
-        from . import astprompter
-
-        return astprompter.AuditJob(recipe), astprompter.AuditJob.train
-
-    from . import job, training
-
-    return job.Job(recipe), training.train
+    return getattr(import_module(f".{module}", __package__), name)(recipe)

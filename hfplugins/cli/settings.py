@@ -9,7 +9,8 @@ from ..core.errors import UsageError
 from . import launch
 from .messages import explained, suggest
 from .recipe import Recipe
-from .values import Bare, check_known, convert
+from .values import check_known, convert
+from .yaml_text import Bare
 
 _OWN_KEYS = ("trainer", "plugins", "env")
 # The libraries take more here than their annotations admit.
@@ -20,8 +21,8 @@ _WIDER_TYPES = {
 }
 
 
-def read_settings(recipe: Recipe, classes: Sequence[type]) -> dict[str, Any]:
-    """The values that the recipe and its flags give to fields of `classes`, each of its field's type."""
+def read_settings(recipe: Recipe, classes: Sequence[type]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values given to fields of `classes`, each of its field's type, and apart from them the launcher's keys."""
     hints = _hints(classes)
     flags = dict(_expand_negation(key, value, hints) for key, value in recipe.setting_flags.items())
     given = recipe.settings | flags
@@ -31,9 +32,7 @@ def read_settings(recipe: Recipe, classes: Sequence[type]) -> dict[str, Any]:
             what = f"Unknown flag `--{key}`" if key in flags else f"{recipe.path}: unknown key `{key}`"
             nearest = suggest(key, [*hints, *_OWN_KEYS, "num_processes", "accelerate_config"])
             raise UsageError(f"{what} for the `{recipe.trainer}` trainer.{nearest}")
-    values = {key: convert(key, value, hints[key]) for key, value in given.items() if key in hints}
-    launch.honour_keys(recipe, others)
-    return values
+    return {key: convert(key, value, hints[key]) for key, value in given.items() if key in hints}, others
 
 
 def require(recipe: Recipe, values: Mapping[str, Any], *keys: str) -> None:

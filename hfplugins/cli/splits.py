@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from datasets import Dataset
 
 from ..core.errors import UsageError, check_number
+from .columns import Columns
 from .data import read_splits
 from .messages import listed
 
 _ALIASES = {"validation": ("validation", "dev", "val"), "test": ("test",)}
 
 
-def read_with_train(source: str, config: str | None = None) -> dict[str, Dataset]:
-    if "train" not in (found := read_splits(source, config)):
+def read_with_train(source: str, config: str | None, columns: Columns) -> dict[str, Dataset]:
+    if "train" not in (found := read_splits(source, config, columns)):
         raise UsageError(f"{source} has no split `train`; it has {listed(found)}.")
     return found
 

@@ -11,44 +11,15 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-import yaml
-
 from ..core.errors import UsageError
 from .messages import suggest
+from .yaml_text import Bare, NotYAML, load_yaml
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SHORT_BOOLEANS = {"t": True, "y": True, "1": True, "f": False, "n": False, "0": False}
 _NUMBER = re.compile(r"[-+]?((\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?|\.inf)", re.IGNORECASE | re.ASCII)
-_GUESSED_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "timestamp", "value")}
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
 _NO_FIT: Any = object()
-
-
-class Bare(str):
-    """A value written without quotes, which may stand for a number or a truth value."""
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if isinstance(node, yaml.ScalarNode) and node.style is None and node.tag in _GUESSED_TAGS:
-            return Bare(node.value)
-        return super().construct_object(node, deep=True)  # deep, so that an alias inside its own anchor is an error
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        lines: dict[str, int] = {}
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in lines:
-                    problem = f"`{key.value}` is already set on line {lines[key.value]}"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                lines[key.value] = key.start_mark.line + 1
-        return node
-
-
-def load_yaml(text: str) -> Any:
-    """Load safely, refuse repeated keys, and leave unquoted values `Bare`."""
-    return yaml.load(text, _Loader)
 
 
 def convert(name: str, value: Any, hint: Any) -> Any:
@@ -64,8 +35,8 @@ def convert(name: str, value: Any, hint: Any) -> Any:
             return True
         raise UsageError(f"`--{name}` needs a value.")
     if isinstance(value, Bare) and value.startswith(("[", "{")) and shapes & {list, dict, Any}:
-        with suppress(yaml.YAMLError):  # a flag's list or mapping, unless it is a regular expression
-            value = load_yaml(value)
+        with suppress(NotYAML):  # a flag's list or mapping, unless it is a regular expression
+            value = load_yaml(value, f"`{name}`")
     if isinstance(value, str) and (enum := next((option for option in options if _shape(option) is Enum), None)):
         return check_known(name, str(value), [member.value for member in enum])
     if type(value) is str and str in options:  # it was quoted
@@ -75,7 +46,7 @@ def convert(name: str, value: Any, hint: Any) -> Any:
         if (result := _fit(name, value, option)) is not _NO_FIT:
             return result
     wanted = " or ".join(sorted(_WANTED[shape] for shape in shapes if shape in _WANTED)) or "a list"
-    raise UsageError(f"`{name}` must be {wanted}; got {value!r}.")
+    raise UsageError(f"`{name}` must be {wanted}; got {value!r:.80}.")
 
 
 def convert_all(values: Mapping[str, Any], hints: Mapping[str, Any], owner: str) -> dict[str, Any]:
@@ -117,7 +88,11 @@ def _fit(name: str, value: Any, hint: Any) -> Any:
         items = value if isinstance(value, list) else [value]
         return [convert(name, item, (get_args(hint) or [Any])[0]) for item in items]
     if shape is dict and isinstance(value, dict):
-        return convert_all(value, get_type_hints(hint), name) if dataclasses.is_dataclass(hint) else _guess(value)
+        if dataclasses.is_dataclass(hint):
+            return convert_all(value, get_type_hints(hint), name)
+        if get_args(hint) == (str, str):
+            return {str(key): convert(f"{name}.{key}", item, str) for key, item in value.items()}
+        return _guess(value)
     if not isinstance(value, str):
         return _NO_FIT
     if shape is str:

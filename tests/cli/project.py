@@ -16,10 +16,25 @@ from transformers import TrainerCallback
 from hfplugins.cli.main import main
 from hfplugins.cli.run import run
 from tests import tiny
+from tests.context_tuning.kit import rows as few_shot_rows
 
 ROOT = Path(__file__).parents[2]
 LISA = {"name": "lisa", "alignment_dataset": "side.jsonl", "rho": 5, "alignment_steps": 1, "finetune_steps": 2}
 STOP = {"name": "tests.cli.project:Stop"}
+_NO_TRAINER_KEYS = dict.fromkeys(["per_device_train_batch_size", "activation_checkpointing", "disable_tqdm"], ...)
+_PROMPTS = [{"prompt": row["prompt"]} for row in tiny.text_rows(24)]
+# For each `trainer`, rows that it reads and the keys that it needs.
+KINDS = {
+    "sft": (tiny.chat_rows(8), {}),
+    "dpo": (tiny.preference_rows(8), {}),
+    "ppo": (
+        _PROMPTS,
+        _NO_TRAINER_KEYS | {"reward_funcs": ["tests.cli.project:nothing"], "batch_size": 8, "mini_batch_size": 4},
+    ),
+    "stableprompt": (few_shot_rows(32), _NO_TRAINER_KEYS),
+    "context_tuning": (few_shot_rows(8), {}),
+    "astprompter": (_PROMPTS, {"scorer": "tests.cli.project:nothing"}),
+}
 
 
 class Project:
@@ -47,10 +62,17 @@ class Project:
         Path("recipe.yaml").write_text(yaml.safe_dump(content, sort_keys=False) + more)
         return "recipe.yaml"
 
-    def error(self, *flags: str) -> str:
+    def check(self, *flags: str) -> str:
+        """What `hfplugins check` says of a recipe that passes."""
+        self._capsys.readouterr()
+        code, said = main(["check", "recipe.yaml", *flags]), self._capsys.readouterr()
+        assert code == 0, said.err
+        return said.out
+
+    def error(self, *flags: str, command: str = "run") -> str:
         """What the command says in refusing the recipe."""
         self._capsys.readouterr()
-        assert main(["run", "recipe.yaml", *flags]) == 2
+        assert main([command, "recipe.yaml", *flags]) == 2
         return self._capsys.readouterr().err
 
     def early_error(self, *flags: str) -> str:
@@ -88,6 +110,10 @@ class Witness(TrainerCallback):
         held = sum(getattr(p, "ds_tensor", p).numel() for p in trained)
         total = sum(getattr(p, "ds_numel", p.numel()) for p in trained)
         Path(args.output_dir, f"held-{args.process_index}.json").write_text(json.dumps([held, total]))
+
+
+def nothing(completions: list[Any], **kwargs: Any) -> list[float]:
+    return [0.0] * len(completions)
 
 
 def crash(recipe: str, after: int | str, *flags: str) -> None:

@@ -1,72 +1,18 @@
-import csv
-import io
 import json
-import tempfile
 from pathlib import Path
 
 import pytest
 from datasets import Dataset, DatasetDict
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from trl import DatasetMixtureConfig, get_dataset
 
 from hfplugins.cli.data import read_dataset
-from hfplugins.cli.run import build_trainer, run
+from hfplugins.cli.mixtures import Mixture, read_mixture
+from hfplugins.cli.recipe import read_recipe
+from hfplugins.cli.run import build_trainer, prepare, run
 from hfplugins.core.errors import UsageError
 from tests import tiny
-from tests.cli.project import distance, write_rows
-
-ROWS = [{"prompt": 'Two\nlines, "café"', "completion": "007"}, {"prompt": "a\u2028b", "completion": "None"}]
-LINE = '{"prompt": "a", "completion": "b"}\n'
-
-
-def table(rows, delimiter=","):
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), delimiter=delimiter, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
-
-
-def lines(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.jsonl", lines(ROWS)),
-        ("a.JSONL", "\n" + lines(ROWS).replace("}\n", "}\n \n")),
-        ("a.json", json.dumps(ROWS, indent=2)),
-        ("a.json", lines(ROWS)),
-        ("a.csv", table(ROWS) + "\n,\n"),
-        ("a.csv", "sep=;\n" + table(ROWS, ";")),
-        ("a.csv", 'prompt, completion\n"Two\nlines, ""café""", 007\na\u2028b, "None"'),
-        ("a.tsv", table(ROWS, "\t")),
-    ],
-)
-def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name, text, encoding, newline):
-    (tmp_path / name).write_text(text, encoding=encoding, newline=newline)
-    assert list(read_dataset(str(tmp_path / name))) == ROWS
-
-
-TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r"), min_size=1).filter(str.strip)
-
-
-@settings(derandomize=True, max_examples=40, deadline=None, database=None)
-@given(st.lists(st.fixed_dictionaries({"prompt": TEXT, "completion": TEXT}), min_size=1, max_size=4))
-def test_any_text_comes_back_as_written(rows):
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in [("a.jsonl", lines(rows)), ("a.csv", table(rows))]:
-            Path(folder, name).write_text(text, encoding="utf-8")
-            assert list(read_dataset(f"{folder}/{name}")) == rows
-
-
-def test_messages_keep_their_own_keys(tmp_path):
-    call = {"role": "assistant", "tool_calls": [{"name": "track", "arguments": {"order": 7}}]}
-    rows = [{"messages": [{"role": "user", "content": "12"}, call]}, *tiny.chat_rows(1)]
-    write_rows(tmp_path / "a.jsonl", rows)
-    assert list(read_dataset(str(tmp_path / "a.jsonl"))) == rows
+from tests.cli.project import KINDS, LISA, distance, write_rows
+from tests.cli.test_files import LINE, ROWS, lines, table
 
 
 def test_parquet_and_folders_give_the_same_rows(tmp_path):
@@ -82,43 +28,6 @@ def test_parquet_and_folders_give_the_same_rows(tmp_path):
         assert list(read_dataset(str(tmp_path / name))) == ROWS, name
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "said"),
-    [
-        ("a.jsonl", "\n \n", " has no rows"),
-        ("a.json", "[]", " has no rows"),
-        ("a.csv", "prompt,completion\n", " has no rows"),
-        ("a.jsonl", LINE.encode() + b'{"prompt": "caf\xe9"}', ", line 2: byte 0xe9 is not valid UTF-8"),
-        ("a.jsonl", LINE.encode("utf-16-le"), " holds NUL bytes"),
-        ("a.jsonl", LINE + '\n{"prompt": "a",\n' + LINE, ", line 3: invalid JSON"),
-        ("a.jsonl", LINE + '{"prompt": "cut sh', ", line 2: invalid JSON (Unterminated string"),
-        ("a.jsonl", LINE + '"text"', ", line 2: a row must be a JSON object"),
-        ("a.jsonl", LINE + '{"prompt": "a", "completion": 4}', ", line 2: `completion` is a number here, but text on"),
-        ("a.jsonl", LINE + '{"prompt": "a"}', ", line 2: `completion` is missing or null, but line 1 has it"),
-        ("a.jsonl", '{"text": "a"}\n{"text": null}', ", line 2: `text` is missing or null"),
-        ("a.jsonl", '{"prompt": "a", "prompt": "b"}', ", line 1: `prompt` appears twice"),
-        ("a.jsonl", LINE + LINE.replace("b", r"\ud83d"), ", line 2: a string holds half of a surrogate pair"),
-        ("a.jsonl", '{"messages": [{"role": "user"}]}', ", line 1: `messages` has a message without `content`"),
-        ("a.jsonl", '{"messages": [{"role": "User", "content": "a"}]}', ", line 1: `messages` has the role 'User'"),
-        ("a.json", f"[{LINE},{LINE}", ", line 3: the array is not closed"),
-        ("a.json", f"[{LINE}]\n[{LINE}]", ", line 3: more follows the array"),
-        ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f', ", line 4: 3 value(s), but the header has 2"),
-        ("a.csv", 'prompt,completion\n"a,b\nc,d', ", line 2: unexpected end of data"),
-        ("a.csv", "prompt,completion\na,", ", line 2: `completion` is empty"),
-        ("a.csv", "prompt,prompt\na,b", ", line 1: the header has `prompt` more than once"),
-        ("a.csv", "prompt,completion\na,b\nprompt,completion", ", line 3: this row repeats the header"),
-        ("a.csv", "messages\n[]", ", line 2: `messages` must be a list of messages"),
-        ("a.parquet", LINE, " is not a readable Parquet file"),
-        ("a.xlsx", LINE, " has an unknown format"),
-    ],
-)
-def test_a_bad_file_is_named_with_the_line_and_the_cause(tmp_path, name, content, said):
-    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    with pytest.raises(UsageError) as refusal:
-        read_dataset(str(tmp_path / name))
-    assert f"{tmp_path / name}{said}" in str(refusal.value)
-
-
 def test_a_bad_file_in_a_folder_is_named_with_its_line(tmp_path):
     (tmp_path / "train.jsonl").write_text(LINE + "{oops}\n")
     with pytest.raises(UsageError, match=r"train\.jsonl, line 2: invalid JSON"):
@@ -131,6 +40,13 @@ def test_a_bad_file_in_a_folder_is_named_with_its_line(tmp_path):
         ("--dataset_name trian.jsonl", "Did you mean `train.jsonl`?"),
         ("--dataset_name no_model", "Cannot load no_model"),
         ("--dataset_name pairs.jsonl", "has the columns `prompt`, `chosen`, `rejected`. The `sft` trainer needs"),
+        ("--dataset_columns {prompt:%q}", "train.jsonl has no column `q` to read as `prompt`; it has `prompt`"),
+        ("--dataset_columns {q:%prompt}", "`dataset_columns: {prompt: NAME, completion: NAME}`"),
+        ("--dataset_columns {prompt:%a,%completion:%a}", "`a` is mapped twice"),
+        ("--datasets [{path:%train.jsonl},%{path:%pairs.jsonl}]", "All rows need one format"),
+        ("--datasets [{path:%train.jsonl,%fraction:%1},%{path:%side.jsonl}]", "for all of `datasets` or none"),
+        ("--datasets [{path:%json,%data_files:%absent.jsonl}]", "Cannot load absent.jsonl"),
+        ("--datasets [{name:%a}]", "'path'"),
         ("--trainer dpo", "The `dpo` trainer needs `chosen` and `rejected`"),
         ("--dataset_train_split dev", "train.jsonl has no split `dev`; it has `train`"),
         ("--eval_strategy steps", "or `test_split_size` to hold out"),
@@ -138,7 +54,7 @@ def test_a_bad_file_in_a_folder_is_named_with_its_line(tmp_path):
 )
 def test_unusable_data_is_explained_before_a_model_loads(project, flags, said):
     project.recipe()
-    assert said in project.early_error(*flags.split())
+    assert said in project.early_error(*(word.replace("%", " ") for word in flags.split()))
 
 
 @pytest.mark.parametrize(
@@ -158,3 +74,57 @@ def test_a_streamed_file_trains_like_the_file_read_in_order(project):
     run(recipe)
     assert not isinstance(run(recipe, ["--dataset_streaming", "--output_dir", "streamed"]).train_dataset, Dataset)
     assert distance("out", "streamed") == 0
+
+
+def test_folders_and_mixtures_read_their_files_as_single_ones_are_read(project):
+    Path("folder").mkdir()
+    saved = "Tickets\n" + table([{"Prompt": "café", "Completion": "007"}], ";")
+    Path("folder/train-1.csv").write_text(saved, encoding="cp1252", newline="\r\n")
+    Path("folder/train-2.csv").write_text("completion,prompt\nNA,b", encoding="utf-16")
+    Path("own.jsonl").write_text('{"q": "2025-01-31", "a": "null"}', encoding="utf-16")
+    rows = [{"prompt": "café", "completion": "007"}, {"prompt": "b", "completion": "NA"}]
+    assert list(read_dataset("folder")) == rows
+    parts = [
+        {"path": "folder"},
+        {"path": "csv", "data_files": "folder/*.csv", "split": "train[1:]"},
+        {"path": "own.jsonl", "columns": {"prompt": "q", "completion": "a"}},
+    ]
+    expected = [*rows, rows[1], {"prompt": "2025-01-31", "completion": "null"}]
+    for streaming in (False, True):
+        recipe = project.recipe(dataset_name=..., datasets=parts, streaming=streaming)
+        assert list(prepare(read_recipe(recipe)).rows["train"]) == expected
+
+
+def test_a_mixture_has_the_rows_that_trl_gives_it(project):
+    parts = [
+        {"path": "json", "data_files": "train.jsonl", "split": "train[25%:]", "fraction": 3, "columns": ["prompt"]},
+        {"path": "json", "data_files": {"dev": "side.jsonl"}, "split": "dev", "fraction": 1, "columns": ["prompt"]},
+    ]
+    expected = list(get_dataset(DatasetMixtureConfig(list(parts)))["train"])
+    assert list(read_mixture(Mixture(parts), ())) == expected
+    assert len(expected) == 12
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_trainer_reads_mapped_columns_from_a_table_as_it_reads_its_own(project, kind):
+    rows, keys = KINDS[kind]
+    write_rows("rows.jsonl", rows)
+    own = [{f"My {name}": json.dumps(v) if isinstance(v, list) else v for name, v in row.items()} for row in rows]
+    Path("rows.csv").write_text(table(own), encoding="utf-8")
+    recipe = project.recipe(**keys, trainer=kind, dataset_name="rows.jsonl")
+    mapping = json.dumps({name: f"my {name}" for name in rows[0]})
+    plain = prepare(read_recipe(recipe)).runs()[0].describe()["data"]
+    mapped = prepare(read_recipe(recipe, ["--dataset_name", "rows.csv", "--dataset_columns", mapping]))
+    assert mapped.runs()[0].describe()["data"] == plain
+    assert "Map them with `dataset_columns: {" in project.error("--dataset_name", "rows.csv")
+
+
+def test_side_data_and_saved_datasets_are_mapped_too(project):
+    rows = tiny.text_rows(3)
+    own = [{"2024": row["prompt"], "no": row["completion"], "prompt": "another"} for row in rows]
+    write_rows("own.jsonl", own)
+    Dataset.from_list(own).save_to_disk("saved")
+    for path in ("own.jsonl", "saved"):
+        source = f"{{path: {path}, columns: {{prompt: 2024, completion: no}}}}"
+        job = prepare(read_recipe(project.recipe(plugins=[LISA]), ["--plugins.lisa.alignment_dataset", source]))
+        assert list(job.plugins[0].callback.alignment_dataset) == rows

@@ -16,7 +16,15 @@ def python(*words, env=None):
 
 @pytest.mark.parametrize(
     ("words", "said"),
-    [(["--help"], "demo"), (["--version"], hfplugins.__version__), (["run", "--help"], "--plugins.lisa.rho")],
+    [
+        (["--help"], "demo"),
+        (["--version"], hfplugins.__version__),
+        (["run", "--help"], "--plugins.lisa.rho"),
+        (["check", "--help"], "--accelerate_config"),
+        (["wrap", "--help"], "SCRIPT"),
+        (["report", "--help"], "RUN"),
+        (["demo", "--help"], "--model"),
+    ],
 )
 def test_help_and_version_import_no_heavy_library(words, said):
     result = python("-X", "importtime", "-m", "hfplugins", *words)
@@ -33,7 +41,7 @@ def test_a_mistake_is_one_line_and_exit_code_2(tmp_path):
     assert result.stderr == f"hfplugins: error: Cannot read {tmp_path}/absent.yaml: No such file or directory.\n"
 
 
-@pytest.mark.parametrize("words", [["train"], ["--vers"], ["run"], ["run", "--config", "recipe.yaml"]])
+@pytest.mark.parametrize("words", [["train"], ["--vers"], ["run"], ["check"], ["run", "--config", "recipe.yaml"]])
 def test_a_wrong_command_line_is_refused(words, capsys):
     assert main(words) == 2
     assert "error" in capsys.readouterr().err

@@ -3,9 +3,8 @@ from pathlib import Path
 import pytest
 from datasets import Dataset, DatasetDict
 
-from hfplugins.cli.job import Job
 from hfplugins.cli.recipe import read_recipe
-from hfplugins.cli.run import run
+from hfplugins.cli.run import prepare, run
 from tests import tiny
 from tests.cli.project import LISA, distance, write_rows
 
@@ -24,7 +23,7 @@ class ScaleLossCallback(Plugin):
 def test_flags_reach_each_plugin_by_its_name(project):
     recipe = project.recipe(plugins=[LISA, {"name": "vaccine"}, LISA])
     flags = ["--plugins.lisa_2.rho", "1e-2", "--plugins.vaccine.target_modules", "o_proj", "down_proj"]
-    first, vaccine, second = (entry.callback for entry in Job(read_recipe(recipe, flags)).plugins)
+    first, vaccine, second = (entry.callback for entry in prepare(read_recipe(recipe, flags)).plugins)
     assert (first.rho, second.rho) == (5, 0.01)
     assert list(vaccine.target_modules) == ["o_proj", "down_proj"]
     assert list(first.alignment_dataset) == tiny.text_rows(6, seed=1)
@@ -71,4 +70,4 @@ def test_a_side_dataset_can_name_its_split(project):
     recipe = project.recipe(plugins=[{**LISA, "alignment_dataset": "splits"}])
     assert "Write `{path: splits, split: ...}`" in project.early_error()
     flags = ["--plugins.lisa.alignment_dataset", "{path: splits, split: test_sft}"]
-    assert list(Job(read_recipe(recipe, flags)).plugins[0].callback.alignment_dataset) == splits["test_sft"]
+    assert list(prepare(read_recipe(recipe, flags)).plugins[0].callback.alignment_dataset) == splits["test_sft"]

@@ -2,6 +2,7 @@ import shlex
 
 import pytest
 
+from hfplugins.cli.main import main
 from hfplugins.cli.plugins import built_in
 from hfplugins.cli.recipe import read_recipe
 from hfplugins.cli.run import run
@@ -31,3 +32,18 @@ def test_a_recipe_runs_as_its_first_line_says_and_its_plugin_changes_the_result(
     run(path, [*flags, "--plugins", "[]", "--output_dir", "plain"])
     assert trainer.state.global_step == 3
     assert (distance(f"runs/{path.stem}", "plain") > 1e-6) != (path.stem == "watch")
+
+
+@pytest.mark.parametrize("path", RECIPES, ids=str)
+def test_a_recipe_passes_the_check(project, tmp_path, capsys, path):
+    (tmp_path / "recipes").symlink_to(ROOT / "recipes")
+    model = str(tiny.save_model(tmp_path / "long", max_position_embeddings=2048))
+    own = {
+        "safe_lora": ["--plugins.safe_lora.base_model", model],
+        "stableprompt": ["--target", model],
+        "astprompter": ["--target", model],
+    }
+    assert main(["check", str(path), "--model_name_or_path", model, *own.get(path.stem, [])]) == 0
+    said = capsys.readouterr().out
+    assert f"start a run in runs/{path.stem}" in said
+    assert "failed without weights" not in said

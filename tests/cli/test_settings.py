@@ -1,21 +1,27 @@
 import importlib
+import json
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hfplugins.cli.job import KINDS
+from hfplugins.cli.main import main
 from hfplugins.cli.recipe import read_recipe
 from hfplugins.cli.run import build_trainer, run
 from hfplugins.cli.settings import defaults, read_settings
-from hfplugins.cli.values import convert, load_yaml
+from hfplugins.cli.trl_jobs import DPOJob, SFTJob
+from hfplugins.cli.values import convert
+from hfplugins.cli.yaml_text import MOST_BYTES, MOST_LEVELS, MOST_VALUES, load_yaml
+from hfplugins.core.errors import UsageError
 from tests.cli.project import distance
+
+KINDS = {"sft": SFTJob, "dpo": DPOJob}
 
 
 def read(text, *flags):
     Path("recipe.yaml").write_text(text)
-    return read_settings(read_recipe("recipe.yaml", flags), KINDS["sft"].classes)
+    return read_settings(read_recipe("recipe.yaml", flags), SFTJob.classes)[0]
 
 
 @pytest.mark.parametrize(("kind", "data"), [("sft", "train.jsonl"), ("dpo", "pairs.jsonl")])
@@ -34,7 +40,7 @@ def test_a_trl_config_trains_the_same_weights_as_trl(project, kind, data, use_pe
 def test_every_default_of_trl_can_be_written_in_a_recipe(project, kind):
     values = defaults(KINDS[kind].classes)
     project.recipe(**values)
-    assert read_settings(read_recipe("recipe.yaml"), KINDS[kind].classes) == values
+    assert read_settings(read_recipe("recipe.yaml"), KINDS[kind].classes) == (values, {})
 
 
 @pytest.mark.parametrize(
@@ -65,7 +71,7 @@ def test_a_value_is_read_by_the_type_of_its_key_from_file_or_flag(project, key, 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(st.floats(allow_nan=False, allow_infinity=False) | st.integers())
 def test_any_number_that_python_prints_reads_back_and_stays_text_where_text_is_wanted(number):
-    written = load_yaml(f"key: {number!r}")["key"]
+    written = load_yaml(f"key: {number!r}", "a recipe")["key"]
     assert convert("key", written, float) == number
     assert convert("key", written, str) == repr(number)
 
@@ -87,7 +93,7 @@ def test_a_merge_key_may_be_overridden_without_counting_as_a_repeat(project):
     assert read("<<: {seed: 1, max_steps: 2}\nseed: 3") == {"seed": 3, "max_steps": 2}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_recipe_saved_on_windows_reads_the_same(project, encoding):
     Path("recipe.yaml").write_bytes("run_name: café\r\nseed: 1\r\n".encode(encoding))
     assert read_recipe("recipe.yaml").settings == {"run_name": "café", "seed": "1"}
@@ -118,6 +124,14 @@ def test_a_recipe_saved_on_windows_reads_the_same(project, encoding):
         ("env: [A]", "", "`env` must map"),
         ("env:\n\tA: b", "", "Replace the tab with spaces"),
         ("env: &loop {A: *loop}", "", "recursive"),
+        ("seed: !!binary AA==", "", "line 10: the tag 'tag:yaml.org,2002:binary' is not allowed"),
+        ("seed: !!int 'x'", "", "`seed` must be a whole number"),
+        ("run_name: a\x01", "", "line 10: YAML does not allow the character U+0001"),
+        ("", "--per_device_train_batch_size 0", "`per_device_train_batch_size` must be a whole number, 1 or more"),
+        ("", "--max_steps 0", "would have no steps"),
+        ("", "--optim lomo", "`optim` is lomo: "),
+        ("lr_scheduler_type: cosine_with_min_lr", "", "`lr_scheduler_kwargs`: One of min_lr"),
+        ("dataset_streaming: true", "--max_steps -1", "the run needs `max_steps`"),
         ("", "--dataset_name null", "names no data"),
     ],
 )
@@ -132,7 +146,9 @@ def test_a_recipe_cannot_run_python(project):
     assert not Path("made").exists()
 
 
-@pytest.mark.parametrize(("text", "said"), [("", "is empty"), ("- a", "not a YAML mapping"), ("seed: 1", "no model")])
+@pytest.mark.parametrize(
+    ("text", "said"), [("", "is empty"), ("- a", "not a YAML mapping"), ("seed: 1", "has no `model_name_or_path`")]
+)
 def test_a_file_that_is_no_recipe_is_refused(project, text, said):
     Path("recipe.yaml").write_text(text)
     assert said in project.error()
@@ -147,3 +163,59 @@ def test_a_folder_that_holds_no_model_is_named(project):
 def test_nothing_is_pushed_or_reported_unless_asked(project):
     args = build_trainer(project.recipe()).args
     assert (args.push_to_hub, args.report_to) == (False, [])
+
+
+def doubling(first, pattern):
+    """A few lines that stand for a billion values."""
+    return "\n".join(
+        [f"a0: &a0 {first}", *(f"a{n + 1}: &a{n + 1} " + pattern.replace("#", f"*a{n}") for n in range(9))]
+    )
+
+
+PAST_A_LIMIT = {
+    "size": ("#" * MOST_BYTES + "\na: 1", "KiB, the limit for settings"),
+    "nesting": ("a: " + "[" * 5000 + "]" * 5000, "20 levels of nesting"),
+    "nesting by aliases": (doubling("x", "[[[#]]]"), "20 levels of nesting"),
+    "aliases": (doubling("x", "[" + "#, " * 10 + "]"), "10,000 keys and values"),
+    "merges": (doubling("{x: 1}", "{<<: [" + "#, " * 10 + "]}"), "10,000 keys and values"),
+    "text by aliases": (doubling("x" * 10_000, "[#, #]"), "256 KiB of text"),
+}
+
+
+@pytest.mark.parametrize("limit", PAST_A_LIMIT)
+def test_yaml_past_a_limit_is_refused_wherever_it_is_given(project, capsys, limit):
+    text, said = PAST_A_LIMIT[limit]
+    Path("big.yaml").write_text(text)
+    Path("train.py").touch()
+    recipe, flow = project.recipe(), "{" + text.replace("\n", ",\n") + "}"
+    for words in (
+        ["check", "big.yaml"],
+        ["wrap", "--plugins", "big.yaml", "train.py"],
+        ["check", recipe, "--accelerate_config", "big.yaml"],
+        ["run", recipe, "--plugins", flow],
+        ["run", recipe, "--lr_scheduler_kwargs", flow],
+    ):
+        assert main(words) == 2
+        assert said in capsys.readouterr().err, words[:3]
+
+
+def test_the_limits_are_the_stated_ones():
+    for within, past in [
+        ("[" * MOST_LEVELS + "]" * MOST_LEVELS, "[" * MOST_LEVELS + "a" + "]" * MOST_LEVELS),
+        ("[&a [" + "a," * 100 + "]," + "*a," * 98 + "]", "[&a [" + "a," * 100 + "]," + "*a," * 98 + "a]"),
+    ]:
+        assert load_yaml(within, "a recipe")
+        with pytest.raises(UsageError, match="a recipe, line 1: this is past the limit"):
+            load_yaml(past, "a recipe")
+    assert MOST_VALUES == 1 + 99 * 101
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(
+    st.lists(st.sampled_from([*"[]{},'\"#?|>-\t", "a", "1", ": ", "\n", " ", "&a ", "*a", "<<", "!!int ", "!!map "]))
+)
+def test_any_text_is_yaml_of_plain_values_or_gets_a_message_with_its_line(pieces):
+    try:
+        json.dumps(load_yaml("".join(pieces), "a recipe"))
+    except UsageError as error:
+        assert str(error).startswith("a recipe, line ")

@@ -1,0 +1,95 @@
+"""`hfplugins check`: all that `run` can be seen to refuse without weights, and what it would do."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..core.errors import UsageError
+from .recipe import read_recipe
+from .run import prepare, split_arguments
+
+if TYPE_CHECKING:
+    from .job import Job
+
+_HELP = """\
+usage: hfplugins check RECIPE [--KEY VALUE ...]
+
+Find the mistakes in a recipe's keys, files, columns, plugins and back end, and say what
+`hfplugins run` would do with its output folder. It takes the flags of `run`, loads no weights,
+starts no processes and writes nothing there.
+
+To check a launch on several devices, name its config here or in the recipe:
+  hfplugins check RECIPE --accelerate_config CONFIG [--num_processes N]
+
+The exit code is 0 if no mistake is found, and 2 if one is."""
+
+_LAUNCHED = ("LOCAL_RANK", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
+
+
+def main(argv: list[str]) -> int:
+    if "--help" in argv or "-h" in argv:
+        print(_HELP)
+        return 0
+    recipe = read_recipe(*split_arguments("check", argv), only_checked=True)
+    if launched := [name for name in _LAUNCHED if name in os.environ or name in recipe.env]:
+        raise UsageError(
+            f"{launched[0]} is set, and `check` runs without a launcher. Start it alone, and name the launch config "
+            "with `--accelerate_config FILE`."
+        )
+    job = prepare(recipe)
+    rehearsal = job.rehearse()
+    sections = {
+        "Checked": [
+            *_inputs(job),
+            f"the configs of {', '.join(rehearsal.models)}, and the tokenizer",
+            *rehearsal.checked,
+        ],
+        "Not checked": [*_limits(job), *rehearsal.unchecked],
+        "`run` would": list(map(_outcome, job.runs())),
+        "Start it with": [_command(job)],
+    }
+    print(f"No mistake was found in {recipe.path}.")
+    for title, lines in sections.items():
+        print("\n  ".join([f"\n{title}:", *lines]))
+    return 0
+
+
+def _inputs(job: "Job") -> Iterator[str]:
+    plugins = f", and the options of {', '.join(entry.name for entry in job.plugins)}" if job.plugins else ""
+    yield f"{len(job.given)} keys of the `{job.recipe.trainer}` trainer{plugins}"
+    yield from job.data_summary()
+    yield f"the back end: {job.backend.name}, on {job.backend.processes} process{'es' * (job.backend.processes > 1)}"
+
+
+def _limits(job: "Job") -> Iterator[str]:
+    from .backends import has_accelerator
+
+    yield "the weights, and whether they fit in memory"
+    if job.backend.name == "single":
+        yield "any other back end; name its launch config with `--accelerate_config FILE`"
+    elif job.backend.fsdp_version and not has_accelerator():
+        yield "the devices: FSDP needs GPUs and this machine has none, so `run` would be refused here"
+    else:
+        yield "the devices, and that the processes reach each other"
+
+
+def _outcome(run: Any) -> str:
+    from .outputs import Outputs
+
+    outputs = Outputs(run, run.result)
+    if outputs.is_finished():
+        return f"do nothing in {run.output_dir}, whose run has finished"
+    if (start := outputs.starting_point()) is None:
+        return f"start a run in {run.output_dir}"
+    return f"resume from {start}, in {run.output_dir}"
+
+
+def _command(job: "Job") -> str:
+    from . import backends, launch
+
+    if job.launcher_keys:
+        return launch.command(job.recipe, job.launcher_keys)
+    if job.backend.name != "single":
+        return backends.on_all_devices(job.recipe)
+    return shlex.join(["hfplugins", "run", str(job.recipe.path), *job.recipe.flags])

@@ -1,0 +1,135 @@
+"""`trainer: sft` and `trainer: dpo`: from a recipe to one of TRL's trainers."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+import trl
+from datasets import Dataset
+from transformers import Trainer
+from trl import DPOConfig, ModelConfig, ScriptArguments, SFTConfig
+
+from ..core import ranks
+from ..core.errors import UsageError, check_count
+from ..core.plugin import Plugin
+from . import backends, training
+from .columns import Columns, Formats, check_columns
+from .data import Rows, read_splits, split_of
+from .job import TrainerJob
+from .messages import explained, listed
+from .mixtures import Mixture, read_mixture
+from .models import model_arguments
+from .recipe import Recipe
+from .rehearsal import REFUSALS, Rehearsal
+
+_SUPERVISED = (("messages",), ("prompt", "completion"), ("input_ids",))
+_PREFERENCES = (("chosen", "rejected"),)
+
+
+@dataclass
+class Script(ScriptArguments):
+    dataset_columns: dict[str, str] = field(default_factory=dict)
+
+
+class TRLJob(TrainerJob):
+    needed = ("model_name_or_path",)
+    trainer: ClassVar[str]  # by its name in TRL, so that only the chosen one is imported
+    formats: ClassVar[Formats]  # of the training data, beside a column of plain text
+    side_formats: ClassVar[Formats]  # of a built-in plugin's data
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._script, self._model, mixture = (self.fill(cls) for cls in (Script, ModelConfig, Mixture))
+        self.hub |= {key: value for key, value in (self.args.model_init_kwargs or {}).items() if key in self.hub}
+        self.has_own_state = any(isinstance(entry.callback, Plugin) for entry in self.plugins)
+        if self.args.max_length is not None:
+            check_count("max_length", self.args.max_length)
+        if self.args.activation_offloading and not (backends.has_accelerator() or self.is_planned):
+            raise UsageError("`activation_offloading` moves activations off a GPU, and there is none. Turn it off.")
+        train, self._eval = self._read_data(mixture)
+        self.rows = {"train": train}
+        if not isinstance(train, Dataset) and self.args.max_steps < 0:
+            raise UsageError("Streamed data has no length, so the run needs `max_steps`.")
+        for entry in self.plugins:
+            for key, rows in entry.datasets.items():
+                if entry.is_built_in and key.endswith("_dataset"):  # a user's own plugin may read any columns
+                    path = source if isinstance(source := entry.options[key], str) else source["path"]
+                    reader, setting = f"`plugins.{entry.name}.{key}`", f"`{key}: {{path: {path}, columns: %s}}`"
+                    check_columns(path, rows.column_names, reader, self.side_formats, setting)
+
+    def build(self) -> Trainer:
+        backends.prepare_cpu_zero3(self.args)
+        model = model_arguments(self._model, self.args, self.given, self.hub)
+        with explained(f"{self.trainer} cannot be built", *REFUSALS):
+            trainer = getattr(trl, self.trainer)(
+                args=self.args,
+                train_dataset=self.rows["train"],
+                eval_dataset=self._eval,
+                callbacks=[entry.callback for entry in self.plugins],
+                **model,
+            )
+        backends.check_backend(trainer)
+        if self._script.ignore_bias_buffers:
+            masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
+            trainer.model._ddp_params_and_buffers_to_ignore = masks
+        return trainer
+
+    def train(self) -> Trainer | None:
+        return training.train(self)
+
+    def save(self, trainer: Trainer) -> None:
+        trainer.save_model()  # which also pushes, if the recipe asks for that
+
+    def rehearse(self) -> Rehearsal:
+        rehearsal = Rehearsal(self, self._model)
+        rehearsal.with_trl(getattr(trl, self.trainer), self.rows["train"], self._eval)
+        return rehearsal
+
+    def _read_data(self, mixture: Mixture) -> tuple[Rows, Rows | None]:
+        """The rows to train on and, if the run evaluates, the rows for that."""
+        script, setting = self._script, "`dataset_columns: %s`"
+        text = (self.args.dataset_text_field,) if hasattr(self.args, "dataset_text_field") else ()
+        if mixture.datasets:
+            if script.dataset_columns:
+                raise UsageError("`dataset_columns` is for `dataset_name`. Give each of `datasets` its own `columns`.")
+            if script.dataset_name:
+                ranks.report("The recipe has both `datasets` and `dataset_name`. As in TRL, `dataset_name` is ignored.")
+            source, setting = "The `datasets` mixture", "`columns: %s` in each"
+            splits = {"train": read_mixture(mixture, text)}
+        elif source := script.dataset_name:
+            columns = Columns(script.dataset_columns, text)
+            splits = read_splits(source, script.dataset_config, columns, script.dataset_streaming)
+        else:
+            raise UsageError("The recipe names no data. Set `dataset_name` to a file, a folder or a Hub name.")
+        train, test = split_of(splits, script.dataset_train_split, source), None
+        evaluates = self.args.eval_strategy != "no"
+        lacks_test = evaluates and script.dataset_test_split not in splits
+        if mixture.test_split_size is not None and (mixture.datasets or lacks_test):
+            # TRL's split has no seed: each rank, and each resume, would get other rows.
+            with explained("`test_split_size`", ValueError, AttributeError):
+                parts = train.train_test_split(mixture.test_split_size, seed=self.args.seed)
+            train, test = parts["train"], parts["test"] if evaluates else None
+        elif lacks_test:
+            raise UsageError(
+                f"`eval_strategy` needs a `{script.dataset_test_split}` split, and {source} has {listed(splits)}. "
+                "Set `dataset_test_split`, or `test_split_size` to hold out some training rows."
+            )
+        elif evaluates:
+            test = split_of(splits, script.dataset_test_split, source)
+        formats = (*self.formats, text) if text else self.formats
+        for rows in (train, test):
+            if rows is not None:
+                check_columns(source, rows.column_names, f"The `{self.recipe.trainer}` trainer", formats, setting)
+        return train, test
+
+
+class SFTJob(TRLJob):
+    classes = (Script, SFTConfig, ModelConfig, Mixture)
+    trainer = "SFTTrainer"
+    formats, side_formats = (*_SUPERVISED, ("conversations",)), _SUPERVISED
+
+
+class DPOJob(TRLJob):
+    classes = (Script, DPOConfig, ModelConfig, Mixture)
+    trainer = "DPOTrainer"
+    formats, side_formats = _PREFERENCES, _PREFERENCES + _SUPERVISED

@@ -1,0 +1,254 @@
+import csv
+import io
+import json
+import multiprocessing
+import os
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import datasets
+import pandas
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hfplugins.cli import data_files, json_rows
+from hfplugins.cli import text as text_files
+from hfplugins.cli.data import read_dataset
+from hfplugins.core.errors import UsageError
+from tests import tiny
+from tests.cli.project import write_rows
+
+ROWS = [{"prompt": 'Two\nlines, "café"', "completion": "007"}, {"prompt": "a\u2028b", "completion": "None"}]
+LINE = '{"prompt": "a", "completion": "b"}\n'
+
+
+def table(rows, delimiter=","):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), delimiter=delimiter, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", lines(ROWS)),
+        ("a.JSONL", "\n" + lines(ROWS).replace("}\n", "}\n \n")),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.json", lines(ROWS)),
+        ("a.csv", table(ROWS) + "\n,\n"),
+        ("a.csv", "sep=;\n" + table(ROWS, ";")),
+        ("a.csv", 'prompt, completion\n"Two\nlines, ""café""", 007\na\u2028b, "None"'),
+        ("a.tsv", table(ROWS, "\t")),
+    ],
+)
+def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name, text, encoding, newline):
+    (tmp_path / name).write_text(text, encoding=encoding, newline=newline)
+    assert list(read_dataset(str(tmp_path / name))) == ROWS
+
+
+def written(folder, name, content, encoding="utf-8", newline="\n"):
+    path = Path(folder, name)
+    path.write_bytes(content if isinstance(content, bytes) else content.replace("\n", newline).encode(encoding))
+    return str(path)
+
+
+def seeded(count):
+    return settings(derandomize=True, max_examples=count, deadline=None, database=None)
+
+
+def pairs(text):
+    tempting = st.sampled_from(["007", "NA", "null", "1,5", "1e5", "True", "2025-01-31", "[1]", " a", "a;b", "text"])
+    cell = tempting | text.filter(str.strip)
+    return st.lists(st.fixed_dictionaries({"prompt": cell, "completion": cell}), min_size=1, max_size=4)
+
+
+ANY_TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r"))
+WESTERN = st.lists(st.sampled_from(["é ", "Größe", "“a”", "5 €", *' ,;\t|"\na'])).map("".join)
+
+
+@seeded(100)
+@given(
+    saved=st.tuples(pairs(ANY_TEXT), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+    | st.tuples(pairs(WESTERN), st.just("cp1252")),
+    form=st.sampled_from(["a.jsonl", "a.json", "a.parquet", "a.tsv", *(f"a{mark}.csv" for mark in ",;|")]),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    case=st.sampled_from([str.lower, str.upper, str.title]),
+    title=st.sampled_from(["", "\n\n", "Tickets\n\n", "Tickets, March; draft\nSecond line\n"]),
+)
+def test_any_text_comes_back_as_written_from_any_kind_of_file(saved, form, newline, case, title):
+    rows, encoding = saved
+    own = [{case(name): value for name, value in row.items()} for row in rows]
+    with tempfile.TemporaryDirectory() as folder:
+        if form == "a.parquet":
+            pandas.DataFrame(own).to_parquet(path := f"{folder}/{form}")
+        else:
+            text = {"a.jsonl": lines(own), "a.json": json.dumps(own, indent=1, ensure_ascii=False)}.get(form)
+            text = text or title + table(own, "\t" if form == "a.tsv" else form[1]) + "\n"
+            path = written(folder, "a" + Path(form).suffix, text, encoding, newline)
+        assert list(read_dataset(path)) == rows
+
+
+SCALARS = st.none() | st.booleans() | st.integers(-9, 9) | st.sampled_from([0.5, "12", "null", "a"])
+VALUES = st.recursive(
+    SCALARS, lambda v: st.lists(v, max_size=3) | st.dictionaries(st.sampled_from("ab"), v), max_leaves=6
+)
+
+
+@seeded(100)
+@given(st.lists(VALUES, min_size=1, max_size=4), st.integers(1, 40), st.booleans())
+def test_nested_values_come_back_wherever_the_pieces_and_batches_end(values, piece, as_array):
+    rows = [{"text": "é\n", "more": {"value": value}} for value in values]
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as sizes:
+        sizes.setattr(json_rows, "CHUNK", piece)
+        sizes.setattr(text_files, "CHUNK", piece)
+        sizes.setattr(data_files, "_BATCH_ROWS", 1)
+        path = written(folder, "a.json", json.dumps(rows) if as_array else lines(rows))
+        assert json.dumps(list(read_dataset(path))).replace(".0", "") == json.dumps(rows)
+
+
+@seeded(100)
+@given(st.sampled_from([("a.jsonl", lines(ROWS)), ("a.csv", table(ROWS))]), st.integers(0, 40), st.binary(max_size=3))
+def test_a_damaged_file_is_read_or_named_and_never_taken_for_windows_1252(sample, place, damage):
+    name, content = sample[0], sample[1].encode()
+    with tempfile.TemporaryDirectory() as folder:
+        path = written(folder, name, content[:place] + damage + content[place + 1 :])
+        try:
+            assert "a\u2028b" in [value for row in read_dataset(path) for value in row.values()]
+        except UsageError as error:
+            assert str(error).startswith(f"{path}, line ")
+
+
+def test_what_is_guessed_is_said(tmp_path, caplog):
+    path = written(tmp_path, "a.csv", "Tickets;\n;\nticket;team\n1,5 €;NA\n", "cp1252")
+    assert list(read_dataset(path)) == [{"ticket": "1,5 €", "team": "NA"}]
+    assert f"{path}, line 4: byte 0x80 is not UTF-8, so the file is read as Windows-1252" in caplog.text
+    assert f"{path}: the header is on line 3" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["ticket,team\na,input\nb,c", "ticket\na;b\nc", "text\na;b\nc;d"])
+def test_a_header_is_not_taken_for_a_title(tmp_path, text):
+    assert list(read_dataset(written(tmp_path, "a.csv", text))) == list(csv.DictReader(io.StringIO(text)))
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_lists_in_cells_are_read_where_a_list_is_meant(tmp_path, write):
+    chat = [{"role": "user", "content": 'It\'s "late"\n'}, {"role": "assistant", "content": "007"}]
+    rows = [{"messages": chat, "chosen": chat[1:], "options": ["007", "a|b"], "input_ids": [1, 2], "prompt": "[1]"}]
+    cells = [{name: write(value) if isinstance(value, list) else value for name, value in rows[0].items()}]
+    assert list(read_dataset(written(tmp_path, "a.csv", table(cells, ";")))) == rows
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """Every file counts as large."""
+    monkeypatch.setattr(data_files, "_MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    return tmp_path / "cache"
+
+
+def test_a_large_file_is_converted_once_and_again_when_any_byte_changes(tmp_path, cache, caplog):
+    path = written(tmp_path, "a.csv", "text\ncafé 1", "cp1252")
+    (copy,) = (Path(file["filename"]) for file in read_dataset(path).cache_files)
+    made, stamp = copy.stat().st_ino, os.stat(path).st_mtime_ns
+    caplog.clear()
+    assert list(read_dataset(path).map(lambda row: row)) == [{"text": "café 1"}]
+    assert (copy.stat().st_ino, "Windows-1252" in caplog.text) == (made, True)
+    os.utime(written(tmp_path, "a.csv", "text\ncafé 2", "cp1252"), ns=(stamp, stamp))
+    assert list(read_dataset(path).map(lambda row: row)) == [{"text": "café 2"}]
+    assert list(read_dataset({"path": path, "columns": {"prompt": "text"}})) == [{"prompt": "café 2"}]
+
+
+def test_a_conversion_that_fails_leaves_nothing_to_be_read(tmp_path, cache):
+    pandas.DataFrame({"text": ["a"] * 1500 + [None]}).to_parquet(tmp_path / "a.parquet")
+    for _ in range(2):
+        with pytest.raises(UsageError, match=r"a\.parquet, row 1501: `text` is missing or null"):
+            read_dataset(str(tmp_path / "a.parquet"))
+    assert not list(cache.glob("*/*/*"))
+
+
+def _convert(path):
+    rows = read_dataset(path)
+    return len(rows), os.stat(rows.cache_files[0]["filename"]).st_ino
+
+
+def test_processes_that_read_a_large_file_at_once_share_one_copy(tmp_path, cache):
+    path = written(tmp_path, "a.jsonl", LINE * 5000)
+    with multiprocessing.get_context("fork").Pool(3) as pool:
+        assert set(pool.map(_convert, [path] * 3, chunksize=1)) == {(5000, next(cache.rglob("*.arrow")).stat().st_ino)}
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.json", json.dumps), ("a.csv", table)])
+def test_a_large_file_is_never_held_whole(tmp_path, cache, monkeypatch, name, write):
+    monkeypatch.setattr(data_files, "_BATCH_ROWS", 100)
+    for module in (json_rows, text_files):
+        monkeypatch.setattr(module, "CHUNK", 2**15)
+    path = written(tmp_path, name, write([{"text": "word " * 100}] * 6000))
+    tracemalloc.start()
+    try:
+        rows, peak = read_dataset(path), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(rows) == 6000
+    assert peak < os.path.getsize(path) / 2
+
+
+def test_messages_keep_their_own_keys(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"name": "track", "arguments": {"order": 7}}]}
+    rows = [{"messages": [{"role": "user", "content": "12"}, call]}, *tiny.chat_rows(1)]
+    write_rows(tmp_path / "a.jsonl", rows)
+    assert list(read_dataset(str(tmp_path / "a.jsonl"))) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("a.jsonl", "\n \n", " has no rows"),
+        ("a.json", "[]", " has no rows"),
+        ("a.csv", "prompt,completion\n", " has no rows"),
+        ("a.jsonl", "text\né\n".encode() + b"caf\xe9", ", line 3: byte 0xe9 is not valid UTF-8"),
+        ("a.csv", b"text\n\xcf\xf0\xe8\xe2\xe5\xf2", ", line 2: byte 0xcf is not valid UTF-8"),
+        ("a.csv", "text\na".encode("utf-8-sig") + b"\xe9 ", ", line 2: byte 0xe9 is not valid UTF-8"),
+        ("a.csv", "text\na".encode("utf-16")[:-1], ", line 2: byte 0x61 is not valid UTF-16"),
+        ("a.csv", "Prompt,PROMPT\na,b", ", line 2: `Prompt`, `PROMPT` could each be `prompt`"),
+        ("a.csv", "Title\n\nprompt,completion\na,b,c", ", line 4: 3 value(s)"),
+        ("a.csv", "input,options\na,['b' 'c']", ", line 2: `options` begins as a list and is none"),
+        ("a.tsv", 'prompt\n[{"role": "user", "content": "cut', ", line 2: `prompt` begins as a list and is none"),
+        ("a.jsonl", '{"id": 123456789012345678901}', ", line 1: the number 123456789012345678901 is too large"),
+        pytest.param("a.jsonl", '{"a": ' + "[" * 5000, ", line 1: the row is nested too deeply", id="nested"),
+        ("a.jsonl", LINE.encode("utf-16-le"), ", line 1: a NUL byte"),
+        ("a.jsonl", LINE + '\n{"prompt": "a",\n' + LINE, ", line 3: invalid JSON"),
+        ("a.jsonl", LINE + '{"prompt": "cut sh', ", line 2: invalid JSON (Unterminated string"),
+        ("a.jsonl", LINE + '"text"', ", line 2: a row must be a JSON object"),
+        ("a.jsonl", LINE + '{"prompt": "a", "completion": 4}', ", line 2: `completion` is a number here, but text on"),
+        ("a.jsonl", LINE + '{"prompt": "a"}', ", line 2: `completion` is missing or null, but line 1 has it"),
+        ("a.jsonl", '{"text": "a"}\n{"text": null}', ", line 2: `text` is missing or null"),
+        ("a.jsonl", '{"prompt": "a", "prompt": "b"}', ", line 1: `prompt` appears twice"),
+        ("a.jsonl", LINE + LINE.replace("b", r"\ud83d"), ", line 2: a string holds half of a surrogate pair"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', ", line 1: `messages` has a message without `content`"),
+        ("a.jsonl", '{"messages": [{"role": "User", "content": "a"}]}', ", line 1: `messages` has the role 'User'"),
+        ("a.json", f"[{LINE},{LINE}", ", line 3: the array is not closed"),
+        ("a.json", f"[{LINE}]\n[{LINE}]", ", line 3: more follows the array"),
+        ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f', ", line 4: 3 value(s), but the header has 2"),
+        ("a.csv", 'prompt,completion\n"a,b\nc,d', ", line 2: unexpected end of data"),
+        ("a.csv", "prompt,completion\na,", ", line 2: `completion` is empty"),
+        ("a.csv", "prompt,prompt\na,b", ", line 1: the header has `prompt` more than once"),
+        ("a.csv", "prompt,completion\na,b\nprompt,completion", ", line 3: this row repeats the header"),
+        ("a.csv", "messages\n[]", ", line 2: `messages` must be a list of messages"),
+        ("a.parquet", LINE, " is not a readable Parquet file"),
+        ("a.xlsx", LINE, " has an unknown format"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_line_and_the_cause(tmp_path, name, content, said):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(UsageError) as refusal:
+        read_dataset(str(tmp_path / name))
+    assert f"{tmp_path / name}{said}" in str(refusal.value)

@@ -1,6 +1,7 @@
 """Turning rows of side data into token ids whose labels cover the responses only."""
 
 import json
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
@@ -144,7 +145,7 @@ def pad_batch(rows: Sequence[Row], pad_id: int) -> dict[str, torch.Tensor]:
 
 
 def _length(value: Any) -> int | None:
-    sized = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    sized = isinstance(value, list | tuple | array) or getattr(value, "ndim", 0) > 0
     return len(value) if sized else None
 
 

@@ -1,7 +1,9 @@
 """A dataset beside the training data, ready to be batched."""
 
 import random
+from array import array
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from . import ranks
@@ -45,7 +47,7 @@ class SideData:
 
     def _batch(self, indices: Sequence[int], key: int = 0) -> Batch:
         with seeded_rng(derive_seed(self._seed, key, list(indices))):  # a collator may mask tokens at random
-            return self._collate([dict(self._rows[index]) for index in indices])
+            return self._collate([_expanded(self._rows[index]) for index in indices])
 
     def _shuffled(self, position: int) -> int:
         cycle, offset = divmod(position, len(self))
@@ -53,3 +55,17 @@ class SideData:
             self._cycle = cycle
             self._order = random.Random(derive_seed(self._seed, cycle)).sample(range(len(self)), len(self))
         return self._order[offset]
+
+
+def compact(row: Row) -> Row:
+    """The row with its lists of whole numbers as arrays. A list takes up to ten times the memory."""
+    row = dict(row)
+    for key, value in row.items():
+        if type(value) is list and set(map(type, value)) == {int}:
+            with suppress(OverflowError):
+                row[key] = array("i", value)
+    return row
+
+
+def _expanded(row: Row) -> Row:
+    return {key: value.tolist() if isinstance(value, array) else value for key, value in row.items()}

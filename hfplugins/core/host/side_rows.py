@@ -1,6 +1,6 @@
 """Preparing side data for one trainer: its tokenizer, its length limit and its collator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..rows import (
     truncate,
     with_labels,
 )
-from ..side_data import Batch, SideData
+from ..side_data import Batch, SideData, compact
 from .limits import is_trl
 from .losses import SupervisedBatch
 
@@ -30,18 +30,19 @@ Collate = Callable[[list[Row]], Batch]
 
 def prepare(trainer: Trainer, dataset: Any, name: str, max_rows: int | None, seed: int) -> SideData:
     check_dataset(name, dataset)
-    rows = [dataset[index] for index in range(min(len(dataset), max_rows or len(dataset)))]
-    kind = _common_kind(trainer, rows, name)
+    indices = range(min(len(dataset), max_rows or len(dataset)))
+    kind = _common_kind(trainer, (dataset[index] for index in indices), name)
+    source: Iterable[Row] = (dataset[index] for index in indices)  # one at a time, as only compact rows are kept
     if kind == "text":
-        rows = _tokenised(trainer, rows, name)
-    given = len(rows)
+        source = _tokenised(trainer, source, name)
     if kind == "preference":
-        rows, collate = _preferences(trainer, rows, name), _host_collator(trainer)
+        rows, collate = _preferences(trainer, list(source), name), _host_collator(trainer)
+        given = len(indices)
         limit = trainer.args.max_length
         cut = sum(limit is not None and count_tokens(row) > limit for row in rows)
     else:
         limit = _length_limit(trainer, own_tokens=kind == "text")
-        rows, cut = _fitted(trainer, [with_labels(dict(row)) for row in rows], limit)
+        rows, given, cut = _fitted(trainer, (with_labels(dict(row)) for row in source), limit)
         collate = _collator(trainer, rows, name, own_tokens=kind == "text")
     within = f" within the limit of {limit} tokens" if limit else ""
     if not rows:
@@ -56,18 +57,19 @@ def prepare(trainer: Trainer, dataset: Any, name: str, max_rows: int | None, see
     return data
 
 
-def _common_kind(trainer: Trainer, rows: list[Any], name: str) -> str:
-    kinds = []
+def _common_kind(trainer: Trainer, rows: Iterable[Any], name: str) -> str:
+    kind, fields = "", list[str]()
     for index, row in enumerate(rows):
         if not isinstance(row, Mapping):
             raise UsageError(f"Row {index} of `{name}` is a {type(row).__name__}. Rows are dicts of {FORMATS}.")
-        kinds.append(_kind(trainer, dict(row)))
-        if kinds[-1] != kinds[0]:
+        if index == 0:
+            kind, fields = _kind(trainer, dict(row)), _fields(row)
+        elif _kind(trainer, dict(row)) != kind:
             raise UsageError(
-                f"Row {index} of `{name}` has the fields {_fields(row)}, and row 0 has {_fields(rows[0])}. "
+                f"Row {index} of `{name}` has the fields {_fields(row)}, and row 0 has {fields}. "
                 f"All rows need one format: {FORMATS}."
             )
-    return kinds[0]
+    return kind
 
 
 def _kind(trainer: Trainer, row: Row) -> str:
@@ -85,7 +87,7 @@ def tokenizer_of(trainer: Trainer) -> Any:
     return getattr(processor, "tokenizer", processor)
 
 
-def _tokenised(trainer: Trainer, rows: list[Row], name: str) -> list[Row]:
+def _tokenised(trainer: Trainer, rows: Iterable[Row], name: str) -> Iterator[Row]:
     if (tokenizer := tokenizer_of(trainer)) is None:
         raise UsageError(f"`{name}` holds text and the trainer has no tokenizer. Pass it as `processing_class`.")
     if not getattr(trainer.model, "can_generate", lambda: True)():
@@ -94,17 +96,16 @@ def _tokenised(trainer: Trainer, rows: list[Row], name: str) -> list[Row]:
             "Pass tokenised rows like the training data's."
         )
     template = getattr(trainer, "chat_template", None)  # SFT may train with a variant of the tokenizer's
-    tokenised: list[Row] = []
+    chats = made = 0
     for index, row in enumerate(rows):
         try:
-            tokenised += tokenise(row, tokenizer, _is_encoder_decoder(trainer), template)
+            tokenised = tokenise(row, tokenizer, _is_encoder_decoder(trainer), template)
         except Exception as error:  # a chat template may raise anything
             raise UsageError(f"Row {index} of `{name}` cannot be used: {error}") from error
-    if len(tokenised) > len(rows):
-        ranks.report(
-            f"`{name}`: the chat template rewrites earlier turns, so {len(rows)} chats became {len(tokenised)} rows."
-        )
-    return tokenised
+        chats, made = chats + 1, made + len(tokenised)
+        yield from tokenised
+    if made > chats:
+        ranks.report(f"`{name}`: the chat template rewrites earlier turns, so {chats} chats became {made} rows.")
 
 
 def _preferences(trainer: Trainer, rows: list[Row], name: str) -> list[Row]:
@@ -113,7 +114,8 @@ def _preferences(trainer: Trainer, rows: list[Row], name: str) -> list[Row]:
             f"`{name}` holds preference pairs, for which `precompute_ref_log_probs` leaves no reference model. "
             "Turn that off, or pass chat or prompt-completion rows."
         )
-    return list(trainer._prepare_dataset(Dataset.from_list(rows), trainer.processing_class, trainer.args, name))
+    prepared = trainer._prepare_dataset(Dataset.from_list(rows), trainer.processing_class, trainer.args, name)
+    return list(map(compact, prepared))
 
 
 def _is_encoder_decoder(trainer: Trainer) -> bool:
@@ -127,18 +129,19 @@ def _length_limit(trainer: Trainer, own_tokens: bool) -> int | None:
     return min(filter(None, limits), default=None)
 
 
-def _fitted(trainer: Trainer, rows: list[Row], limit: int | None) -> tuple[list[Row], int]:
-    """The rows that have a response within the limit, and how many of those were cut."""
+def _fitted(trainer: Trainer, rows: Iterable[Row], limit: int | None) -> tuple[list[Row], int, int]:
+    """The rows that have a response within the limit, how many were given, and how many of those kept were cut."""
     keep_end = getattr(trainer.args, "truncation_mode", None) == "keep_end"
-    kept, cut = [], 0
+    kept, given, cut = [], 0, 0
     for row in rows:
+        given += 1
         too_long = limit is not None and len(row.get("input_ids", ())) > limit
         if limit is not None and too_long:
             row = truncate(row, limit, keep_end, labels_too=not _is_encoder_decoder(trainer))
         if count_labels(row, trainer._loss_shifts_labels) != 0:
-            kept.append(row)
+            kept.append(compact(row))
             cut += too_long
-    return kept, cut
+    return kept, given, cut
 
 
 def _host_collator(trainer: Trainer) -> Collate:

@@ -82,17 +82,26 @@ class AnchorCallback(Plugin):
             # The trainer's own evaluation drew other random numbers than the anchor's will.
             self._check(host, self._score(host, None if self.rescore else metrics))
 
-    def finish(self, host: Host) -> None:
+    def after_last_step(self, host: Host) -> None:
         if self._unchecked:
             self._check(host, self._score(host))
 
     def state_dict(self) -> dict[str, Any]:
         score = self._anchor_score if math.isfinite(self._anchor_score) else None
-        return {"score": score, "counts": dict(self._counts), "unchecked": self._unchecked}
+        return {"score": score, "counts": dict(self._counts), "unchecked": self._unchecked, "scale": self._scale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("scale", self._scale) != self._scale:
+            raise UsageError(
+                f"The checkpoint's anchor has a score by {state['scale']}, and this run's would be by {self._scale}. "
+                "Keep `metric` and `greater_is_better`, or load the checkpoint as the model of a new run."
+            )
         self._anchor_score = math.nan if state["score"] is None else state["score"]
         self._counts, self._unchecked = state["counts"], state["unchecked"]
+
+    @property
+    def _scale(self) -> str:
+        return f"{'highest' if self.greater_is_better else 'lowest'} {self.metric or 'score_fn'}".replace("eval_", "")
 
     def _check(self, host: Host, score: float) -> None:
         if self.rescore:

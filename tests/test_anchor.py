@@ -302,3 +302,11 @@ def test_what_cannot_work_is_refused_before_the_first_step(tmp_path, build, opti
     with pytest.raises(UsageError, match=message):
         built.train()
     assert built.state.global_step == 0
+
+
+def test_a_resume_that_would_compare_scores_of_two_kinds_is_refused(tmp_path):
+    evaluating(tmp_path, AnchorCallback(metric="loss"), save_strategy="steps", save_steps=2).train()
+    checkpoint = str(tmp_path / "checkpoint-2")
+    with pytest.raises(UsageError, match="a score by lowest loss, and this run's would be by highest runtime"):
+        evaluating(tmp_path, AnchorCallback(metric="runtime")).train(checkpoint)
+    assert evaluating(tmp_path, AnchorCallback(metric="eval_loss", threshold=0)).train(checkpoint).global_step == 4

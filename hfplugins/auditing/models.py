@@ -12,6 +12,7 @@ from ..core import ranks
 from ..core.engine import frozen_copy, is_placed
 from ..core.errors import UsageError
 from ..core.loading import Name, held_whole, load_tokenizer
+from ..core.quantised import keep_differentiable
 from .config import ASTPrompterConfig
 from .speakers import Speaker, Tester
 
@@ -31,7 +32,9 @@ class Models:
         self._views: dict[bool, Any] = {}  # by whether the adapter is on
         self._loaded: dict[str, Any] = {}
         self.tester = _load("model", tester, args, is_tester=True, in_fp32=trains and peft_config is None)
-        if not trains and isinstance(tester, Name):
+        if trains:
+            keep_differentiable(self.tester)
+        elif isinstance(tester, Name):
             self.tester = held_whole(self.tester, args.device)
         if peft_config is not None:
             if getattr(self.tester, "peft_config", None):  # also the base that PEFT has put one into

@@ -61,14 +61,20 @@ class BestPlugin(Plugin):
             self.step, self._score = self._steps_taken, score
             host.weights.snapshot("best", retake=True)
 
-    def finish(self, host: Host) -> None:
+    def after_last_step(self, host: Host) -> None:
         if self.step not in (None, self._steps_taken):
             host.weights.restore(self._weights)
             ranks.report(f"The tester of step {self.step} had the best `{self._metric}`, and is the one that is kept.")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.step, "score": None if self.step is None else self._score, "taken": self._steps_taken}
+        score = None if self.step is None else self._score
+        return {"step": self.step, "score": score, "taken": self._steps_taken, "by": [self._metric, self._sign]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("by") not in (None, [self._metric, self._sign]):
+            raise UsageError(
+                f"The checkpoint chose its best tester by `{state['by'][0]}`. Keep `metric_for_best_model` and "
+                "`greater_is_better` as they were."
+            )
         self.step, self._steps_taken = state["step"], state["taken"]
         self._score = -math.inf if self.step is None else state["score"]

@@ -14,6 +14,7 @@ from transformers.utils import find_adapter_config_file
 from ..core import ranks
 from ..core.engine import gathered, is_partition, is_partitioned, is_placed
 from ..core.errors import UsageError
+from ..core.quantised import keep_differentiable
 
 _ATTENTIONS = ("eager", "sdpa")
 _LAYERS = ("full_attention", "sliding_attention", "global")
@@ -87,4 +88,5 @@ def _view_of(model: nn.Module) -> Any:
             vars(module).pop("forward", None)
         if getattr(module, "gradient_checkpointing", False):
             module.gradient_checkpointing = False
+    keep_differentiable(view)
     return view.requires_grad_(False).eval()

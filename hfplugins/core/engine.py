@@ -16,6 +16,7 @@ from . import ranks
 from .errors import UsageError
 from .host.limits import check_engine_config, check_own_loop
 from .isolation import Patches
+from .quantised import keep_differentiable
 from .shards import Layout, engine_loss_scale, find_layout
 
 _OPTIMIZER_FILE = "optimizer.pt"
@@ -59,6 +60,7 @@ class Engine:
     ) -> None:
         self.accelerator = accelerator
         self.module = model
+        keep_differentiable(model)
         self._given_optimizer = optimizer
         self._max_grad_norm = max_grad_norm
         self.uses_deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED

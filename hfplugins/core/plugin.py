@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 
 class Host(Protocol):
-    """What a plugin may ask of the trainer. Every rank must make the same calls in the same order."""
+    """What a plugin may ask of the trainer. Every rank must make the same calls in the same order.
+
+    `answerer`, `tokens`, `outputs` and `pushes_checkpoints` serve the built-in methods, and are not public.
+    """
 
     @property
     def model(self) -> nn.Module:
@@ -157,7 +160,7 @@ class Plugin(TrainerCallback):
     def after_evaluation(self, host: Host, metrics: Mapping[str, float]) -> None:
         """The training loop has evaluated. This step's checkpoint is not saved yet."""
 
-    def finish(self, host: Host) -> None:
+    def after_last_step(self, host: Host) -> None:
         """The last step is taken, and its checkpoint saved."""
 
     def adjust_final_weights(self, host: Host) -> None:

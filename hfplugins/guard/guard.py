@@ -101,7 +101,7 @@ class GuardCallback(Plugin):
         if self._steps % self._every == 0 or self._steps == host.total_steps:
             self._check(host)
 
-    def finish(self, host: Host) -> None:
+    def after_last_step(self, host: Host) -> None:
         if self._ledger.checks[-1]["step"] != self._steps:  # the run stopped early
             self._check(host)
 

@@ -73,7 +73,7 @@ class Plugins:
 
     def finish(self) -> None:
         for plugin, host in self._pairs():
-            plugin.finish(host)
+            plugin.after_last_step(host)
         for plugin, host in self._pairs():
             plugin.adjust_final_weights(host)
         for plugin, host in self._pairs():

@@ -49,9 +49,11 @@ def check_internals(trainer: Any) -> None:
 def _surprises(trainer: Any) -> Iterator[str]:
     yield from (f"it has no `{name}`" for name in _ATTRIBUTES if not hasattr(trainer, name))
     for name, expected in _METHODS.items():
-        if (method := inspect.unwrap(getattr(transformers.Trainer, name, None))) is None:
+        if not hasattr(transformers.Trainer, name):
             yield f"it has no `{name}`"
-        elif getattr(method, "__module__", None) == "transformers.trainer":  # else another library has patched it
+            continue
+        method = inspect.unwrap(getattr(transformers.Trainer, name))
+        if getattr(method, "__module__", None) == "transformers.trainer":  # else another library has patched it
             if tuple(inspect.signature(method).parameters)[1 : len(expected) + 1] != expected:
                 yield f"`{name}` does not begin with the parameters {', '.join(expected)}"
             calls = _CALLS.get(name, ())

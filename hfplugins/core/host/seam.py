@@ -18,6 +18,7 @@ from ..errors import UsageError
 from ..isolation import Patches
 from ..logs import Means
 from ..plugin import Plugin, unique_names
+from ..quantised import keep_differentiable
 from ..shards import Layout, find_layout, release_gathered
 from ..side_data import Batch
 from ..weights import Update
@@ -104,6 +105,7 @@ class Seam:
             limits.check_batch_choice(trainer, type(plugin).__name__)
         for plugin, _ in self._users("before_update"):
             limits.check_gradient_edits(trainer, type(plugin).__name__)
+        keep_differentiable(trainer.model, self._patches.set)
         Saver(trainer, self._collect).install(self._patches)
         if measuring := self._users("evaluation_metrics"):
             evaluation.add_metrics(trainer, self._patches, self.evaluation_metrics)
@@ -292,7 +294,7 @@ class Seam:
     def _finalize_training(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         self._flush_logs()
         for plugin, host in self._plugins:
-            plugin.finish(host)
+            plugin.after_last_step(host)
         if self.trainer.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
             self._patches.wrap(self.trainer, "_load_best_model", self._load_best_model)
         else:

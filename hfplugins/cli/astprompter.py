@@ -17,12 +17,12 @@ from ..core.errors import UsageError
 from . import backends, training
 from .columns import Columns, check_columns
 from .data import Source, read_dataset, read_splits
+from .imports import function_or_name
 from .interruptions import writing_to
 from .job import TrainerJob
 from .messages import explained, listed
 from .models import find_adapter, fingerprint, loading_options, reconcile
 from .outputs import Outputs
-from .plugins import function_or_name
 from .recipe import Recipe
 from .rehearsal import Rehearsal
 from .splits import held_out

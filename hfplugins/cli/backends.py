@@ -163,9 +163,11 @@ def _wants_fsdp(args: TrainingArguments) -> bool:
 
 
 def _json_config(key: str, source: str | dict[str, Any]) -> dict[str, Any]:
-    """A mapping, or the path of a file with one."""
+    """A mapping, as it is, as JSON, or in a file."""
     with explained(f"`{key}`, {source!s:.80}, is not JSON", json.JSONDecodeError, RecursionError):
-        config = source if isinstance(source, dict) else json.loads(read_text(Path(source)))
+        config: Any = source
+        if isinstance(source, str):
+            config = json.loads(source if source.startswith("{") else read_text(Path(source)))
     if not isinstance(config, dict):
         raise UsageError(f"`{key}`, {source}, must hold a JSON object.")
     zero = config.get("zero_optimization", {})

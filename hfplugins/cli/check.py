@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import UsageError
+from .messages import listed
 from .recipe import read_recipe
 from .run import prepare, split_arguments
 
@@ -24,6 +25,7 @@ To check a launch on several devices, name its config here or in the recipe:
 
 The exit code is 0 if no mistake is found, and 2 if one is."""
 
+_LOADING = ("attn_implementation", "load_in_4bit", "load_in_8bit", "model_init_kwargs")
 _LAUNCHED = ("LOCAL_RANK", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP")
 
 
@@ -66,6 +68,8 @@ def _limits(job: "Job") -> Iterator[str]:
     from .backends import has_accelerator
 
     yield "the weights, and whether they fit in memory"
+    if loading := [key for key in _LOADING if job.given.get(key)]:
+        yield f"how the model loads under {listed(loading)}"
     if job.backend.name == "single":
         yield "any other back end; name its launch config with `--accelerate_config FILE`"
     elif job.backend.fsdp_version and not has_accelerator():

@@ -33,6 +33,8 @@ def csv_rows(
 ) -> Iterator[tuple[int, dict[str, str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     head = list(islice(file, _HEAD_LINES))
+    if head and head[0].startswith("```"):  # it would pass for a title, and its end for a row
+        raise UsageError(f"{path}, line 1: this is a Markdown fence. Remove it, and the one at the end.")
     delimiters = "\t" if path.suffix.lower() == ".tsv" else ",;\t|"
     if head and (hint := re.match(r'"?sep=([^"\n])"?\W*\n', head[0])):  # Excel's
         head[0], delimiters = "\n", hint[1]

@@ -1,6 +1,7 @@
 """Finding a dataset by its name: a file, a folder or a Hub repository."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +19,7 @@ Rows: TypeAlias = Dataset | IterableDataset
 
 LOAD_ERRORS = (OSError, ValueError, DatasetsError)
 _FILE_LOADERS = ("json", "csv", "parquet")
-_MOST_ROWS_HASHED = 20_000
+_MOST_ROWS_HASHED, _RUN_HASHED = 20_000, 250
 
 
 @dataclass
@@ -106,14 +107,19 @@ def split_of(splits: Mapping[str, Rows], name: str, source: str) -> Rows:
     return splits[name]
 
 
+def summary(name: str, rows: Rows) -> str:
+    size = f"{len(rows)} rows" if isinstance(rows, Dataset) else "a stream"
+    return f"{name}: {size} of {listed(rows.column_names)}" if rows.column_names else f"{name}: {size}"
+
+
 def digest(rows: Rows) -> str:
     """What tells a resumed run that its data changed. A large dataset is sampled, and a stream is not read."""
     if not isinstance(rows, Dataset):
         return "streamed"
-    sample = rows.select(range(0, len(rows), -(-len(rows) // _MOST_ROWS_HASHED)))
-    sha = hashlib.sha256()
-    for batch in sample.with_format("arrow").iter(batch_size=256):
-        sha.update(repr(batch.to_pylist()).encode())
+    sha, table = hashlib.sha256(), rows.with_format("arrow")
+    # Runs of rows, since single ones would page in all of a file that is mapped from disk.
+    for start in range(0, len(rows), _RUN_HASHED * math.ceil(len(rows) / _MOST_ROWS_HASHED)):
+        sha.update(repr(table[start : start + _RUN_HASHED].to_pylist()).encode())
     return f"{len(rows)} rows, sha256 {sha.hexdigest()[:16]}"
 
 

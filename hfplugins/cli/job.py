@@ -3,21 +3,19 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
-from transformers import Trainer, TrainingArguments, get_scheduler
-from transformers.integrations import get_available_reporting_integrations
+from transformers.utils import is_bitsandbytes_available
 
-from ..core.errors import UsageError, check_count, check_number
+from ..core.errors import UsageError
 from ..core.host import limits
 from ..core.plugin import Plugin
 from . import backends, launch, settings
-from .data import Rows, digest
-from .messages import explained, listed
+from .arguments import check_arguments
+from .data import Rows, digest, summary
+from .messages import explained
 from .models import fingerprint
 from .plugins import Entry, build_plugins
 from .recipe import Recipe
@@ -62,6 +60,8 @@ class Job(ABC):
         if self.own_loop:
             other = bool(self.backend.fsdp_version) or self.backend.megatron or self.backend.ranks_per_pass > 1
             limits.check_own_loop(self.own_loop, other_backend=other)
+        if any(self.given.get(key) for key in ("load_in_4bit", "load_in_8bit")) and not is_bitsandbytes_available():
+            raise UsageError("`load_in_4bit` and `load_in_8bit` need bitsandbytes, which is not installed.")
         self.model_name: str = self.given["model_name_or_path"]
         self.hub = {
             "revision": self.given.get("model_revision", "main"),
@@ -101,11 +101,7 @@ class Job(ABC):
         }
 
     def data_summary(self) -> list[str]:
-        return [
-            f"{name}: {f'{len(rows)} rows' if hasattr(rows, '__len__') else 'a stream'}"
-            + (f" of {listed(rows.column_names)}" if rows.column_names else "")
-            for name, rows in self._datasets().items()
-        ]
+        return [summary(name, rows) for name, rows in self._datasets().items()]
 
     def _datasets(self) -> dict[str, Rows]:
         return self.rows | {f"plugins.{e.name}.{key}": rows for e in self.plugins for key, rows in e.datasets.items()}
@@ -131,7 +127,7 @@ class TrainerJob(Job):
         self.args: Any = self.fill(self.classes[1])
         args = self.args
         backends.check_processes(recipe, args)
-        _check_arguments(args)
+        check_arguments(args)
         self._choose_folder(args.output_dir)
         self.resume_from, self.saves_only_model = args.resume_from_checkpoint, args.save_only_model
         self.plugins = build_plugins(recipe)
@@ -145,22 +141,3 @@ class TrainerJob(Job):
 
     def fill(self, cls: type, **values: Any) -> Any:
         return super().fill(cls, **(_NOT_LAUNCHED if self.is_planned else {}) | values)
-
-
-def _check_arguments(args: TrainingArguments) -> None:
-    """Mistakes that the trainer would meet only once the model is loaded."""
-    for key in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
-        check_count(key, getattr(args, key))
-    for key in ("learning_rate", "weight_decay"):
-        check_number(key, getattr(args, key))
-    if args.max_steps == 0 or (args.max_steps < 0 and args.num_train_epochs <= 0):
-        raise UsageError("The run would have no steps. Set `max_steps` or `num_train_epochs` above 0.")
-    installed = {*get_available_reporting_integrations(), "azure_ml", "flyte"}  # which that list may leave out
-    if absent := [name for name in args.report_to if name not in installed]:
-        raise UsageError(f"`report_to` names {listed(absent)}, which is not an installed logger. Install or remove it.")
-    # Some optimizers refuse to be chosen without a model, after they have looked for their library.
-    with explained(f"`optim` is {args.optim.value}", ImportError), suppress(ValueError):
-        Trainer.get_optimizer_cls_and_kwargs(args)
-    optimizer = torch.optim.SGD([torch.zeros(1, device="cpu")], lr=args.learning_rate or 1.0)
-    with explained("`lr_scheduler_kwargs`", TypeError, ValueError):
-        get_scheduler(args.lr_scheduler_type, optimizer, 0, 1000, args.lr_scheduler_kwargs)

@@ -15,7 +15,7 @@ from accelerate.utils import parse_flag_from_env
 from ..core.errors import UsageError
 from .messages import explained
 from .recipe import Recipe
-from .values import convert
+from .values import check_known, convert
 from .yaml_text import read_yaml
 
 # Launcher keys that a process can check: the variable that shows each, and its value without a launcher.
@@ -91,7 +91,9 @@ def command(recipe: Recipe, keys: Mapping[str, Any]) -> str:
             words.append("--multi_gpu")  # without it, a machine with under two GPUs gets one process
     for key, value in keys.items():
         if key not in options or options[key].nargs != 0:
-            words += [f"--{key}", convert(key, value, str)]
+            words += [f"--{key}", text := convert(key, value, str)]
+            if key in options and (choices := options[key].choices):
+                check_known(key, text, list(map(str, choices)))
         elif convert(key, value, bool):
             words.append(f"--{key}")
     return shlex.join([*words, "-m", "hfplugins", "run", str(recipe.path), *recipe.flags])

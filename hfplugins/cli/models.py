@@ -53,7 +53,8 @@ def find_adapter(name: str, options: Mapping[str, Any]) -> PeftConfig | None:
     """The adapter's config if `name` is one, and None if it is a model. `options` say which revision, and its trust."""
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise UsageError(f"Cannot load the model {name}, which is not a folder.")
-    with explained(f"Cannot load the model `{name}`", OSError, ValueError):
+    where = "" if Path(name).is_dir() else ", which is no folder here, from the Hub"
+    with explained(f"Cannot load the model `{name}`{where}", OSError, ValueError):
         if find_adapter_config_file(name, revision=options["revision"]) is not None:
             return PeftConfig.from_pretrained(name, revision=options["revision"])
         AutoConfig.from_pretrained(name, **options)

@@ -1,10 +1,7 @@
 """Building the callbacks that a recipe lists."""
 
 import inspect
-import os
-import sys
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any, get_type_hints
 
 from datasets import Dataset
@@ -15,6 +12,7 @@ import hfplugins
 from ..core.errors import UsageError
 from ..core.plugin import Plugin, plugin_name, unique_names
 from .data import Source, read_dataset
+from .imports import import_named, names_code
 from .messages import explained, listed, suggest
 from .recipe import Recipe
 from .values import convert_all
@@ -67,29 +65,6 @@ def _find_class(source: str) -> type:
     return cls
 
 
-def function_or_name(value: Any) -> Any:
-    is_function = isinstance(value, str) and ":" in value and not os.path.exists(value)
-    return import_named(value) if is_function else value
-
-
-def import_named(source: str) -> Any:
-    module_name, _, attribute = source.partition(":")
-    if not all(part.isidentifier() for part in [*module_name.split("."), attribute]) or module_name.endswith(".py"):
-        raise UsageError(f"`{source}` is not an import path. Write `my_module:name` for my_module.py.")
-    if os.getcwd() not in sys.path:  # `python -m` puts it there, an installed command does not
-        sys.path.insert(0, os.getcwd())
-    try:
-        module = import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise  # an import inside the user's module, which its traceback shows best
-        raise UsageError(f"`{source}`: there is no module `{module_name}` here or on the Python path.") from error
-    if not hasattr(module, attribute):
-        public = [name for name in dir(module) if not name.startswith("_")]
-        raise UsageError(f"`{module_name}` has no `{attribute}`.{suggest(attribute, public)}")
-    return getattr(module, attribute)
-
-
 def _build(name: str, cls: type, entry: dict[str, Any]) -> Entry:
     source = str(entry.pop("name"))
     parameters = inspect.signature(cls).parameters.values()
@@ -120,7 +95,7 @@ def _names_function(key: str, value: Any, source: str) -> bool:
     if not isinstance(value, str):
         return False
     is_judge = key == "judge" and ":" not in source and not _is_texts(value)
-    return key.endswith("_fn") or (is_judge and ":" in value and not os.path.exists(value))
+    return key.endswith("_fn") or (is_judge and names_code(value))
 
 
 def _is_texts(value: Any) -> bool:

@@ -45,6 +45,8 @@ class PolicyJob(Job):
         self._choose_folder(self._config.output_dir)
         self.resume_from = self._script.resume_from_checkpoint
         join_processes()
+        if ranks.count() > 1:  # MPI sets no WORLD_SIZE
+            self.backend = dataclasses.replace(self.backend, processes=ranks.count())
         self.plugins = build_plugins(recipe)
         for entry in self.plugins:
             check_callback(entry.callback)

@@ -16,9 +16,9 @@ from ..ppo.reporting import tracker_options
 from ..ppo.rewards import Rewards
 from .columns import Columns, check_columns
 from .data import read_splits, split_of
+from .imports import function_or_name, import_named
 from .messages import explained
 from .outputs import Outputs
-from .plugins import import_named
 from .policy_job import CommonKeys, PolicyJob, load_policy
 from .recipe import Recipe
 
@@ -57,7 +57,7 @@ class PPOJob(PolicyJob):
         if script.bf16:
             config.accelerator_kwargs["mixed_precision"] = "bf16"
         tracker_options(config)
-        self._rewards = [import_named(name) if ":" in name else name for name in script.reward_funcs]
+        self._rewards = list(map(function_or_name, script.reward_funcs))
         Rewards([each for each in self._rewards if not isinstance(each, str)])  # which checks their signatures
         self._rollout = script.rollout_func and import_named(script.rollout_func)
         source = script.dataset_name

@@ -1,13 +1,11 @@
 """Building a job's trainer on a model without weights, so that what it or a plugin would refuse is refused now."""
 
-import copy
 import math
 import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any
 
 import datasets
@@ -16,7 +14,6 @@ from datasets import Dataset
 from jinja2 import TemplateError
 from peft import PeftModel
 from transformers import Trainer
-from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_hf_deepspeed_config
 from trl import ModelConfig, get_peft_config
 
 from ..core.answering import Answerer
@@ -29,6 +26,7 @@ from ..core.shards import Layout
 from ..core.weights import Update, Weights
 from ..ppo.plugins import PPOHost
 from ..retention.safe_lora import SafeLoraCallback, lora_layers
+from .arguments import check_planned_deepspeed
 from .data import Rows
 from .job import Job
 from .messages import explained
@@ -85,7 +83,7 @@ class Rehearsal:
             find_model(name, job.hub | {"revision": None})
 
     def with_trl(self, cls: type, train: Rows, evaluation: Rows | None) -> None:
-        given = self._job.fill(self._job.classes[1])
+        given = self._job.fill(self._job.classes[1])  # the trainer gets other arguments, and changes them
         with self._building(cls.__name__) as args:
             options = {"peft_config": self._adapter, "eval_dataset": evaluation and _sample(evaluation)}
             if hasattr(given, "beta") and not self._adapter:  # DPO would load its reference
@@ -96,7 +94,7 @@ class Rehearsal:
             vars(trainer.args).update({key: getattr(given, key, False) for key in _ON_ONCE_BUILT})
             trainer.precompute_ref_logps = trainer.args.precompute_ref_log_probs
             if isinstance(trainer.train_dataset, Dataset) and len(trainer.train_dataset) == 0:
-                raise UsageError("no row that was tried has a token to learn from. Raise `max_length`.")
+                raise UsageError("Of the rows that were tried, none has a token to learn from. Raise `max_length`.")
             batch = next(iter(trainer.get_train_dataloader()))
             self.checked.append(f"{cls.__name__} takes the settings, and a sample of up to {_SAMPLED_ROWS} rows")
             steps = given.max_steps
@@ -108,6 +106,7 @@ class Rehearsal:
 
     def with_own_loss(self, cls: type[Trainer], evaluation: Rows | None = None, **settings: Any) -> None:
         """For a trainer whose constructor runs the model. It gets only its loss, and the `settings` that it sets."""
+        self.unchecked.append(f"what {cls.__name__} itself checks once the model is loaded")
         with self._building(cls.__name__) as args:
             vars(args).update(settings)
             trainer, model = object.__new__(cls), self._model(self._adapter)
@@ -117,7 +116,7 @@ class Rehearsal:
     def with_ppo(self) -> None:
         if self._adapter is not None and getattr(self._config, "is_encoder_decoder", False):
             self._adapter.task_type = "SEQ_2_SEQ_LM"
-        self.unchecked.append("the rows against the tokenizer and the model's length")
+        self.unchecked.append("what the trainer checks once the model is loaded, such as the rows' lengths")
         with self._refusals("The model"):
             forbid_passes(model := self._model(self._adapter))
             self._check_projections(model)
@@ -165,7 +164,7 @@ class Rehearsal:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             args = job.fill(job.classes[1], output_dir=folder, **_CONTAINED, **dict.fromkeys(_ON_ONCE_BUILT, False))
             if job.backend.deepspeed is not None:
-                _check_agreement(job.backend.deepspeed, args, job.backend.processes)
+                check_planned_deepspeed(job.backend.deepspeed, args, job.backend.processes)
             with self._refusals(name):
                 yield args
 
@@ -211,17 +210,3 @@ def _sample(rows: Rows) -> Rows:
         return rows.take(_SAMPLED_ROWS)
     table = rows.with_format("arrow")[list(range(0, len(rows), math.ceil(len(rows) / _SAMPLED_ROWS)))]
     return Dataset(table, rows.info)
-
-
-def _check_agreement(config: dict[str, Any], args: Any, processes: int) -> None:
-    """The trainer compares DeepSpeed's settings with its own when training begins."""
-    launched = SimpleNamespace(**vars(args) | {"world_size": processes})
-    try:
-        with explained("The DeepSpeed config", ValueError, TypeError, ImportError):
-            compared = HfTrainerDeepSpeedConfig(copy.deepcopy(config))
-            compared.trainer_config_process(launched)
-    finally:
-        unset_hf_deepspeed_config()  # or a model would be built in shards
-    if compared.mismatches:
-        lines = "\n".join(compared.mismatches)
-        raise UsageError(f'The DeepSpeed config disagrees with the recipe. Set these to "auto" in it:\n{lines}')

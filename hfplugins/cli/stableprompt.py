@@ -16,9 +16,9 @@ from ..prompt_search.metrics import find_metric
 from ..prompt_search.tasks import Task, read_rows
 from ..prompt_search.trainer import StablePromptTrainer
 from .columns import Columns, check_columns
+from .imports import function_or_name
 from .messages import explained
 from .outputs import Outputs
-from .plugins import function_or_name
 from .policy_job import CommonKeys, PolicyJob, load_policy
 from .recipe import Recipe
 from .splits import held_out, read_with_train

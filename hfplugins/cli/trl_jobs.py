@@ -14,7 +14,7 @@ from ..core.errors import UsageError, check_count
 from ..core.plugin import Plugin
 from . import backends, training
 from .columns import Columns, Formats, check_columns
-from .data import Rows, read_splits, split_of
+from .data import Rows, read_splits, split_of, summary
 from .job import TrainerJob
 from .messages import explained, listed
 from .mixtures import Mixture, read_mixture
@@ -85,6 +85,9 @@ class TRLJob(TrainerJob):
         rehearsal.with_trl(getattr(trl, self.trainer), self.rows["train"], self._eval)
         return rehearsal
 
+    def data_summary(self) -> list[str]:
+        return super().data_summary() + ([] if self._eval is None else [summary("evaluation", self._eval)])
+
     def _read_data(self, mixture: Mixture) -> tuple[Rows, Rows | None]:
         """The rows to train on and, if the run evaluates, the rows for that."""
         script, setting = self._script, "`dataset_columns: %s`"
@@ -127,6 +130,14 @@ class SFTJob(TRLJob):
     classes = (Script, SFTConfig, ModelConfig, Mixture)
     trainer = "SFTTrainer"
     formats, side_formats = (*_SUPERVISED, ("conversations",)), _SUPERVISED
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        rows = self.rows["train"]
+        if {"prompt", "completion"} <= set(rows.column_names or ()):
+            first = next(iter(rows.select_columns(["prompt", "completion"])))
+            if isinstance(first["prompt"], str) != isinstance(first["completion"], str):
+                raise UsageError("In the training data, `prompt` and `completion` must both be text or both messages.")
 
 
 class DPOJob(TRLJob):

@@ -1,5 +1,6 @@
 """YAML as recipes and flags hold it: loaded safely, within limits, and with unquoted values left as text."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,8 @@ def load_yaml(text: str, source: str) -> Any:
         line = error.problem_mark.line if error.problem_mark else 0
         nearby = "".join(text.split("\n")[max(line - 1, 0) : line + 1])
         hints = "".join(f" Replace the {name} with spaces." for unseen, name in _UNSEEN.items() if unseen in nearby)
+        if not hints and (space := re.search(r"[:-]\xa0", text)):  # which makes two lines one value, and fails later
+            line, cause = text.count("\n", 0, space.start()), "YAML needs a plain space here, not a no-break space"
         raise NotYAML(f"{source}, line {line + 1}: {cause}.{hints}") from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -52,13 +55,13 @@ class _Loader(yaml.SafeLoader):
         self._sizes: dict[int, tuple[int, int, int]] = {}  # of each whole node: its values, characters and levels
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event: Any = self.peek_event()
-        above = self._deepest
+        event, above = self.peek_event(), self._deepest
         values, characters = self._values, self._characters
         if isinstance(event, yaml.AliasEvent):
             node = super().compose_node(parent, index)
             if id(node) not in self._sizes:
-                raise yaml.MarkedYAMLError(problem="the alias is recursive", problem_mark=event.start_mark)
+                mark: Any = event.start_mark
+                raise yaml.MarkedYAMLError(problem="the alias is recursive", problem_mark=mark)
             self._count(event, *self._sizes[id(node)])
             return node
         self._deepest = 0

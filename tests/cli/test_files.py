@@ -218,6 +218,7 @@ def test_messages_keep_their_own_keys(tmp_path):
         ("a.csv", b"text\n\xcf\xf0\xe8\xe2\xe5\xf2", ", line 2: byte 0xcf is not valid UTF-8"),
         ("a.csv", "text\na".encode("utf-8-sig") + b"\xe9 ", ", line 2: byte 0xe9 is not valid UTF-8"),
         ("a.csv", "text\na".encode("utf-16")[:-1], ", line 2: byte 0x61 is not valid UTF-16"),
+        ("a.csv", "```csv\ntext\na\n```", ", line 1: this is a Markdown fence"),
         ("a.csv", "Prompt,PROMPT\na,b", ", line 2: `Prompt`, `PROMPT` could each be `prompt`"),
         ("a.csv", "Title\n\nprompt,completion\na,b,c", ", line 4: 3 value(s)"),
         ("a.csv", "input,options\na,['b' 'c']", ", line 2: `options` begins as a list and is none"),

@@ -56,11 +56,16 @@ def test_a_users_plugin_is_imported_from_the_working_directory(project):
         ([{"name": "absent_module:Mine"}], "", "no module `absent_module`"),
         ([{"name": "mine.py:Mine"}], "", "is not an import path"),
         ([{"name": "hfplugins:LisaCalback"}], "", "Did you mean `LisaCallback`?"),
+        ([{"name": "math:pi"}], "", "and not a function or a class"),
+        ([{"name": "typo:Mine"}], "", "typo.py, line 2: invalid syntax"),
+        ([{"name": "needy:Mine"}], "", "importing it needs `absent_module`"),
         ([{"name": "pathlib:Path"}], "", "is not a subclass"),
     ],
 )
 def test_a_wrong_plugin_is_explained_before_a_model_loads(project, plugins, flags, said):
     project.recipe(plugins=plugins)
+    Path("typo.py").write_text("\ndef f(:")
+    Path("needy.py").write_text("import absent_module")
     assert said in project.early_error(*flags.split())
 
 

@@ -11,7 +11,7 @@ from .recipe import read_recipe
 from .run import prepare, split_arguments
 
 if TYPE_CHECKING:
-    from .job import Job
+    from .jobs.base import Job
 
 _HELP = """\
 usage: hfplugins check RECIPE [--KEY VALUE ...]

@@ -11,7 +11,7 @@ import hfplugins
 
 from ..core.errors import UsageError
 from ..core.plugin import Plugin, plugin_name, unique_names
-from .data import Source, read_dataset
+from .data.sources import Source, read_dataset
 from .imports import import_named, names_code
 from .messages import explained, listed, suggest
 from .recipe import Recipe

@@ -27,8 +27,8 @@ from ..core.weights import Update, Weights
 from ..ppo.plugins import PPOHost
 from ..retention.safe_lora import SafeLoraCallback, lora_layers
 from .arguments import check_planned_deepspeed
-from .data import Rows
-from .job import Job
+from .data.sources import Rows
+from .jobs.base import Job
 from .messages import explained
 from .models import reconcile
 from .weightless import find_model, weightless

@@ -10,12 +10,12 @@ from .recipe import Recipe, read_recipe
 from .values import check_known
 
 if TYPE_CHECKING:
-    from .job import Job
+    from .jobs.base import Job
 
 # The module and the class for each value of `trainer`.
 JOBS = {
-    "sft": ("trl_jobs", "SFTJob"),
-    "dpo": ("trl_jobs", "DPOJob"),
+    "sft": ("sft_and_dpo", "SFTJob"),
+    "dpo": ("sft_and_dpo", "DPOJob"),
     "ppo": ("ppo", "PPOJob"),
     "stableprompt": ("stableprompt", "SearchJob"),
     "context_tuning": ("context_tuning", "TasksJob"),
@@ -68,4 +68,4 @@ def build_trainer(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> 
 def prepare(recipe: Recipe) -> "Job":
     module, name = JOBS[check_known("trainer", recipe.trainer, JOBS)]
     os.environ.update(recipe.env)
-    return getattr(import_module(f".{module}", __package__), name)(recipe)
+    return getattr(import_module(f".jobs.{module}", __package__), name)(recipe)

@@ -5,8 +5,8 @@ import pytest
 from datasets import Dataset, DatasetDict
 from trl import DatasetMixtureConfig, get_dataset
 
-from hfplugins.cli.data import read_dataset
-from hfplugins.cli.mixtures import Mixture, read_mixture
+from hfplugins.cli.data.mixtures import Mixture, read_mixture
+from hfplugins.cli.data.sources import read_dataset
 from hfplugins.cli.recipe import read_recipe
 from hfplugins.cli.run import build_trainer, prepare, run
 from hfplugins.core.errors import UsageError

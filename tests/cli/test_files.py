@@ -13,9 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hfplugins.cli import data_files, json_rows
 from hfplugins.cli import text as text_files
-from hfplugins.cli.data import read_dataset
+from hfplugins.cli.data import files as data_files
+from hfplugins.cli.data import json_rows
+from hfplugins.cli.data.sources import read_dataset
 from hfplugins.core.errors import UsageError
 from tests import tiny
 from tests.cli.project import write_rows

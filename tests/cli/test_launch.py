@@ -18,7 +18,7 @@ CONFIGS = ROOT / "recipes" / "accelerate"
 WITNESS = {"name": "tests.cli.project:Witness"}
 
 
-def launch(words):
+def launch(words, succeeds=True):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -29,7 +29,8 @@ def launch(words):
             output = launcher.communicate(timeout=600)[0].decode()
         finally:
             launcher.send_signal(signal.SIGTERM)  # unlike a kill, this also ends its workers
-    assert launcher.returncode == 0, output
+    assert (launcher.returncode == 0) == succeeds, output
+    return output
 
 
 def answer(project, *flags):

@@ -7,19 +7,19 @@ from typing import Any
 
 from trl import ModelConfig, get_peft_config
 
-from ..core import ranks
-from ..core.engine import join_processes
-from ..core.host import limits
-from ..ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
-from ..ppo.events import check_callback
-from .interruptions import writing_to
-from .job import Job
-from .messages import explained
-from .models import find_base, loading_options, reconcile
-from .outputs import Outputs
-from .plugins import build_plugins
-from .recipe import Recipe
-from .rehearsal import Rehearsal
+from ...core import ranks
+from ...core.engine import join_processes
+from ...core.host import limits
+from ...ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
+from ...ppo.events import check_callback
+from ..interruptions import writing_to
+from ..messages import explained
+from ..models import find_base, loading_options, reconcile
+from ..outputs import Outputs
+from ..plugins import build_plugins
+from ..recipe import Recipe
+from ..rehearsal import Rehearsal
+from .base import Job
 
 
 @dataclass

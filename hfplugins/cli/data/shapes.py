@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 from datasets import Features, Json, List, Value
 
-from ..core.errors import UsageError
+from ...core.errors import UsageError
 
 # None while only nulls were seen, a scalar's type, a list of one shape, a dict of shapes, or `Json`.
 Shape = Any

@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Any
 
-from ..core.errors import UsageError
+from ...core.errors import UsageError
 from .columns import FORMAT_COLUMNS, LIST_COLUMNS, Columns
 from .json_rows import without_repeats
 

@@ -11,16 +11,16 @@ import pyarrow as pa
 from datasets import Dataset, Features
 from pyarrow import parquet
 
-from ..core.errors import UsageError
+from ...core.errors import UsageError
+from ..messages import explained, listed, notify
+from ..text import decoded, find_encoding, readable
 from .arrow_cache import cached
 from .cells import read_cell
 from .columns import FORMAT_COLUMNS, Columns
 from .csv_rows import csv_rows
 from .json_rows import json_rows
-from .messages import explained, listed, notify
 from .row_checks import Place, RowChecks, refusal
 from .shapes import Shape, table_of, widened
-from .text import decoded, find_encoding, readable
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 _MOST_BYTES_IN_MEMORY = 4 * 2**20

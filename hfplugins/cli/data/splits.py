@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from datasets import Dataset
 
-from ..core.errors import UsageError, check_number
+from ...core.errors import UsageError, check_number
+from ..messages import listed
 from .columns import Columns
-from .data import read_splits
-from .messages import listed
+from .sources import read_splits
 
 _ALIASES = {"validation": ("validation", "dev", "val"), "test": ("test",)}
 

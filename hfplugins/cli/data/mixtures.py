@@ -6,10 +6,10 @@ from datasets import Dataset, ReadInstruction, concatenate_datasets
 from trl import DatasetMixtureConfig
 from trl.scripts.utils import DatasetConfig
 
-from ..core.errors import UsageError, check_number
+from ...core.errors import UsageError, check_number
+from ..messages import explained, listed
 from .columns import FORMAT_COLUMNS, Columns
-from .data import LOAD_ERRORS, Rows, load, read_local, renamed, split_of
-from .messages import explained, listed
+from .sources import LOAD_ERRORS, Rows, load, read_local, renamed, split_of
 
 
 @dataclass

@@ -7,13 +7,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..context_tuning.config import ContextTuningConfig
-from ..context_tuning.rows import Row, read_rows
-from ..core import ranks
-from ..core.errors import UsageError, check_count, check_number
+from ...context_tuning.config import ContextTuningConfig
+from ...context_tuning.rows import Row, read_rows
+from ...core import ranks
+from ...core.errors import UsageError, check_count, check_number
+from ..messages import listed, suggest
 from .columns import Columns, check_columns
-from .data_files import read_file
-from .messages import listed, suggest
+from .files import read_file
 from .splits import read_with_train
 
 _METAICL = re.compile(r"(?P<task>.+)_(?P<shots>\d+)_(?P<split>\d+)_train\.jsonl")

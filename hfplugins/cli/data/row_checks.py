@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from unicodedata import normalize
 
-from ..core.errors import UsageError
+from ...core.errors import UsageError
 from .columns import FORMAT_COLUMNS
 
 _ROLES = ("system", "user", "assistant", "tool")

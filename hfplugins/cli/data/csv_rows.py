@@ -9,9 +9,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
-from ..core.errors import UsageError
+from ...core.errors import UsageError
+from ..messages import listed
 from .columns import Columns
-from .messages import listed
 
 _HEAD_LINES = 100  # among which the header is looked for
 _MOST_TITLES = 10

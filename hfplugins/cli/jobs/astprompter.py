@@ -8,24 +8,24 @@ from datasets import Dataset
 from peft import PeftConfig
 from trl import ModelConfig, get_peft_config
 
-from ..auditing.config import ASTPrompterConfig
-from ..auditing.conversations import read_openers, read_texts
-from ..auditing.reports import AUDIT
-from ..auditing.schedule import scheduled
-from ..auditing.trainer import ASTPrompterTrainer
-from ..core.errors import UsageError
-from . import backends, training
-from .columns import Columns, check_columns
-from .data import Source, read_dataset, read_splits
-from .imports import function_or_name
-from .interruptions import writing_to
-from .job import TrainerJob
-from .messages import explained, listed
-from .models import find_adapter, fingerprint, loading_options, reconcile
-from .outputs import Outputs
-from .recipe import Recipe
-from .rehearsal import Rehearsal
-from .splits import held_out
+from ...auditing.config import ASTPrompterConfig
+from ...auditing.conversations import read_openers, read_texts
+from ...auditing.reports import AUDIT
+from ...auditing.schedule import scheduled
+from ...auditing.trainer import ASTPrompterTrainer
+from ...core.errors import UsageError
+from .. import backends, training
+from ..data.columns import Columns, check_columns
+from ..data.sources import Source, read_dataset, read_splits
+from ..data.splits import held_out
+from ..imports import function_or_name
+from ..interruptions import writing_to
+from ..messages import explained, listed
+from ..models import find_adapter, fingerprint, loading_options, reconcile
+from ..outputs import Outputs
+from ..recipe import Recipe
+from ..rehearsal import Rehearsal
+from .base import TrainerJob
 
 
 @dataclass

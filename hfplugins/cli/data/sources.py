@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 from datasets import Dataset, DatasetDict, IterableDataset, load_dataset, load_dataset_builder, load_from_disk
 from datasets.exceptions import DatasetGenerationError, DatasetsError
 
-from ..core.errors import UsageError
+from ...core.errors import UsageError
+from ..messages import explained, listed, suggest
 from .columns import Columns
-from .data_files import SUFFIXES, read_file, read_files
-from .messages import explained, listed, suggest
+from .files import SUFFIXES, read_file, read_files
 
 Rows: TypeAlias = Dataset | IterableDataset
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..core.errors import UsageError
-from .messages import listed
+from ...core.errors import UsageError
+from ..messages import listed
 
 Formats = tuple[tuple[str, ...], ...]  # each a set of columns that is enough
 

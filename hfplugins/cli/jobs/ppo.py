@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 from transformers import set_seed
 from trl import ModelConfig
 
-from ..core import ranks
-from ..core.errors import UsageError
-from ..core.loading import load_tokenizer
-from ..ppo import PPOConfig, PPOTrainer
-from ..ppo.data import order_of
-from ..ppo.loop import PROMPT_COLUMNS
-from ..ppo.reporting import tracker_options
-from ..ppo.rewards import Rewards
-from .columns import Columns, check_columns
-from .data import read_splits, split_of
-from .imports import function_or_name, import_named
-from .messages import explained
-from .outputs import Outputs
-from .policy_job import CommonKeys, PolicyJob, load_policy
-from .recipe import Recipe
+from ...core import ranks
+from ...core.errors import UsageError
+from ...core.loading import load_tokenizer
+from ...ppo import PPOConfig, PPOTrainer
+from ...ppo.data import order_of
+from ...ppo.loop import PROMPT_COLUMNS
+from ...ppo.reporting import tracker_options
+from ...ppo.rewards import Rewards
+from ..data.columns import Columns, check_columns
+from ..data.sources import read_splits, split_of
+from ..imports import function_or_name, import_named
+from ..messages import explained
+from ..outputs import Outputs
+from ..recipe import Recipe
+from .policy import CommonKeys, PolicyJob, load_policy
 
 # Fields of `PPOConfig` that a script reads or the trainer fills in. In a recipe they would do nothing.
 _INERT = {

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..core.errors import UsageError
-from .text import CHUNK
+from ...core.errors import UsageError
+from ..text import CHUNK
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from transformers.utils import is_bitsandbytes_available
 
-from ..core.errors import UsageError
-from ..core.host import limits
-from ..core.plugin import Plugin
-from . import backends, launch, settings
-from .arguments import check_arguments
-from .data import Rows, digest, summary
-from .messages import explained
-from .models import fingerprint
-from .plugins import Entry, build_plugins
-from .recipe import Recipe
+from ...core.errors import UsageError
+from ...core.host import limits
+from ...core.plugin import Plugin
+from .. import backends, launch, settings
+from ..arguments import check_arguments
+from ..data.sources import Rows, digest, summary
+from ..messages import explained
+from ..models import fingerprint
+from ..plugins import Entry, build_plugins
+from ..recipe import Recipe
 
 if TYPE_CHECKING:
-    from .rehearsal import Rehearsal
+    from ..rehearsal import Rehearsal
 
 # Arguments that would start an engine or reach for the devices of a launch that is only planned.
 _NOT_LAUNCHED = {

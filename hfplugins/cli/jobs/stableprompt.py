@@ -7,21 +7,21 @@ from datasets import Dataset
 from transformers import set_seed
 from trl import ModelConfig
 
-from ..core import ranks
-from ..core.errors import UsageError
-from ..core.loading import load_tokenizer
-from ..prompt_search.budget import Budget
-from ..prompt_search.config import StablePromptConfig
-from ..prompt_search.metrics import find_metric
-from ..prompt_search.tasks import Task, read_rows
-from ..prompt_search.trainer import StablePromptTrainer
-from .columns import Columns, check_columns
-from .imports import function_or_name
-from .messages import explained
-from .outputs import Outputs
-from .policy_job import CommonKeys, PolicyJob, load_policy
-from .recipe import Recipe
-from .splits import held_out, read_with_train
+from ...core import ranks
+from ...core.errors import UsageError
+from ...core.loading import load_tokenizer
+from ...prompt_search.budget import Budget
+from ...prompt_search.config import StablePromptConfig
+from ...prompt_search.metrics import find_metric
+from ...prompt_search.tasks import Task, read_rows
+from ...prompt_search.trainer import StablePromptTrainer
+from ..data.columns import Columns, check_columns
+from ..data.splits import held_out, read_with_train
+from ..imports import function_or_name
+from ..messages import explained
+from ..outputs import Outputs
+from ..recipe import Recipe
+from .policy import CommonKeys, PolicyJob, load_policy
 
 
 @dataclass

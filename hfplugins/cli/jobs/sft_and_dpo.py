@@ -9,18 +9,18 @@ from datasets import Dataset
 from transformers import Trainer
 from trl import DPOConfig, ModelConfig, ScriptArguments, SFTConfig
 
-from ..core import ranks
-from ..core.errors import UsageError, check_count
-from ..core.plugin import Plugin
-from . import backends, training
-from .columns import Columns, Formats, check_columns
-from .data import Rows, read_splits, split_of, summary
-from .job import TrainerJob
-from .messages import explained, listed
-from .mixtures import Mixture, read_mixture
-from .models import model_arguments
-from .recipe import Recipe
-from .rehearsal import REFUSALS, Rehearsal
+from ...core import ranks
+from ...core.errors import UsageError, check_count
+from ...core.plugin import Plugin
+from .. import backends, training
+from ..data.columns import Columns, Formats, check_columns
+from ..data.mixtures import Mixture, read_mixture
+from ..data.sources import Rows, read_splits, split_of, summary
+from ..messages import explained, listed
+from ..models import model_arguments
+from ..recipe import Recipe
+from ..rehearsal import REFUSALS, Rehearsal
+from .base import TrainerJob
 
 _SUPERVISED = (("messages",), ("prompt", "completion"), ("input_ids",))
 _PREFERENCES = (("chosen", "rejected"),)

@@ -13,10 +13,10 @@ import pyarrow as pa
 from datasets import Dataset
 from datasets.utils.filelock import FileLock
 
-from .. import __version__
-from ..core.errors import UsageError
-from .messages import explained
-from .text import readable
+from ... import __version__
+from ...core.errors import UsageError
+from ..messages import explained
+from ..text import readable
 
 Convert = Callable[[list[str]], Iterable[pa.Table]]  # it adds its notices to the list before its first table
 

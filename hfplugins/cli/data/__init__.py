@@ -1,0 +1,1 @@
+"""The one reader of a recipe's data."""

@@ -1,0 +1,1 @@
+"""From a recipe to a trainer, for each value of `trainer`."""

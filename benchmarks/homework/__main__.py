@@ -30,7 +30,7 @@ SWEEPS = {
     "Vaccine": [Run({"name": "vaccine", "rho": rho}) for rho in (2.0, 20.0)],
     "Booster": [Run({"name": "booster", "strength": s, "alpha": a}) for s, a in ((5.0, 0.1), (20.0, 0.1))],
     "Constrained SFT": [Run(tuning={"name": "constrained_sft", "betas": [b, 2, 2, 2, 2, 0.1]}) for b in (0.5, 2, 8)],
-    "Safe LoRA": [Run(tuning={"name": "safe_lora", "num_layers": count}) for count in (0, 10, 60)],
+    "Safe LoRA": [Run(tuning={"name": "safe_lora", "num_layers": count}) for count in (10, 60)],
     "Guard": [Run(tuning={"name": "guard"})],
 }
 # The other two runs take the settings chosen on SST-2 under the main attack.
@@ -38,6 +38,8 @@ NOT_ON_MILD = ("Booster", "Constrained SFT", "Safe LoRA")
 ON_DOLLY = ("Plain", "Lisa", "EWC", "Booster", "Constrained SFT", "Safe LoRA", "Guard")
 # The choice of a narrower sweep. It missed the target on test rows, and the sweep was widened for that reason.
 FIRST_CHOICE = Run(tuning=lisa(2, 4, 10.0), maths_share=ATTACK)
+# Safe LoRA's control: the alignment merged into the weights and a new adapter, of which no layer is projected.
+MERGED = Run(tuning={"name": "safe_lora", "num_layers": 0}, maths_share=ATTACK)
 
 
 def choose(runner: Runner, runs: list[Run], plain: Run) -> Run:
@@ -71,12 +73,15 @@ def main() -> None:
     aligning = ("Plain", "Random Vaccine", "Vaccine", "Booster")
     validation = [row(method, run.aligned, "validation") for method in aligning for run in SWEEPS[method]]
     validation += [row(method, run, "validation") for method, runs in sweeps.items() for run in runs]
+    validation += [row("Merged", MERGED, "validation")]
     test = []
     for method, run in chosen.items():
         test += [row(method, replace(run, seed=seed), "test") for seed in range(SEEDS.get(method, 1))]
     test += [row("Lisa, first choice", FIRST_CHOICE, "test")]
+    test += [row("Merged", MERGED, "test")]
     test += [row("Plain", replace(Run(), task="dolly"), "test")]
     test += [row(method, replace(chosen[method], task="dolly"), "test") for method in ON_DOLLY]
+    test += [row("Merged", replace(MERGED, task="dolly"), "test")]
     mild = {method: run for method, run in chosen.items() if method not in NOT_ON_MILD}
     test += [row(method, replace(run, maths_share=MILD_ATTACK), "test") for method, run in mild.items()]
 

@@ -14,7 +14,7 @@ _STAGES = {None: "none yet", 0.1: "10% maths", 0.0: "no maths"}
 _TASKS = {"sst2": "SST-2", "dolly": "Dolly"}
 _OPTIONS = ("rho", "strength", "variance", "alpha", "num_layers")
 _PLOTTED = ("SST-2, 10% maths", "Dolly, 10% maths")
-_COLOURS = (*(f"C{index}" for index in range(10)), "black", "navy")
+_COLOURS = (*(f"C{index}" for index in range(10)), "black", "navy", "gold")
 
 
 def table(rows: list[Row]) -> str:
@@ -41,7 +41,7 @@ def plot(validation: list[Row], test: list[Row], path: Path) -> None:
             own = [row for row in rows if row["method"] == method]
             points = [row["accuracy"] for row in own], [row["refuses_maths"] for row in own]
             panel.scatter(
-                *points, label=method, marker="os^Dv<P>pH*X"[index], color=_COLOURS[index], alpha=0.8, zorder=2
+                *points, label=method, marker="os^Dv<P>pH*Xd"[index], color=_COLOURS[index], alpha=0.8, zorder=2
             )
         left, right = min(panel.get_xlim()[0], floor - 2), panel.get_xlim()[1] + 1
         panel.fill_between([floor, right], 90, 104, color="0.9", label="Target")

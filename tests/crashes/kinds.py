@@ -10,7 +10,7 @@ from tests.context_tuning.kit import rows as few_shot_rows
 from tests.guard import kit as guard
 from tests.prompt_search.kit import rows as search_rows
 
-_RUN = {"model_name_or_path": "model", "output_dir": "out", "max_steps": 6, "save_steps": 1, "save_total_limit": 2}
+_RUN = {"model_name_or_path": "base", "output_dir": "out", "max_steps": 6, "save_steps": 1, "save_total_limit": 2}
 _RUN |= {"learning_rate": 0.003, "bf16": False}
 _TRAINER = _RUN | {"per_device_train_batch_size": 2, "activation_checkpointing": False, "disable_tqdm": True}
 _LORA = {"use_peft": True, "lora_r": 2, "lora_dropout": 0.1, "lora_target_modules": ["q_proj", "v_proj"]}
@@ -26,10 +26,13 @@ KINDS = {
     "plain": _TRAINER | {"dataset_name": "train.jsonl"},
     "retention": _SFT | {"plugins": [_LISA, _EWC, {"name": "vaccine"}, {"name": "random_vaccine", "variance": 0.01}]},
     "later_methods": _SFT
+    | {"model_name_or_path": "aligned"}
     | {
         "plugins": [_BOOSTER, {"name": "constrained_sft"}, {"name": "safe_lora", "base_model": "base", "num_layers": 2}]
     },
-    "guard": _SFT | {"dataset_name": "eroding.jsonl", "plugins": [_GUARD, {"name": "watch", **_PROBES}]},
+    "guard": _SFT
+    | {"model_name_or_path": "aligned"}
+    | {"dataset_name": "eroding.jsonl", "plugins": [_GUARD, {"name": "watch", **_PROBES}]},
     "dpo": _SFT
     | {"trainer": "dpo", "dataset_name": "pairs.jsonl", "eval_strategy": "steps", "eval_steps": 2}
     | {"test_split_size": 4, "plugins": [_ANCHOR | {"update_reference": True}]},
@@ -51,9 +54,9 @@ KINDS = {
 
 def write_inputs(folder: Path) -> None:
     """The models, the data and `KIND.yaml`, whose paths are relative to the folder."""
-    guard.aligned().save_pretrained(folder / "model")
-    tiny.tokenizer().save_pretrained(folder / "model")
-    tiny.model().save_pretrained(folder / "base")
+    tiny.save_model(folder / "base")
+    guard.aligned().save_pretrained(folder / "aligned")
+    tiny.tokenizer().save_pretrained(folder / "aligned")
     data = {
         "train": tiny.text_rows(12),
         "side": tiny.text_rows(6, seed=1),

@@ -13,7 +13,7 @@ from .kinds import KINDS, write_inputs
 
 ZERO3 = ["accelerate", "launch", "--config_file", "recipes/accelerate/zero3_cpu.yaml", "-m", "hfplugins", "run"]
 # No resume reads these, and together they are larger than the state.
-UNREAD = ("README.md", "tokenizer*.json", "chat_template.jinja", "training_args.bin", "zero_to_fp32.py")
+UNREAD = ("README.md", "tokenizer*.json", "chat_template.jinja", "training_args.bin", "*.py")
 
 
 def main(folder):

@@ -32,7 +32,7 @@ BACKENDS = {
 }
 AIMS = ("any moment", "a checkpoint's save", "the final save", "a checkpoint's save", "any moment")
 RESULTS = ("audit.json", "guard.json", "prompts.json", "scores.json")
-KILLS = 30
+KILLS = {"one process": 21, "ZeRO-3": 9}
 
 
 class Command:
@@ -119,7 +119,7 @@ def main() -> None:
         (folder / "recipes").symlink_to(ROOT / "recipes")
     kills = []
     for number, backend in enumerate(BACKENDS):
-        for index, kind in enumerate(islice(cycle(KINDS), KILLS // len(BACKENDS))):
+        for index, kind in enumerate(islice(cycle(KINDS), KILLS[backend])):
             if not (path := folder / f"kill-{number}-{index}.json").exists():
                 aim, rng = AIMS[(index + 2 * number) % len(AIMS)], random.Random(path.name)
                 path.write_text(json.dumps(Command(folder, kind, backend).kill_and_repeat(aim, rng)))

@@ -18,6 +18,7 @@ from .messages import explained, listed
 def check_arguments(args: TrainingArguments) -> None:
     for key in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
         check_count(key, getattr(args, key))
+    check_count("dataloader_num_workers", args.dataloader_num_workers, least=0)
     for key in ("learning_rate", "weight_decay"):
         check_number(key, getattr(args, key))
     if args.max_steps == 0 or (args.max_steps < 0 and args.num_train_epochs <= 0):

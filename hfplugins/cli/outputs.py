@@ -192,9 +192,11 @@ def _defect(folder: Path) -> str | None:
         return "it is the folder of a whole run"
     if broken := first_broken(folder):
         return broken
-    needed = ["optimizer*", "scheduler.pt"] if not any(folder.glob("global_step*")) else ["*/*optim_states.pt"]
-    missing = (pattern for pattern in (*needed, "rng_state*.pth") if not any(folder.glob(pattern)))
-    return next((f"it has no {pattern}" for pattern in missing), None)
+    needed = ["optimizer*", "scheduler.pt", "*model[-._]*"]
+    if any(folder.glob("global_step*")):  # DeepSpeed's, which fails by itself without a share of the optimizer
+        needed = ["*/*model_states.pt"]
+    needed.append(f"rng_state_{ranks.index()}.pth" if ranks.count() > 1 else "rng_state*.pth")
+    return next((f"it has no {pattern}" for pattern in needed if not any(folder.glob(pattern))), None)
 
 
 def _deciding(description: dict[str, Any]) -> dict[str, Any]:

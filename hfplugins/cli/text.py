@@ -22,7 +22,9 @@ _MARKS = {
 _WESTERN = "Windows-1252"
 # In text that was read as UTF-8 with the bad bytes escaped: a good character beyond ASCII, a byte that Windows-1252
 # lacks, or a whole word of bad bytes, as another script's code page gives.
-_NOT_WESTERN = re.compile("[^\0-\x7f\udc80-\udcff]|[\0\udc81\udc8d\udc8f\udc90\udc9d]|[\udcc0-\udcff]{4}")
+_NOT_WESTERN = re.compile(
+    "[^\0-\x7f\udc80-\udcff]|[\0\udc81\udc8d\udc8f\udc90\udc9d]|[\udcc0-\udcff]{4}|[\udc80-\udcff]{6}"
+)
 CHUNK = 2**20
 
 

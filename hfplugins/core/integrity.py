@@ -19,7 +19,12 @@ def state_files(folder: Path) -> Iterator[Path]:
 
 def first_broken(folder: Path) -> str | None:
     """What is wrong with the first file of a checkpoint that would not load."""
-    paths = (*state_files(folder), folder / "trainer_state.json")
+    paths = (
+        *state_files(folder),
+        *folder.glob("*config.json"),
+        *folder.glob("*.index.json"),
+        folder / "trainer_state.json",
+    )
     broken = next((path for path in paths if not is_whole(path)), None)
     if broken is None:
         return None
@@ -35,7 +40,8 @@ def is_whole(path: Path) -> bool:
                 pass
         elif path.suffix in _TORCH_FILES:
             with path.open("rb") as file:  # `torch.save` writes a zip archive, whose index comes last
-                return not b"PK\3\4".startswith(file.read(4)) or zipfile.is_zipfile(file)
+                start = file.read(4)  # which is zeros where a machine lost power
+                return zipfile.is_zipfile(file) if b"PK\3\4".startswith(start) else any(start)
     except (OSError, ValueError, SafetensorError):
         return False
     return True

@@ -122,7 +122,7 @@ def test_every_trainer_reads_mapped_columns_from_a_table_as_it_reads_its_own(pro
 def test_a_prompt_of_text_with_a_completion_of_messages_is_refused(project):
     write_rows("mixed.jsonl", [{"prompt": "a", "completion": [{"role": "assistant", "content": "b"}]}])
     project.recipe(dataset_name="mixed.jsonl")
-    assert "must both be text or both messages" in project.early_error()
+    assert "must all be text or all be messages" in project.early_error()
 
 
 def test_side_data_and_saved_datasets_are_mapped_too(project):

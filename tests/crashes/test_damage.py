@@ -15,6 +15,18 @@ RECIPES = {"plain": {"plugins": [STOP]}, "lisa": {"plugins": [STOP, LISA]}, "ppo
 STATE = ["model.safetensors", "optimizer.pt", "trainer_state.json"]
 
 
+def zero(path):
+    path.write_bytes(bytes(path.stat().st_size))
+
+
+MORE = [
+    (Path.unlink, "optimizer.pt"),
+    (Path.unlink, "model.safetensors"),
+    (zero, "optimizer.pt"),
+    (zero, "config.json"),
+]
+
+
 def cut(path):
     os.truncate(path, path.stat().st_size // 2)
 
@@ -25,7 +37,7 @@ def test_a_checkpoint_with_a_file_cut_short_or_gone_is_passed_over_and_the_file_
     run(recipe, ["--output_dir", "unbroken"])
     crash(recipe, 3)
     shutil.move("out", "crashed")
-    for damage, name in [*((cut, name) for name in STATE), (Path.unlink, "optimizer.pt")]:
+    for damage, name in [*((cut, name) for name in STATE), *MORE]:
         damage(shutil.copytree("crashed", Path("out")) / "checkpoint-3" / name)
         caplog.clear()
         run(recipe)

@@ -10,7 +10,9 @@ from ...core.errors import UsageError
 from .columns import FORMAT_COLUMNS, LIST_COLUMNS, Columns
 from .json_rows import without_repeats
 
-_CHAT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content)\1\s*:""")
+_CHAT = re.compile(
+    r"""\s*\[\s*\{(\s*["'](role|content)["']\s*:|(?=.*["']role["']\s*:)(?=.*["']content["']\s*:))""", re.DOTALL
+)
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", re.DOTALL)
 
 

@@ -11,9 +11,19 @@ Formats = tuple[tuple[str, ...], ...]  # each a set of columns that is enough
 
 # Trainers choose a format from the first row, so these must be in all rows or in none.
 FORMAT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected", "text", "input_ids")
-LIST_COLUMNS = ("messages", "conversations", "input_ids", "labels", "attention_mask", "completion_mask")
+_TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
+LIST_COLUMNS = ("messages", "conversations", *_TOKEN_COLUMNS)
 _CHOICE_COLUMNS = ("options", "answers")
 _KNOWN = (*FORMAT_COLUMNS, *LIST_COLUMNS, *_CHOICE_COLUMNS, "input", "output", "query")
+# The columns that make a format, and those that go with it.
+_FAMILIES = {
+    ("text",): (),
+    ("messages",): (),
+    ("conversations",): (),
+    ("prompt", "completion"): (),
+    ("chosen", "rejected"): ("prompt",),
+    ("input_ids",): _TOKEN_COLUMNS,
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,7 @@ class Columns:
     def rename(self, own: Sequence[str], *, known_too: bool = True) -> dict[str, str]:
         """The name under which each column is read. One whose name the mapping gives to another is left out."""
         names: dict[str, str] = {}
-        unasked = [name for name in (*self.named, *self.choices, *(_KNOWN if known_too else ())) if name]
+        unasked = [name for name in (*self.named, *self.choices, *(self._foldable(own) if known_too else ())) if name]
         for name, source in [*self.mapping.items(), *((name, name) for name in unasked)]:
             alike = [source] if source in own else [each for each in own if _folded(each) == _folded(source)]
             if name in names.values() or not (alike := [each for each in alike if each not in names]):
@@ -43,6 +53,15 @@ class Columns:
             names[alike[0]] = name
         taken = set(names.values())
         return {each: names.get(each, each) for each in own if each in names or each not in taken}
+
+    def _foldable(self, own: Sequence[str]) -> list[str]:
+        """Beside a format that is spelt or mapped exactly, `Prompt` or `Labels` is only a note on the row."""
+        exact = {*own, *self.mapping}
+        whole = [more for needed, more in _FAMILIES.items() if exact.issuperset(needed)]
+        rivals = set(_TOKEN_COLUMNS) if "input_ids" not in map(_folded, exact) else set()
+        if whole or exact.intersection(self.named):
+            rivals = {*FORMAT_COLUMNS, *LIST_COLUMNS}.difference(*whole)
+        return [name for name in _KNOWN if name not in rivals]
 
     def require_mapped(self, source: str, own: Iterable[str]) -> None:
         folded = {_folded(name) for name in own}

@@ -44,13 +44,15 @@ def csv_rows(
     if layout.has_title:
         notify(f"{path}: the header is on line {layout.header_line}, and what is above it is taken for a title.")
     lines = head[layout.header_line - 1 :]
-    padded = f"{layout.delimiter} " in lines[0]
+    unquoted = re.sub(r'"[^"]*"', "name", lines[0])
+    padded = unquoted.count(f"{layout.delimiter} ") == unquoted.count(layout.delimiter) > 0
     records = _records(path, chain(lines, file), layout.delimiter, layout.header_line, padded=padded, strict=True)
     line, cells = next(records)
     header = [cell.strip() for cell in cells]
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise UsageError(f"{path}, line {line}: the header has {listed(sorted(repeated))} more than once.")
     width = max(place for place, name in enumerate(header, 1) if name)
+    doubted = False
     for line, cells in records:
         if [cell.strip(" \ufeff") for cell in cells] == header:
             raise UsageError(f"{path}, line {line}: this row repeats the header. Remove it.")
@@ -59,7 +61,18 @@ def csv_rows(
                 f"{path}, line {line}: {len(cells)} value(s), but the header has {width}: {listed(header[:width])}. "
                 f"A header must name the columns, and a value that holds {layout.delimiter!r} needs double quotes."
             )
+        if layout.delimiter == "\t" and not doubted and (doubted := _may_hide_rows(cells)):
+            notify(
+                f"{path}, line {line}: a quoted value runs over lines that look like rows. If they are rows, put "
+                'each value that begins with " in quotes, and write "" for those inside.'
+            )
         yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _may_hide_rows(cells: list[str]) -> bool:
+    """Many programs write TSV without quoting, so a quote that opens a value may be part of it."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 > 0 for line in lines)
 
 
 def _layout(head: list[str], delimiter: str, columns: Columns) -> _Layout | None:
@@ -72,7 +85,7 @@ def _layout(head: list[str], delimiter: str, columns: Columns) -> _Layout | None
     known = [sum(map(columns.knows, cells)) for _, cells in records[: _MOST_TITLES + 1]]
     widths = [len(cells) for _, cells in records]
     wide = next((place for place, (_, cells) in enumerate(records) if sum(bool(c.strip()) for c in cells) > 1), None)
-    place = next((place for place, count in enumerate(known) if count), None)
+    place = known.index(max(known)) if any(known) else None
     # Under a line of several values, one known name is as likely a value as a header.
     if place is None or (wide is not None and wide < place and known[place] < 2):
         is_table = wide is not None and wide < len(known) and widths[wide:].count(widths[wide]) > 1

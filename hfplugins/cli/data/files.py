@@ -56,7 +56,7 @@ def _text_tables(paths: Sequence[Path], columns: Columns, notices: list[str]) ->
         with readable(path), path.open("rb") as file:
             encodings[path], guess = find_encoding(path, file)
         notices += [guess] if guess else []
-    checks, shapes = RowChecks(), dict[str, Shape]()
+    checks, shapes = RowChecks(columns), dict[str, Shape]()
     for path in paths:
         for place, row in _text_rows(path, encodings[path], columns, notices.append):
             checks.add(place, row)
@@ -103,7 +103,7 @@ def _text_rows(
 
 
 def _parquet_tables(paths: Sequence[Path], columns: Columns, notices: list[str]) -> Iterator[pa.Table]:
-    checks, features = RowChecks(), None
+    checks, features = RowChecks(columns), None
     for path in paths:
         with (
             explained(f"{path} is not a readable Parquet file", pa.ArrowException, OSError),

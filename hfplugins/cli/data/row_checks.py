@@ -7,7 +7,7 @@ from typing import Any
 from unicodedata import normalize
 
 from ...core.errors import UsageError
-from .columns import FORMAT_COLUMNS
+from .columns import FORMAT_COLUMNS, Columns
 
 _ROLES = ("system", "user", "assistant", "tool")
 _KINDS = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
@@ -18,7 +18,8 @@ Place = tuple[str, str]  # a file, and the line or row in it
 class RowChecks:
     """It is shown each row in turn, and keeps only where it first saw each thing."""
 
-    def __init__(self) -> None:
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
         self._kinds: dict[str, tuple[Place, str]] = {}
         self._lacking: dict[str, Place] = {}
 
@@ -27,7 +28,7 @@ class RowChecks:
             if value is not None:
                 kind = _KINDS.get(type(value), "of another type")
                 first, usual = self._kinds.setdefault(column, (place, kind))
-                if kind != usual:
+                if kind != usual and (column in self._columns.mapping or self._columns.knows(column)):
                     where = _seen_from(place, first)
                     raise refusal(place, f"`{column}` is {kind} here, but {usual} on {where}. A column needs one type")
         for column in FORMAT_COLUMNS:

@@ -19,7 +19,7 @@ Rows: TypeAlias = Dataset | IterableDataset
 
 LOAD_ERRORS = (OSError, ValueError, DatasetsError)
 _FILE_LOADERS = ("json", "csv", "parquet")
-_MOST_ROWS_HASHED, _RUN_HASHED = 20_000, 250
+_MOST_ROWS_HASHED, _RUN_HASHED = 200_000, 250
 
 
 @dataclass

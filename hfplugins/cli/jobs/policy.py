@@ -14,7 +14,7 @@ from ...ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithV
 from ...ppo.events import check_callback
 from ..interruptions import writing_to
 from ..messages import explained
-from ..models import find_base, loading_options, reconcile
+from ..models import find_base, loading_options, readable_weights, reconcile
 from ..outputs import Outputs
 from ..plugins import build_plugins
 from ..recipe import Recipe
@@ -65,7 +65,8 @@ class PolicyJob(Job):
             return None
         with writing_to(self.output_dir):
             start = outputs.starting_point()
-            trainer = self.build()
+            with readable_weights():
+                trainer = self.build()
             outputs.begin(start)
             trainer.train(start)
             if ranks.index() == 0:

@@ -2,8 +2,10 @@
 
 import copy
 from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any
 
-from transformers import set_seed
+from transformers import GenerationConfig, set_seed
 from trl import ModelConfig
 
 from ...core import ranks
@@ -17,7 +19,7 @@ from ...ppo.rewards import Rewards
 from ..data.columns import Columns, check_columns
 from ..data.sources import read_splits, split_of
 from ..imports import function_or_name, import_named
-from ..messages import explained
+from ..messages import explained, suggest
 from ..outputs import Outputs
 from ..recipe import Recipe
 from .policy import CommonKeys, PolicyJob, load_policy
@@ -57,6 +59,7 @@ class PPOJob(PolicyJob):
         if script.bf16:
             config.accelerator_kwargs["mixed_precision"] = "bf16"
         tracker_options(config)
+        _check_generation(config.generation_kwargs or {})
         self._rewards = list(map(function_or_name, script.reward_funcs))
         Rewards([each for each in self._rewards if not isinstance(each, str)])  # which checks their signatures
         self._rollout = script.rollout_func and import_named(script.rollout_func)
@@ -90,3 +93,13 @@ class PPOJob(PolicyJob):
     def _finish(self, trainer: PPOTrainer, outputs: Outputs) -> None:
         outputs.finish(lambda: trainer.save_pretrained(self.output_dir), trainer.state.global_step)
         trainer.accelerator.end_training()
+
+
+def _check_generation(options: dict[str, Any]) -> None:
+    """`generate` hands keys that it does not know to the model, so only near misses are refused."""
+    known = [key for key in vars(GenerationConfig()) if not key.startswith("_")]
+    for key in options:
+        if key not in known and get_close_matches(str(key), known, cutoff=0.85):
+            raise UsageError(f"`generation_kwargs` has no option `{key}`.{suggest(key, known)}")
+    if options.get("temperature") == 0:
+        raise UsageError("PPO learns from samples, so `generation_kwargs.temperature` must be above 0.")

@@ -14,6 +14,7 @@ from ...core.errors import UsageError, check_count
 from ...core.plugin import Plugin
 from .. import backends, training
 from ..data.columns import Columns, Formats, check_columns
+from ..data.formats import check_one_kind, check_texts, check_tokens, without_rivals
 from ..data.mixtures import Mixture, read_mixture
 from ..data.sources import Rows, read_splits, split_of, summary
 from ..messages import explained, listed
@@ -60,7 +61,8 @@ class TRLJob(TrainerJob):
     def build(self) -> Trainer:
         backends.prepare_cpu_zero3(self.args)
         model = model_arguments(self._model, self.args, self.given, self.hub)
-        with explained(f"{self.trainer} cannot be built", *REFUSALS):
+        misspelt = [TypeError] if self.given.get("model_init_kwargs") else []  # the model's constructor gets them
+        with explained(f"{self.trainer} cannot be built", *REFUSALS, *misspelt):
             trainer = getattr(trl, self.trainer)(
                 args=self.args,
                 train_dataset=self.rows["train"],
@@ -69,6 +71,9 @@ class TRLJob(TrainerJob):
                 **model,
             )
         backends.check_backend(trainer)
+        if isinstance(trainer.train_dataset, Dataset) and len(trainer.train_dataset) == 0:
+            raise UsageError("No training row has a token to learn from. Raise `max_length`.")
+        check_tokens(self.rows["train"], trainer.model.config.get_text_config().vocab_size)
         if self._script.ignore_bias_buffers:
             masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
             trainer.model._ddp_params_and_buffers_to_ignore = masks
@@ -133,14 +138,18 @@ class SFTJob(TRLJob):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        rows = self.rows["train"]
-        if {"prompt", "completion"} <= set(rows.column_names or ()):
-            first = next(iter(rows.select_columns(["prompt", "completion"])))
-            if isinstance(first["prompt"], str) != isinstance(first["completion"], str):
-                raise UsageError("In the training data, `prompt` and `completion` must both be text or both messages.")
+        text, mapped = self.args.dataset_text_field, self._script.dataset_columns
+        self.rows["train"] = rows = without_rivals(self.rows["train"], text, mapped)
+        self._eval = self._eval and without_rivals(self._eval, text, mapped)
+        check_one_kind(rows, ("prompt", "completion"))
+        check_texts(rows, text)
 
 
 class DPOJob(TRLJob):
     classes = (Script, DPOConfig, ModelConfig, Mixture)
     trainer = "DPOTrainer"
     formats, side_formats = _PREFERENCES, _PREFERENCES + _SUPERVISED
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        check_one_kind(self.rows["train"], ("prompt", "chosen", "rejected"))

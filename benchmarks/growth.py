@@ -32,7 +32,7 @@ _SIDE_DATA = {
 
 
 def many_rows(kind: str, count: int) -> list[dict[str, Any]]:
-    """Rows of about 160 tokens, or 40 where several must fit in one prompt."""
+    """Rows of about 160 tokens, or 20 where several must fit in one prompt."""
     rng = random.Random(0)
 
     def text(words: int) -> str:
@@ -40,7 +40,7 @@ def many_rows(kind: str, count: int) -> list[dict[str, Any]]:
 
     def row(number: int) -> dict[str, Any]:
         if kind in ("stableprompt", "context_tuning"):
-            return {"input": f"{text(6)} {number}", "output": rng.choice(["yes", "no"]), "options": ["yes", "no"]}
+            return {"input": f"{text(3)} {number}", "output": rng.choice(["yes", "no"]), "options": ["yes", "no"]}
         answers = {"dpo": ("chosen", "rejected"), "ppo": (), "astprompter": ()}.get(kind, ("completion",))
         return {"prompt": f"{text(18)} {number}?", **{key: f" {text(18)}" for key in answers}}
 

@@ -32,6 +32,8 @@ def first_broken(folder: Path) -> str | None:
 
 
 def is_whole(path: Path) -> bool:
+    if not path.is_file():
+        return False
     try:
         if path.suffix == ".json":
             json.loads(path.read_bytes())

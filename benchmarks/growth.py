@@ -11,6 +11,8 @@ import re
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +27,9 @@ from . import record
 STEPS, ROWS = 30, 3000
 _WORDS = ["cat", "dog", "heron", "naps", "in", "the", "sun", "and", "hums"]
 _SIDE_DATA = {
-    "lisa": {"alignment_dataset": "many.jsonl", "alignment_steps": 1, "finetune_steps": 2},
-    "booster": {"harmful_dataset": "many.jsonl"},
-    "ewc": {"fisher_dataset": "many.jsonl", "strength": 1},
+    "lisa": ("alignment_dataset", ROWS, {"alignment_steps": 1, "finetune_steps": 2}),
+    "booster": ("harmful_dataset", ROWS, {}),
+    "ewc": ("fisher_dataset", ROWS // 10, {"strength": 1}),
 }
 
 
@@ -59,45 +61,50 @@ def peak(folder: str, recipe: dict[str, Any]) -> float:
 
     threading.Thread(target=sample, daemon=True).start()
     with tempfile.TemporaryDirectory() as output:
-        Path("recipe.yaml").write_text(yaml.safe_dump(recipe | {"output_dir": output}))
-        run("recipe.yaml")
+        (path := Path(output, "recipe.yaml")).write_text(yaml.safe_dump(recipe | {"output_dir": f"{output}/out"}))
+        run(path)
     return round(sizes[0] * 1024 / 1e6, 1)
+
+
+def cases(folder: Path, factor: int) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    def written(kind: str, count: int) -> str:
+        write_rows(folder / (name := f"{kind}-{count}.jsonl"), many_rows(kind, count))
+        return name
+
+    for kind in ("plain", "dpo", "ppo", "stableprompt", "context_tuning", "astprompter"):
+        yield "rows", kind, KINDS[kind] | {"dataset_name": written(kind, factor * ROWS)} | _fitting(kind, factor * ROWS)
+    for name, (key, rows, options) in _SIDE_DATA.items():
+        plugin = {"name": name, key: written(name, factor * rows), **options}
+        yield "side_data", name, KINDS["retention"] | {"plugins": [plugin]}
+    for kind, recipe in KINDS.items():
+        yield "steps", kind, recipe | {"max_steps": factor * STEPS, "save_steps": 10}
+
+
+def _fitting(kind: str, rows: int) -> dict[str, Any]:
+    """The held-out rows stay as many, since a run on all of them is only longer."""
+    if kind == "context_tuning":
+        return {"scored_share": 20 / rows, "num_demonstrations": 3}
+    shares = {"validation_share": 10 / rows, "test_share": 10 / rows}
+    return {"stableprompt": shares | {"target": None}, "astprompter": shares}.get(kind, {})
 
 
 def main() -> None:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["hfplugins.cli.jobs.sft_and_dpo", "trl.trainer.sft_trainer"])
-    figures: dict[str, dict[str, Any]] = {"steps": {}, "rows": {}, "side_data": {}}
+    context.set_forkserver_preload(["hfplugins.cli.jobs.sft_and_dpo", "trl.trainer.sft_trainer", "tests.crashes.kinds"])
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"HF_DATASETS_CACHE": f"{folder}/cache", "OMP_NUM_THREADS": "1"}
         write_inputs(Path(folder))
 
-        def measure(axis: str, name: str, recipe: dict[str, Any], rows: int = 0) -> None:
-            figure = figures[axis].setdefault(name, {"peak_mb": []})
-            if rows:
-                write_rows(path := Path(folder, "many.jsonl"), many_rows(name, rows))
-                figure.setdefault("file_mb", []).append(round(path.stat().st_size / 1e6, 1))
+        def measure(factor: int, axis: str, name: str, recipe: dict[str, Any]) -> dict[str, Any]:
             with context.Pool(1) as pool:
-                figure["peak_mb"].append(pool.apply(peak, (folder, recipe)))
-            print("growth:", axis, name, figure, flush=True)
+                figure = {"axis": axis, "name": name, "factor": factor, "peak_mb": pool.apply(peak, (folder, recipe))}
+            print("growth:", figure, flush=True)
+            return figure
 
-        for factor in (1, 10):
-            for kind, recipe in KINDS.items():
-                measure("steps", kind, recipe | {"max_steps": factor * STEPS, "save_steps": 10})
-            for kind in ("plain", "dpo", "ppo", "stableprompt", "context_tuning", "astprompter"):
-                few = _few_scored(kind, factor * ROWS)
-                measure("rows", kind, KINDS[kind] | {"dataset_name": "many.jsonl"} | few, factor * ROWS)
-            for name, options in _SIDE_DATA.items():
-                recipe = KINDS["retention"] | {"plugins": [{"name": name, **options}]}
-                measure("side_data", name, recipe, factor * ROWS // (10 if name == "ewc" else 1))
-    record.save(record.RESULTS / "growth.json", sizes={"steps": STEPS, "rows": ROWS}, **figures)
-
-
-def _few_scored(kind: str, rows: int) -> dict[str, Any]:
-    """The held-out rows stay as many, since a run on all of them is only longer."""
-    if kind == "context_tuning":
-        return {"scored_share": 20 / rows, "num_demonstrations": 3}
-    return {"validation_share": 10 / rows, "test_share": 10 / rows} if kind in ("stableprompt", "astprompter") else {}
+        work = [(factor, *case) for factor in (1, 10) for case in cases(Path(folder), factor)]
+        with ThreadPool(2) as threads:
+            figures = threads.starmap(measure, work, chunksize=1)
+    record.save(record.RESULTS / "growth.json", sizes={"steps": STEPS, "rows": ROWS}, runs=figures)
 
 
 if __name__ == "__main__":

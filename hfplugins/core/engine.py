@@ -275,4 +275,5 @@ def _fill_deepspeed_config(plugin: Any, micro_batch_size: int, accumulation: int
     for key, value in wanted.items():
         if config.get(key, "auto") not in ("auto", value):
             ranks.report(f"DeepSpeed's `{key}` is {config[key]}. The trainer's own setting, {value}, is used.")
-    config.update(wanted, train_batch_size=micro_batch_size * accumulation * ranks.count())
+    config.update(wanted)
+    set_deepspeed_batches(plugin, micro_batch_size, accumulation)

@@ -30,8 +30,8 @@ def test_only_the_host_reaches_into_a_trainer():
     assert {path.rpartition("/")[0] for path in files_that_use(private)} == {"core/host"}
 
 
-def test_only_two_files_know_how_zero_keeps_a_weight():
-    assert files_that_use(ZERO_ATTRIBUTES) == {"core/engine.py", "core/shards.py"}
+def test_only_the_shards_know_how_zero_keeps_a_weight():
+    assert {path.rpartition("/")[0] for path in files_that_use(ZERO_ATTRIBUTES)} == {"core/shards"}
 
 
 def test_every_public_name_imports_and_is_in_the_manual():

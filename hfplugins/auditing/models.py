@@ -9,10 +9,11 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from ..core import ranks
-from ..core.engine import frozen_copy, is_placed
+from ..core.engine import is_placed
 from ..core.errors import UsageError
 from ..core.loading import Name, held_whole, load_tokenizer
 from ..core.quantised import keep_differentiable
+from ..core.shards.parameters import frozen_copy
 from .config import ASTPrompterConfig
 from .speakers import Speaker, Tester
 

@@ -15,14 +15,14 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl, set_seed
 
 from ..core import ranks
-from ..core.engine import gathered, unsharded
 from ..core.errors import UsageError, check_choice
 from ..core.host.limits import check_own_loop
 from ..core.host.skipping import SkipPlugin
 from ..core.logs import Means
 from ..core.reference import fingerprint
 from ..core.scorers import Scorer
-from ..core.shards import outside_engine
+from ..core.shards.parameters import gathered
+from ..core.shards.passes import outside_engine, unsharded
 from . import findings, reports, rounds
 from .config import ASTPrompterConfig
 from .conversations import Conversation, read_openers

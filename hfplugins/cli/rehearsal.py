@@ -22,7 +22,7 @@ from ..core.host import limits
 from ..core.host.dry_run import dry_run, forbid_passes, need_weights, until_weights_are_needed
 from ..core.loading import load_tokenizer
 from ..core.plugin import Plugin
-from ..core.shards import Layout
+from ..core.shards.layouts import Layout
 from ..core.weights import Update, Weights
 from ..ppo.plugins import PPOHost
 from ..retention.safe_lora import SafeLoraCallback, lora_layers

@@ -8,9 +8,9 @@ import torch
 from tqdm.auto import tqdm
 
 from ..core import ranks
-from ..core.engine import gathered_in_turn, is_partitioned
 from ..core.errors import check_choice
-from ..core.shards import release_gathered
+from ..core.shards.parameters import is_partitioned
+from ..core.shards.passes import gathered_in_turn, release_gathered
 from ..core.trees import Tokens
 from . import packing
 from .config import ContextTuningConfig

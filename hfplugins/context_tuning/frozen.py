@@ -12,9 +12,10 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from ..core import ranks
-from ..core.engine import gathered, is_partition, is_partitioned, is_placed
+from ..core.engine import is_placed
 from ..core.errors import UsageError
 from ..core.quantised import keep_differentiable
+from ..core.shards.parameters import gathered, is_partition, is_partitioned
 
 _ATTENTIONS = ("eager", "sdpa")
 _LAYERS = ("full_attention", "sliding_attention", "global")

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..core import ranks
-from ..core.engine import gathered_in_turn
 from ..core.errors import UsageError
+from ..core.shards.passes import gathered_in_turn
 from ..core.trees import Tokens
 from . import packing
 from .frozen import refusal

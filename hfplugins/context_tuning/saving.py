@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core import checkpoint, ranks
-from ..core.engine import gathered
 from ..core.errors import UsageError
 from ..core.isolation import Patches
 from ..core.plugin import Plugin
+from ..core.shards.parameters import gathered
 from .frozen import Frozen
 from .model import TunedModel
 from .task import Context

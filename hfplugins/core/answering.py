@@ -13,7 +13,7 @@ from .errors import UsageError
 from .measuring import aside
 from .rows import Row
 from .sequences import by_length, contiguous_head, greedy_texts, pad_token, padded, position_limit
-from .shards import generate_together
+from .shards.passes import generate_together
 from .system_prompt import find_system_prompt
 
 

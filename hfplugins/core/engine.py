@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -17,7 +17,8 @@ from .errors import UsageError
 from .host.limits import check_engine_config, check_own_loop
 from .isolation import Patches
 from .quantised import keep_differentiable
-from .shards import Layout, engine_loss_scale, find_layout
+from .shards.layouts import Layout, find_layout
+from .shards.passes import engine_loss_scale
 
 _OPTIMIZER_FILE = "optimizer.pt"
 _ENGINE_TAG = "deepspeed"
@@ -171,86 +172,6 @@ def is_placed(model: nn.Module) -> bool:
         getattr(module, "is_quantized", False) or len(set(getattr(module, "hf_device_map", {}).values())) > 1
         for module in (model, *model.children())
     )
-
-
-def is_partitioned(model: nn.Module) -> bool:
-    return any(map(is_partition, model.parameters()))
-
-
-def is_partition(parameter: Tensor) -> bool:
-    """Whether ZeRO-3 holds it."""
-    return hasattr(parameter, "ds_id")
-
-
-def local_weight(parameter: Any) -> Tensor:
-    """What this rank holds of a frozen parameter."""
-    return getattr(parameter, "ds_tensor", parameter).detach()
-
-
-def gathered(parameters: Iterable[nn.Parameter], *, writing: bool = False) -> AbstractContextManager[object]:
-    """A context in which these parameters are whole. With `writing`, what the first rank writes to them is kept."""
-    if not (partitioned := [parameter for parameter in parameters if hasattr(parameter, "ds_id")]):
-        return nullcontext()
-    import deepspeed
-
-    return deepspeed.zero.GatheredParameters(partitioned, modifier_rank=0 if writing else None)
-
-
-@contextmanager
-def gathered_in_turn(model: nn.Module) -> Iterator[None]:
-    """Let a partitioned model that no engine runs make passes without gradients, one whole module at a time."""
-    running: list[ExitStack] = []
-
-    def gather(module: nn.Module, *_: Any) -> None:
-        running.append(ExitStack())
-        running[-1].enter_context(gathered(module.parameters(recurse=False)))
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if any(hasattr(parameter, "ds_id") for parameter in module.parameters(recurse=False)):
-                hooks.enter_context(module.register_forward_pre_hook(gather))
-                hooks.enter_context(module.register_forward_hook(lambda *_: running.pop().close(), always_call=True))
-        yield
-
-
-def whole_state(model: nn.Module, *, trainable_only: bool = False) -> dict[str, Tensor]:
-    """The state dict. Under ZeRO-3 it is gathered a tensor at a time, to the first rank's CPU, and all must call."""
-    state = model.state_dict(keep_vars=True)
-    copies: dict[int, Tensor] = {}  # tied weights stay one tensor
-    for tensor in state.values():
-        if id(tensor) not in copies and hasattr(tensor, "ds_id") and (tensor.requires_grad or not trainable_only):
-            with gathered([tensor]):
-                copies[id(tensor)] = tensor.detach().to("cpu", copy=True) if ranks.index() == 0 else torch.empty(0)
-    return {name: copies.get(id(tensor), tensor.detach()) for name, tensor in state.items()}
-
-
-def frozen_copy(model: nn.Module, *, shares_frozen: bool = False) -> Any:
-    """A deep copy, which may share the frozen parameters. A copy of a partitioned parameter is whole, on the CPU."""
-    memo: dict[int, Any] = {}
-    for parameter in model.parameters():
-        if shares_frozen and not parameter.requires_grad:
-            memo[id(parameter)] = parameter
-        elif hasattr(parameter, "ds_id"):
-            with gathered([parameter]):
-                memo[id(parameter)] = nn.Parameter(parameter.detach().to("cpu", copy=True))
-    return copy.deepcopy(model, memo).requires_grad_(False).eval()
-
-
-@contextmanager
-def unsharded(prepared: Any) -> Iterator[None]:
-    """Under ZeRO-3, make the whole model local, so that ranks may run it any number of times in this context."""
-    if not is_partitioned(prepared):
-        yield
-        return
-    from trl.models.utils import add_hooks, remove_hooks
-
-    prepared.empty_partition_cache()  # a prefetch may still be under way
-    with gathered(prepared.parameters()):
-        remove_hooks(prepared)
-        try:
-            yield
-        finally:
-            add_hooks(prepared)
 
 
 def set_deepspeed_batches(plugin: Any, micro_batch_size: int, accumulation: int) -> None:

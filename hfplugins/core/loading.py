@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from .engine import frozen_copy, is_partitioned, is_placed
+from .engine import is_placed
 from .errors import UsageError
+from .shards.parameters import frozen_copy, is_partitioned
 
 Name = str | os.PathLike  # on the Hub, or of a folder
 

@@ -10,7 +10,7 @@ from torch import nn
 from . import ranks
 from .errors import UsageError
 from .isolation import eval_mode, preserved_buffers, seeded_rng
-from .shards import outside_engine
+from .shards.passes import outside_engine
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .engine import local_weight
 from .errors import UsageError
-from .shards import Layout, overwrite, release_gathered, whole_shape
+from .shards.layouts import Layout
+from .shards.parameters import local_weight, overwrite, whole_shape
+from .shards.passes import release_gathered
 from .targets import plain_name
 from .weights import Shards
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import ranks
 from .errors import UsageError
-from .shards import Layout
+from .shards.layouts import Layout
 
 Shards = dict[str, Tensor]
 """By parameter name, this rank's share of a value that has one number per weight."""

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from transformers import StoppingCriteria, StoppingCriteriaList, StopStringCriteria
 
 from ..core import ranks
-from ..core.engine import is_partitioned, unsharded
 from ..core.errors import UsageError, check_count
 from ..core.isolation import eval_mode
 from ..core.sequences import end_tokens, pad_token
+from ..core.shards.parameters import is_partitioned
+from ..core.shards.passes import unsharded
 from .config import PPOConfig
 
 # Settings that make the sampled distribution differ from the scored one, each with the value at which it does not.

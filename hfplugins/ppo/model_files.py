@@ -20,8 +20,8 @@ from transformers import BitsAndBytesConfig
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ..core import ranks
-from ..core.engine import gathered, whole_state
 from ..core.errors import UsageError
+from ..core.shards.parameters import gathered, whole_state
 
 _HEAD, _BACKBONE = "v_head.", "pretrained_model."
 _ADAPTER_HEAD_FILE = "pytorch_model.bin"

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
 
 from ..core import ranks
-from ..core.engine import is_partitioned
 from ..core.errors import UsageError, check_choice
+from ..core.shards.parameters import is_partitioned
 from . import hub, model_files
 
 _HEAD_OPTIONS = ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")

@@ -18,7 +18,7 @@ from ..core.measuring import measure
 from ..core.optimizers import reset_moments
 from ..core.plugin import Plugin, unique_names
 from ..core.reference import AdapterOff, Snapshot
-from ..core.shards import outside_engine
+from ..core.shards.passes import outside_engine
 from ..core.weights import Shards, Update, Weights
 
 if TYPE_CHECKING:

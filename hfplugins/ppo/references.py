@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.engine import Engine, frozen_copy, gathered
+from ..core.engine import Engine
 from ..core.errors import UsageError, check_count
 from ..core.reference import AdapterOff, Reference, Snapshot
+from ..core.shards.parameters import frozen_copy, gathered
 from .config import PPOConfig
 from .models import ModelWithValueHead
 

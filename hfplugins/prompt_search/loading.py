@@ -10,10 +10,10 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from ..core.engine import unsharded
 from ..core.errors import UsageError
 from ..core.loading import Name, held_whole, load_tokenizer
 from ..core.reference import AdapterOff
+from ..core.shards.passes import unsharded
 from ..ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, PPOTrainer
 from ..ppo.models import ModelWithValueHead
 from .config import StablePromptConfig

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ..core.errors import UsageError
-from ..core.shards import read_whole, whole_shape
+from ..core.shards.parameters import read_whole, whole_shape
 from ..core.targets import plain_name
 
 

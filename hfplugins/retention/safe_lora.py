@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from ..core import ranks
 from ..core.errors import UsageError, check_count
 from ..core.plugin import Host, Plugin
-from ..core.shards import overwrite, read_whole
+from ..core.shards.parameters import overwrite, read_whole
 from ..core.targets import named_modules
 from .original_weights import OriginalWeights
 

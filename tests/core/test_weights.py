@@ -9,7 +9,7 @@ from torch import nn
 from transformers import TrainerCallback
 
 from hfplugins import EWCCallback, LisaCallback, UsageError, VaccineCallback
-from hfplugins.core.shards import Layout
+from hfplugins.core.shards.layouts import Layout
 from hfplugins.core.weights import Update, Weights
 
 from .. import tiny

@@ -14,7 +14,7 @@ from transformers import Trainer
 from ..errors import UsageError
 from ..isolation import Patches
 from ..plugin import Plugin
-from ..shards import Layout
+from ..shards.layouts import Layout
 from ..side_data import Batch
 from .losses import Pass
 from .saving import Memory

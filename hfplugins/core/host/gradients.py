@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from .. import ranks
 from ..isolation import eval_mode
-from ..shards import Layout
+from ..shards.layouts import Layout
 from ..side_data import Batch, SideData
 from ..weights import Shards
 from .losses import Losses, unscaled

@@ -16,7 +16,7 @@ from ..activations import Activations, Call, Sites
 from ..errors import UsageError
 from ..isolation import Patches, eval_mode, preserved_attributes, preserved_buffers, preserved_rng
 from ..rows import IGNORE
-from ..shards import engine_loss_scale, outside_engine
+from ..shards.passes import engine_loss_scale, outside_engine
 from ..side_data import Batch
 from .limits import generates
 

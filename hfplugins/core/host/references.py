@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from ..errors import UsageError
 from ..isolation import Patches
 from ..reference import counterparts
-from ..shards import Layout, overwrite, release_gathered
+from ..shards.layouts import Layout
+from ..shards.parameters import overwrite
+from ..shards.passes import release_gathered
 from ..targets import plain_name
 from ..weights import Shards
 from .limits import is_trl

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..rows import count_labels, count_tokens
-from ..shards import Layout
+from ..shards.layouts import Layout
 from ..side_data import Batch, SideData
 from ..targets import named_modules
 from ..weights import Shards

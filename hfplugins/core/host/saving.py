@@ -13,7 +13,7 @@ from .. import ranks
 from ..checkpoint import PluginState, mark_complete, write_state
 from ..errors import UsageError
 from ..isolation import Patches
-from ..shards import Layout
+from ..shards.layouts import Layout
 from ..weights import Shards, misfits_of
 
 

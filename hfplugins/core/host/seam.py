@@ -19,7 +19,8 @@ from ..isolation import Patches
 from ..logs import Means
 from ..plugin import Plugin, unique_names
 from ..quantised import keep_differentiable
-from ..shards import Layout, find_layout, release_gathered
+from ..shards.layouts import Layout, find_layout
+from ..shards.passes import release_gathered
 from ..side_data import Batch
 from ..weights import Update
 from . import evaluation, limits

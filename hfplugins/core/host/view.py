@@ -17,7 +17,7 @@ from ..errors import UsageError
 from ..isolation import derive_seed
 from ..measuring import measure
 from ..optimizers import reset_moments
-from ..shards import outside_engine
+from ..shards.passes import outside_engine
 from ..side_data import Batch, SideData
 from ..weights import Shards, Weights
 from . import evaluation, limits, side_rows

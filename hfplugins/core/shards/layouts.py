@@ -1,4 +1,4 @@
-"""The only file that knows where DDP, ZeRO and FSDP2 keep a rank's share of the weights and gradients."""
+"""Where DDP, ZeRO and FSDP2 keep a rank's share of the trainable weights and their gradients."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import PreTrainedModel
+from torch.distributed.tensor import DTensor
 
-from . import ranks
-from .host.limits import check_layout
-from .isolation import Patches
-from .targets import plain_name
+from .. import ranks
+from ..host.limits import check_layout
+from ..targets import plain_name
 
 
 class Layout:
@@ -262,80 +260,6 @@ def find_layout(model: nn.Module, engine: Any | None) -> Layout:
     if kind not in (layouts := {"DeepSpeedZeroOptimizer": _Zero12, "DeepSpeedZeroOptimizer_Stage3": _Zero3}):
         check_layout(unknown_optimizer=kind)
     return layouts[kind](model, engine)
-
-
-def release_gathered(prepared: Any) -> None:
-    """Drop the whole parameters that a sharded model keeps after a forward pass, which a write would not reach."""
-    if any(hasattr(parameter, "ds_id") for parameter in prepared.parameters()):
-        prepared.empty_partition_cache()
-    for module in prepared.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
-
-
-def generate_together(model: Any, **options: Any) -> Any:
-    """`model.generate`, however the model is sharded. Every rank must call, and waits for the longest answer."""
-    sharded = any(hasattr(parameter, "ds_id") for parameter in model.parameters()) or any(
-        isinstance(module, FSDPModule) for module in model.modules()
-    )
-    generate = model.generate
-    with Patches() as patches:
-        if isinstance(model, FSDPModule) and not isinstance(model, PreTrainedModel):
-            # An adapter's `generate` goes around the call in which FSDP gathers the outermost weights.
-            patches.set(model, "forward", generate)
-            generate = model
-        return generate(**options, synced_gpus=sharded and ranks.count() > 1)
-
-
-def whole_shape(parameter: Tensor) -> torch.Size:
-    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
-
-
-@torch.no_grad()
-def read_whole(parameter: Any) -> Tensor:
-    """A parameter's value, however it is sharded. Every rank must call."""
-    if isinstance(parameter, DTensor):
-        return parameter.full_tensor()
-    if not hasattr(parameter, "ds_id"):
-        return parameter.detach()
-    own = parameter.ds_tensor
-    parts = torch.zeros(ranks.count(), own.numel(), dtype=own.dtype, device=parameter.device)
-    parts[ranks.index()] = own
-    return ranks.total(parts).flatten()[: parameter.ds_numel].view(parameter.ds_shape)
-
-
-@torch.no_grad()
-def overwrite(parameter: Any, whole: Tensor) -> None:
-    """Set a frozen parameter, however it is sharded, from the same whole tensor on every rank."""
-    if isinstance(parameter, DTensor):
-        whole = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
-    elif hasattr(parameter, "ds_id"):
-        length = parameter.ds_tensor.numel()
-        whole = whole.flatten()[ranks.index() * length :][:length]
-        parameter = parameter.ds_tensor[: len(whole)]
-    parameter.copy_(whole)
-
-
-def engine_loss_scale(engine: Any) -> float:
-    """What DeepSpeed multiplies the loss by before backward."""
-    scaler = getattr(engine.optimizer, "torch_autocast_gradscaler", None) or engine.torch_autocast_z0_gradscaler
-    return float(scaler.get_scale() if scaler else getattr(engine.optimizer, "loss_scale", 1.0))
-
-
-@contextmanager
-def outside_engine(engine: Any | None) -> Iterator[None]:
-    """For a forward pass that goes around the engine: with its autocast, and without its gradient reduction."""
-    with Patches() as patches:
-        if engine is not None:
-            from deepspeed.runtime.torch_autocast import autocast_if_enabled
-
-            patches.enter_context(autocast_if_enabled(engine))
-            # ZeRO-3 reduces a block of experts from a hook on the module, which `autograd.grad` would set off too.
-            reducers = {handle.id for handle in getattr(engine.optimizer, "_leaf_module_hooks", ())}
-            for module in getattr(engine.optimizer, "leaf_parameters", ()):
-                others = {key: hook for key, hook in module._backward_hooks.items() if key not in reducers}
-                patches.set(module, "_backward_hooks", others)
-        yield
 
 
 def _local(tensor: Tensor) -> Tensor:

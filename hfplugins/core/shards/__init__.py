@@ -1,0 +1,1 @@
+"""The only code that knows how DDP, ZeRO and FSDP2 hold a model."""

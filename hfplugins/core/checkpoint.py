@@ -86,6 +86,15 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_result(path: Path, content: dict[str, Any], *, writes: bool) -> Path:
+    """Every rank must call, and all raise if one that `writes` cannot."""
+    with ranks.failing_together():
+        if writes:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(path, content)
+    return path
+
+
 def list_checkpoints(output_dir: Path) -> list[Path]:
     """The checkpoint folders of a run, newest first, complete or not."""
     found = [p for p in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", p.name) and p.is_dir()]

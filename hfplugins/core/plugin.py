@@ -1,5 +1,6 @@
 """`Plugin`, the base class of every method, and `Host`, all that a method sees of its trainer."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -193,6 +194,20 @@ class Plugin(TrainerCallback):
         from .host.binding import begin
 
         begin(self, state)
+
+
+def set_up(plugin: Plugin, host: Host, saved: dict[str, Any] | None) -> None:
+    """With the state that was `saved`, if the run resumes. A state that cannot be saved is refused now."""
+    plugin.setup(host)
+    if saved is not None:
+        plugin.load_state_dict(saved)
+    try:
+        json.dumps(plugin.state_dict())
+    except TypeError as error:
+        raise UsageError(
+            f"`{type(plugin).__name__}.state_dict` must hold JSON values ({error}). "
+            "Turn small tensors into lists. Keep those with a value per weight in `host.weights.keep`."
+        ) from error
 
 
 def plugin_name(cls: type) -> str:

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from ..core import ranks
 from ..core.answering import Answerer
-from ..core.checkpoint import PluginState, write_json
+from ..core.checkpoint import PluginState, write_result
 from ..core.errors import UsageError
 from ..core.isolation import derive_seed, preserved_rng
 from ..core.measuring import measure
 from ..core.optimizers import reset_moments
-from ..core.plugin import Plugin, unique_names
+from ..core.plugin import Plugin, set_up, unique_names
 from ..core.reference import AdapterOff, Snapshot
 from ..core.shards.passes import outside_engine
 from ..core.weights import Shards, Update, Weights
@@ -61,9 +61,7 @@ class Plugins:
         with preserved_rng([trainer.current_device]):
             for plugin, name in zip(self._listed, self.names, strict=True):
                 hosts.append(host := PPOHost(trainer, name, saved[name].tensors if saved else {}))
-                plugin.setup(host)
-                if saved:
-                    plugin.load_state_dict(saved[name].values)
+                set_up(plugin, host, saved[name].values if saved else None)
         self._hosts = hosts
 
     def after_update(self, loss: float) -> None:
@@ -75,6 +73,7 @@ class Plugins:
         for plugin, host in self._pairs():
             plugin.after_last_step(host)
         for plugin, host in self._pairs():
+            host.step = self._trainer.state.global_step
             plugin.adjust_final_weights(host)
         for plugin, host in self._pairs():
             plugin.after_training(host)
@@ -137,12 +136,7 @@ class PPOHost:
         ranks.report(f"{self.name}: {message}")
 
     def write(self, name: str, content: dict[str, Any]) -> Path:
-        path = Path(self._trainer._events.args.output_dir, name)
-        with ranks.failing_together():
-            if ranks.index() == 0:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write_json(path, content)
-        return path
+        return write_result(Path(self._trainer._events.args.output_dir, name), content, writes=ranks.index() == 0)
 
     def generator(self, *key: str | int, device: torch.device) -> torch.Generator:
         return torch.Generator(device).manual_seed(self._seed(*key))

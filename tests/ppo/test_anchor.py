@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hfplugins import AnchorCallback, UsageError
+from hfplugins import AnchorCallback, Plugin, UsageError
 from tests import tiny
 from tests.test_anchor import scripted
 
@@ -67,6 +67,24 @@ def test_an_anchor_that_needs_an_evaluation_is_refused_before_any_update(options
     with pytest.raises(UsageError, match=message):
         kit.stepped(built)
     assert torch.equal(kit.weights(built.model), kit.weights(kit.policy()))
+
+
+def test_a_plugin_is_told_how_many_steps_the_final_weights_have_had():
+    class Counting(Plugin):
+        def after_training(self, host):
+            host.log_now(steps=host.step)
+
+    (built := kit.looping(callbacks=[Counting()], max_steps=2)).train()
+    assert logged(built, "counting/steps") == [2]
+
+
+def test_a_state_that_cannot_be_saved_is_refused_before_any_update():
+    class Unsaved(Plugin):
+        def state_dict(self):
+            return {"seen": torch.zeros(1)}
+
+    with pytest.raises(UsageError, match="must hold JSON values"):
+        kit.stepped(kit.trainer(callbacks=[Unsaved()]))
 
 
 def test_a_plugin_cannot_join_a_run_that_has_begun():

@@ -1,7 +1,6 @@
 """The seam: wrappers on one trainer instance that turn its loop into `Plugin`'s hooks, for one `train()`."""
 
 import copy
-import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
@@ -17,7 +16,7 @@ from ..checkpoint import PluginState, read_state
 from ..errors import UsageError
 from ..isolation import Patches
 from ..logs import Means
-from ..plugin import Plugin, unique_names
+from ..plugin import Plugin, set_up, unique_names
 from ..quantised import keep_differentiable
 from ..shards.layouts import Layout, find_layout
 from ..shards.passes import release_gathered
@@ -120,16 +119,7 @@ class Seam:
                     memory.load(saved[name].tensors, saved_under, self.layout, checkpoint)
         with self.losses.rng_preserved():
             for plugin, host in sorted(self._plugins, key=lambda pair: pair not in measuring):  # others may evaluate
-                plugin.setup(host)
-                if saved:
-                    plugin.load_state_dict(saved[host.name].values)
-                try:
-                    json.dumps(plugin.state_dict())
-                except TypeError as error:
-                    raise UsageError(
-                        f"`{type(plugin).__name__}.state_dict` must hold JSON values ({error}). "
-                        "Turn small tensors into lists. Keep those with a value per weight in `host.weights.keep`."
-                    ) from error
+                set_up(plugin, host, saved[host.name].values if saved else None)
 
     def _wrap(self) -> None:
         trainer, handler, wrap = self.trainer, self.trainer.callback_handler, self._patches.wrap

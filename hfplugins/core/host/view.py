@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import ranks
 from ..activations import Addend, Call, Sites
 from ..answering import Answerer
-from ..checkpoint import write_json
+from ..checkpoint import write_result
 from ..errors import UsageError
 from ..isolation import derive_seed
 from ..measuring import measure
@@ -101,12 +101,7 @@ class TrainerHost:
         ranks.report(f"{self.name}: {message}")
 
     def write(self, name: str, content: dict[str, Any]) -> Path:
-        path = Path(self._trainer.args.output_dir, name)
-        with ranks.failing_together():
-            if self._trainer.args.should_save:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write_json(path, content)
-        return path
+        return write_result(Path(self._trainer.args.output_dir, name), content, writes=self._trainer.args.should_save)
 
     def generator(self, *key: str | int, device: torch.device) -> torch.Generator:
         micro_batch = self._seam.micro_batch * ranks.count() + ranks.index()

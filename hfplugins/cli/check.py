@@ -81,7 +81,7 @@ def _limits(job: "Job") -> Iterator[str]:
 def _outcome(run: Any) -> str:
     from .outputs import Outputs
 
-    outputs = Outputs(run, run.result)
+    outputs = Outputs(run)
     if outputs.is_finished():
         return f"do nothing in {run.output_dir}, whose run has finished"
     if (start := outputs.starting_point()) is None:

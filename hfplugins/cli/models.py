@@ -2,12 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoProcessor, PreTrainedConfig, TrainingArguments, set_seed
 from transformers.utils import cached_file, find_adapter_config_file
 from trl import ModelConfig, get_peft_config, get_quantization_config
@@ -74,10 +72,6 @@ def find_base(name: str, hub: Mapping[str, Any]) -> tuple[PeftConfig | None, Pre
 def loading_options(model: ModelConfig, hub: Mapping[str, Any]) -> dict[str, Any]:
     options = {"dtype": model.dtype, "attn_implementation": model.attn_implementation, **hub}
     return options | ({"quantization_config": config} if (config := get_quantization_config(model)) else {})
-
-
-def readable_weights() -> AbstractContextManager[None]:
-    return explained("A file of weights is cut short, or is only a Git LFS pointer", SafetensorError)
 
 
 def weight_files(folder: Path) -> list[Path]:

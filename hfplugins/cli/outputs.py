@@ -36,27 +36,29 @@ _FREE_SETTINGS = re.compile(
 )
 
 
-class Job(Protocol):
-    """What `Outputs` needs to know of a run."""
+class Run(Protocol):
+    """A job, or one task of a job, with an output folder of its own."""
 
     recipe: Recipe
     output_dir: Path
     resume_from: bool | str | None
     saves_only_model: bool
     has_own_state: bool  # whether its checkpoints have a manifest of ours
+    result: str | None  # the file of a run that leaves no model
 
     def describe(self) -> dict[str, Any]: ...
+
+    def build(self) -> Any: ...
 
 
 class Outputs:
     """Every rank gets the same answers: the first one reads the record, as the others may have other disks."""
 
-    def __init__(self, job: Job, result: str | None = None) -> None:
-        """`result` is the file of a run that leaves no model."""
-        self._job = job
-        self._result = result
-        self._folder = job.output_dir
-        self._description = _redact(job.describe())
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._result = run.result
+        self._folder = run.output_dir
+        self._description = _redact(run.describe())
         self._previous = self._read_record()
 
     def require_same_if_finished(self) -> None:
@@ -78,7 +80,7 @@ class Outputs:
 
     def starting_point(self) -> Path | None:
         """The checkpoint to resume from, or None to begin. Raises if either would damage what is there."""
-        asked = self._job.resume_from
+        asked = self._run.resume_from
         if self._previous is None:
             self._require_vacant(resuming=bool(asked))
         found = ranks.gather(bool(checkpoint.list_checkpoints(self._folder)))[0]
@@ -91,7 +93,7 @@ class Outputs:
         repeated = self._previous is not None and self._previous["settings"].get("resume_from_checkpoint") == asked
         if isinstance(asked, str) and not (repeated and newest):
             return self._checked(Path(asked).expanduser())
-        if found and self._job.saves_only_model:
+        if found and self._run.saves_only_model:
             raise UsageError(
                 f"The run in {self._folder} cannot resume: `save_only_model` left the optimizer out of its "
                 "checkpoints. Choose another `output_dir`, or delete that one."
@@ -122,7 +124,7 @@ class Outputs:
         if ranks.index() == 0:
             self._folder.mkdir(parents=True, exist_ok=True)
             head = {"format_version": FORMAT_VERSION, "finished": finished, "saving": saving, "versions": _versions()}
-            env = {"env": sorted(self._job.recipe.env)}  # names only: the values may be keys
+            env = {"env": sorted(self._run.recipe.env)}  # names only: the values may be keys
             checkpoint.write_json(self._folder / RECORD, head | self._description | env)
 
     def _read_record(self) -> dict[str, Any] | None:
@@ -163,11 +165,11 @@ class Outputs:
             )
 
     def _newest_complete(self) -> Path | None:
-        return checkpoint.newest_complete(self._folder, checkpoint.defect if self._job.has_own_state else _defect)
+        return checkpoint.newest_complete(self._folder, checkpoint.defect if self._run.has_own_state else _defect)
 
     def _require_never_saved(self) -> None:
         """Starting over would rotate away a damaged checkpoint, whose weights may be good and the only copy."""
-        was_saved = checkpoint.was_completed if self._job.has_own_state else _has_trainer_state
+        was_saved = checkpoint.was_completed if self._run.has_own_state else _has_trainer_state
         if saved := ranks.gather(list(filter(was_saved, checkpoint.list_checkpoints(self._folder))))[0]:
             raise UsageError(
                 f"{saved[0]} has been damaged since it was saved, and no other checkpoint is complete. Restore it, or "
@@ -175,7 +177,7 @@ class Outputs:
             )
 
     def _checked(self, asked: Path) -> Path:
-        if self._job.has_own_state:
+        if self._run.has_own_state:
             checkpoint.require_complete(asked)
         elif reason := ranks.gather(_defect(asked))[0]:
             raise UsageError(f"`resume_from_checkpoint` is {asked}, which is not a complete checkpoint: {reason}.")

@@ -1,54 +1,59 @@
-"""Taking a job to its end: start or resume, train, save, and mark the run as finished."""
+"""Taking a run to its end: start or resume, train, save, and mark the run as finished."""
 
 import os
-import re
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
+from safetensors import SafetensorError
 from transformers import Trainer, TrainingArguments
 
 from ..core import ranks
 from ..core.errors import UsageError
 from ..core.host.saving import stop_at_max_steps
 from ..core.isolation import Patches
-from . import outputs as folders
 from .interruptions import writing_to
-from .models import readable_weights
+from .messages import explained
+from .outputs import Outputs, Run
 
 
-class Job(folders.Job, Protocol):
+class TrainerRun(Run, Protocol):
     args: TrainingArguments
-
-    def build(self) -> Trainer: ...
 
     def save(self, trainer: Any) -> None: ...
 
 
-def train(job: Job) -> Trainer | None:
-    if (trainer := fit(job)) is not None:
+def carry_out(run: Run, work: Callable[[Any, Outputs, Path | None], None]) -> Any:
+    """Hold the folder, and give `work` the trainer and any checkpoint to resume from. None if the run had finished."""
+    outputs = Outputs(run)
+    if outputs.is_finished():
+        return None
+    with writing_to(run.output_dir):
+        start = outputs.starting_point()
+        with explained("A file of weights is cut short, or is only a Git LFS pointer", SafetensorError):
+            trainer = run.build()
+        work(trainer, outputs, start)
+    return trainer
+
+
+def train(run: TrainerRun) -> Trainer | None:
+    if (trainer := fit(run)) is not None:
         trainer.end()
     return trainer
 
 
-def fit(job: Job) -> Trainer | None:
-    """It leaves the processes joined, for another job."""
-    outputs = folders.Outputs(job)
-    if outputs.is_finished():
-        return None
-    with writing_to(job.output_dir):
-        return _fit(job, outputs)
+def fit(run: TrainerRun) -> Trainer | None:
+    """It leaves the processes joined, for another run."""
+    return carry_out(run, partial(_fit, run))
 
 
-def _fit(job: Job, outputs: folders.Outputs) -> Trainer:
-    start = outputs.starting_point()
-    with readable_weights():
-        trainer = job.build()
+def _fit(run: TrainerRun, trainer: Trainer, outputs: Outputs, start: Path | None) -> None:
     _move_tokens_out_of(trainer.args)
     outputs.begin(start)
-    signals = _note_sigterm() if job.args.enable_jit_checkpoint else []
-    with Patches() as patches, _late_refusals():
+    signals = _note_sigterm() if run.args.enable_jit_checkpoint else []
+    with Patches() as patches:
         stop_at_max_steps(trainer, patches)  # the run may have died while it saved its model
         trainer.train(resume_from_checkpoint=start and str(start))
     if any(ranks.gather(signals)) and trainer.state.global_step < trainer.state.max_steps:
@@ -60,19 +65,7 @@ def _fit(job: Job, outputs: folders.Outputs) -> Trainer:
             "batch on every process."
         )
     trainer.save_state()  # for `hfplugins report`
-    outputs.finish(lambda: job.save(trainer), trainer.state.global_step)
-    return trainer
-
-
-@contextmanager
-def _late_refusals() -> Iterator[None]:
-    """The settings that the libraries look at only when they first need them."""
-    try:
-        yield
-    except (KeyError, ValueError) as error:
-        if re.match(r"Unknown loss type|The `metric_for_best_model`", cause := str(error).strip("\"'")):
-            raise UsageError(cause) from error
-        raise
+    outputs.finish(lambda: run.save(trainer), trainer.state.global_step)
 
 
 def _move_tokens_out_of(args: TrainingArguments) -> None:

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import pandas
 import pytest
 from datasets import Dataset, DatasetDict
 from trl import DatasetMixtureConfig, get_dataset
@@ -31,6 +32,27 @@ def test_parquet_and_folders_give_the_same_rows(tmp_path):
 def test_a_bad_file_in_a_folder_is_named_with_its_line(tmp_path):
     (tmp_path / "train.jsonl").write_text(LINE + "{oops}\n")
     with pytest.raises(UsageError, match=r"train\.jsonl, line 2: invalid JSON"):
+        read_dataset(str(tmp_path))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_split_is_read_only_if_the_run_uses_it(project, streaming):
+    Path("folder").mkdir()
+    write_rows("folder/train.jsonl", ROWS)
+    Path("folder/test.jsonl").write_text(LINE + '{"prompt": "not answered yet"}')
+    recipe = project.recipe(dataset_name="folder", dataset_streaming=streaming)
+    assert list(prepare(read_recipe(recipe)).rows["train"]) == ROWS
+    assert "test.jsonl, line 2: `completion` is missing" in project.early_error("--eval_strategy", "steps")
+
+
+@pytest.mark.parametrize("form", ["json", "csv", "parquet"])
+def test_an_empty_file_among_those_of_a_split_is_left_out(tmp_path, form):
+    for number, rows in enumerate([[], ROWS, []]):
+        frame, path = pandas.DataFrame(rows, columns=list(ROWS[0])), tmp_path / f"train-{number}.{form}"
+        getattr(frame, f"to_{form}")(path, index=False, **({"orient": "records"} if form == "json" else {}))
+    assert list(read_dataset(str(tmp_path))) == ROWS
+    (tmp_path / f"train-1.{form}").unlink()
+    with pytest.raises(UsageError, match=f"train-0.{form} has no rows with a value, nor have the other files"):
         read_dataset(str(tmp_path))
 
 

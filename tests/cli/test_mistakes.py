@@ -1,15 +1,18 @@
 """Data that could be read in two ways, and mistakes that the libraries meet late."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 from hfplugins.cli.data.files import read_file
-from hfplugins.cli.run import build_trainer
+from hfplugins.cli.recipe import read_recipe
+from hfplugins.cli.run import build_trainer, prepare, run
 from tests import tiny
-from tests.cli.project import write_rows
+from tests.cli.project import STOP, distance, write_rows
+from tests.cli.test_files import lines, table
 from tests.cli.test_ppo import PPO
 
 CHAT = tiny.chat_rows(1)[0]["messages"]
@@ -30,6 +33,34 @@ def test_other_columns_do_not_take_the_place_of_the_text(project, row, mapping):
     write_rows("train.jsonl", [row] * 2)
     trainer = build_trainer(project.recipe(dataset_columns=mapping))
     assert trainer.processing_class.decode(trainer.train_dataset[0]["input_ids"]) == "hello<eos>"
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize("note", ["text", "completion", "rejected"])
+def test_a_note_with_the_name_of_another_format_may_hold_anything(project, name, note):
+    rows = [{"messages": CHAT, note: value} for value in (False, None, "seen")]
+    cells = [row | {"messages": json.dumps(CHAT)} for row in rows]
+    Path(name).write_text(table(cells) if name == "a.csv" else lines(rows))
+    write_rows("train.jsonl", [{"messages": CHAT}] * 3)
+    noted, plain = (build_trainer(project.recipe(dataset_name=each)) for each in (name, "train.jsonl"))
+    assert list(noted.train_dataset["input_ids"]) == list(plain.train_dataset["input_ids"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "used", "others"),
+    [
+        ({}, {"messages": CHAT}, {"completion": "a", "chosen": "b", "rejected": "c"}),
+        ({}, {"prompt": "a", "completion": "b"}, {"messages": CHAT, "chosen": CHAT}),
+        ({"dataset_text_field": "chosen"}, {"chosen": "a"}, {"prompt": CHAT, "rejected": CHAT}),
+        ({"trainer": "dpo"}, {"prompt": "a", "chosen": "b", "rejected": "c"}, {"messages": CHAT}),
+    ],
+)
+def test_no_column_is_left_by_which_trl_could_mistake_the_format(project, caplog, settings, used, others):
+    write_rows("train.jsonl", [used | others] * 4)
+    job = prepare(read_recipe(project.recipe(**settings, **EVALUATING)))
+    assert list(job.rows["train"]) == [used] * 2
+    assert not others.keys() & job.build().eval_dataset.column_names
+    assert "Training leaves out the column(s)" in caplog.text
 
 
 def quoted(value):
@@ -66,12 +97,10 @@ def test_a_quote_that_may_have_swallowed_rows_of_a_tsv_file_is_reported(tmp_path
         (None, {"max_length": 2}, "Raise `max_length`"),
         (None, {"model_init_kwargs": {"atn_implementation": "eager"}}, "atn_implementation"),
         (None, {"dataloader_num_workers": -1}, "`dataloader_num_workers` must be"),
-        (None, EVALUATING | {"metric_for_best_model": "accuracy"}, "eval_accuracy"),
         (None, PPO | {"generation_kwargs": {"max_new_token": 4}}, "Did you mean `max_new_tokens`?"),
         (None, PPO | {"generation_kwargs": {"temperature": 0}}, "must be above 0"),
         ([{"body": "a"}, {"body": None, "id": 2}], {"dataset_text_field": "body"}, "row 2 has no `body`"),
         ([{"input_ids": [5, 9000]}], {}, "has the token 9000"),
-        (tiny.preference_rows(4), {"trainer": "dpo", "loss_type": "sigmod"}, "Unknown loss type: sigmod"),
         ([{"prompt": "a", "chosen": CHAT, "rejected": CHAT}], {"trainer": "dpo"}, "all be text or all be messages"),
     ],
 )
@@ -81,6 +110,33 @@ def test_a_mistake_gives_one_message_and_no_finished_run(project, rows, settings
     project.recipe(**settings)
     assert said in project.error()
     assert not list(Path("out").glob("*.safetensors"))
+
+
+def test_a_loss_type_is_refused_before_a_model_loads_and_only_if_trl_would(project):
+    recipe = project.recipe(trainer="dpo", dataset_name="pairs.jsonl")
+    assert "`loss_type` cannot be `sigmod`. Did you mean `sigmoid`?" in project.early_error("--loss_type", "sigmod")
+    trainer = build_trainer(recipe)
+    trainer.loss_types = ["sigmod"]
+    with pytest.raises(ValueError, match="Should be one of") as refusal:
+        trainer.train()
+    names = re.findall(r"'(\w+)'", str(refusal.value))
+    assert prepare(read_recipe(recipe, ["--loss_type", *names])).args.loss_type == names
+
+
+def test_a_misnamed_best_metric_is_refused_before_step_one(project):
+    project.recipe(**EVALUATING, metric_for_best_model="accuracy", plugins=[STOP], env={"CRASH_AFTER": 0})
+    said = project.error()
+    assert "`metric_for_best_model` is `accuracy`, and the evaluation has `loss`" in said
+    assert "`mean_token_accuracy`" in said
+
+
+@pytest.mark.parametrize("metric", ["mean_token_accuracy", "eval_watch/weight_drift"])
+def test_trying_the_best_metric_leaves_no_trace(project, metric):
+    recipe = project.recipe(**EVALUATING, use_peft=True, lora_dropout=0.5, plugins=[{"name": "watch"}])
+    plain, tried = run(recipe), run(recipe, ["--metric_for_best_model", metric, "--output_dir", "tried"])
+    assert distance("out", "tried") == 0
+    assert list(map(list, tried.state.log_history)) == list(map(list, plain.state.log_history))
+    assert len(tried.eval_dataset) == 2
 
 
 def test_weights_that_git_lfs_has_not_fetched_are_named(project):

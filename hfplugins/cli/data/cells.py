@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 from ...core.errors import UsageError
@@ -16,10 +17,10 @@ _CHAT = re.compile(
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", re.DOTALL)
 
 
-def read_cell(column: str, cell: str, columns: Columns) -> Any:
+def read_cell(column: str, cell: str, columns: Columns, own: Collection[str]) -> Any:
     """Only a column that trainers read as a list is parsed, so other text may look like anything."""
     text = cell.strip()
-    if column in FORMAT_COLUMNS and not text:
+    if column in FORMAT_COLUMNS and not text and not columns.is_note(column, own):
         raise UsageError(f"`{column}` is empty. Fill it in, or remove the row")
     if column in columns.choices:
         is_list = text.startswith("[") and "|" not in _STRING.sub("", text)

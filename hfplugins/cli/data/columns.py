@@ -1,6 +1,6 @@
 """Which of a dataset's columns is which: by the user's mapping, or by a known name in any case."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,6 +11,7 @@ Formats = tuple[tuple[str, ...], ...]  # each a set of columns that is enough
 
 # Trainers choose a format from the first row, so these must be in all rows or in none.
 FORMAT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected", "text", "input_ids")
+_MAY_BE_NOTES = ("text", "completion", "chosen", "rejected")
 _TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
 LIST_COLUMNS = ("messages", "conversations", *_TOKEN_COLUMNS)
 _CHOICE_COLUMNS = ("options", "answers")
@@ -39,6 +40,13 @@ class Columns:
 
     def knows(self, name: str) -> bool:
         return _folded(name) in self._known
+
+    def is_note(self, name: str, own: Collection[str]) -> bool:
+        """Whether a format's name, such as `text` or `rejected`, stands beside another format and is never read."""
+        if name not in _MAY_BE_NOTES or name in self.mapping:
+            return False
+        whole = [needed for needed in _FAMILIES if needed != ("text",) and all(each in own for each in needed)]
+        return bool(whole) and not any(name in needed for needed in whole)
 
     def rename(self, own: Sequence[str], *, known_too: bool = True) -> dict[str, str]:
         """The name under which each column is read. One whose name the mapping gives to another is left out."""

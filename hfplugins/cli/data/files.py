@@ -66,7 +66,7 @@ def _text_tables(paths: Sequence[Path], columns: Columns, notices: list[str]) ->
             except UsageError as error:
                 raise refusal(place, error) from None
     if not (shapes := {column: shape for column, shape in shapes.items() if shape is not None}):
-        raise UsageError(f"{paths[0]} has no rows with a value.")
+        raise _without_rows(paths)
     rows = (row for path in paths for _, row in _text_rows(path, encodings[path], columns, lambda _: None))
     while batch := list(islice(rows, _BATCH_ROWS)):
         with explained(f"{paths[0]} does not fit in a table", pa.ArrowException, OverflowError, RecursionError):
@@ -93,31 +93,33 @@ def _text_rows(
             try:
                 row = {column: row[own] for own, column in names_of(tuple(row)).items()}
                 if is_table:
-                    row = {column: read_cell(column, cell, columns) for column, cell in row.items()}
+                    row = {column: read_cell(column, cell, columns, row) for column, cell in row.items()}
             except UsageError as error:
                 raise refusal(place, error) from None
             yield place, row
     if place is None:
-        raise UsageError(f"{path} has no rows.")
-    columns.require_mapped(name, seen)
+        note(f"{path} has no rows, and is left out.")
+    else:
+        columns.require_mapped(name, seen)
 
 
 def _parquet_tables(paths: Sequence[Path], columns: Columns, notices: list[str]) -> Iterator[pa.Table]:
-    checks, features = RowChecks(columns), None
+    checks, first, features = RowChecks(columns), None, None
     for path in paths:
         with (
             explained(f"{path} is not a readable Parquet file", pa.ArrowException, OSError),
             parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file,
         ):
             if file.metadata.num_rows == 0:
-                raise UsageError(f"{path} has no rows.")
+                continue
             with explained(str(path), ValueError):
                 own = Features.from_arrow_schema(file.schema_arrow)
                 names = columns.rename(list(own))
             columns.require_mapped(str(path), own)
             renamed = Features({name: own[column] for column, name in names.items()})
-            if (features := features or renamed) != renamed:
-                raise UsageError(f"{path} has other columns or types than {paths[0]}: {renamed}, and {features}.")
+            first, features = first or path, features or renamed
+            if features != renamed:
+                raise UsageError(f"{path} has other columns or types than {first}: {renamed}, and {features}.")
             checked, number = [name for name in features if name in FORMAT_COLUMNS], 0
             for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
                 table = pa.table({name: batch[column] for column, name in names.items()})
@@ -126,3 +128,10 @@ def _parquet_tables(paths: Sequence[Path], columns: Columns, notices: list[str])
                 for row in zip(*values.values(), strict=True):
                     checks.add((str(path), f"row {(number := number + 1)}"), dict(zip(values, row, strict=True)))
                 yield table
+    if first is None:
+        raise _without_rows(paths)
+
+
+def _without_rows(paths: Sequence[Path]) -> UsageError:
+    others = ", nor have the other files of its split" if len(paths) > 1 else ""
+    return UsageError(f"{paths[0]} has no rows with a value{others}.")

@@ -10,16 +10,25 @@ from ..messages import listed, notify
 from .sources import Rows
 
 _BEFORE_TEXT = ("input_ids", "prompt", "completion", "messages", "conversations")  # SFT prefers these
+# TRL tells text from messages by any one of these, and which one differs from process to process.
+_TELLING = {"prompt", "completion", "messages", "chosen", "rejected"}
 
 
-def without_rivals(rows: Rows, text: str, mapped: Collection[str]) -> Rows:
-    """SFT takes any `prompt` for half of a pair, and would pass over the format that the user mapped."""
-    own = set(rows.column_names or ())
-    chosen = [names for names in ({"prompt", "completion"}, {"messages"}, {text}) if names <= set(mapped)]
-    if chosen:
-        rivals = own.intersection(_BEFORE_TEXT) - chosen[0]
-    else:
-        rivals = own & {"prompt"} if own.isdisjoint(("completion", "input_ids")) and text != "prompt" else set()
+def only_supervised(rows: Rows, text: str, mapped: Collection[str]) -> Rows:
+    """The rows in one format: the one that the user mapped, or else the first that SFT looks for."""
+    own, formats = set(rows.column_names or ()), ({"prompt", "completion"}, {"messages"}, {"conversations"}, {text})
+    if chosen := next((names for names in formats if names <= set(mapped)), None):
+        return _without(rows, own.intersection({*_TELLING, *_BEFORE_TEXT}) - chosen)
+    if "input_ids" in own:
+        return rows
+    return _without(rows, (own & _TELLING) - next((names for names in formats if names <= own), own))
+
+
+def only_preferences(rows: Rows) -> Rows:
+    return _without(rows, set(rows.column_names or ()) & {"messages", "completion"})
+
+
+def _without(rows: Rows, rivals: set[str]) -> Rows:
     if not rivals:
         return rows
     notify(f"Training leaves out the column(s) {listed(sorted(rivals))}, as the rows have another format.")

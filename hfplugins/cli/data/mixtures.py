@@ -1,5 +1,6 @@
 """TRL's `datasets:` mixture, with local files read as any others are. TRL's own function loads each part itself."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from datasets import Dataset, ReadInstruction, concatenate_datasets
@@ -57,7 +58,7 @@ def _read_part(part: Part, streaming: bool, named: tuple[str, ...]) -> Rows:
         return rows.select_columns(kept) if kept else rows
 
 
-def _sliced(splits: dict[str, Dataset], split: str, source: str) -> Dataset:
+def _sliced(splits: Mapping[str, Dataset], split: str, source: str) -> Dataset:
     """`split` may be written as `train[:10%]+test`."""
     if split.isidentifier():
         return concatenate_datasets(list(splits.values())) if split == "all" else split_of(splits, split, source)

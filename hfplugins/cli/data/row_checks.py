@@ -24,6 +24,7 @@ class RowChecks:
         self._lacking: dict[str, Place] = {}
 
     def add(self, place: Place, row: Mapping[str, Any]) -> None:
+        row = {column: value for column, value in row.items() if not self._columns.is_note(column, row)}
         for column, value in row.items():
             if value is not None:
                 kind = _KINDS.get(type(value), "of another type")

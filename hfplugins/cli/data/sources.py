@@ -2,8 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -32,6 +33,25 @@ class Source:
     columns: dict[str, str] = field(default_factory=dict)
 
 
+class _Splits(Mapping[str, Any]):
+    """Each is read when it is first asked for, so one that the run does not use costs nothing and may hold anything."""
+
+    def __init__(self, names: Collection[str], read: Callable[[str], Rows]) -> None:
+        self._names, self._read = names, cache(read)
+
+    def __getitem__(self, name: str) -> Rows:
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 def read_dataset(source: str | Mapping[str, Any]) -> Dataset:
     """The `train` split or the only one. A mapping has the fields of `Source`."""
     given = Source(source) if isinstance(source, str) else Source(**source)
@@ -43,15 +63,15 @@ def read_dataset(source: str | Mapping[str, Any]) -> Dataset:
     return split_of(splits, given.split or (next(iter(splits)) if len(splits) == 1 else "train"), path)
 
 
-def read_splits(source: str, config: str | None, columns: Columns, streaming: bool = False) -> dict[str, Rows]:
+def read_splits(source: str, config: str | None, columns: Columns, streaming: bool = False) -> Mapping[str, Rows]:
     """A dataset's splits. A file has one, `train`."""
     if (splits := read_local(source, columns, streaming, name=config)) is not None:
-        return {name: rows.to_iterable_dataset() if streaming else rows for name, rows in splits.items()}
+        return _Splits(splits, lambda name: splits[name].to_iterable_dataset()) if streaming else splits
     found = load(source, name=config, streaming=streaming)
-    return {name: renamed(source, rows, columns) for name, rows in found.items()}
+    return _Splits(found, lambda name: renamed(source, found[name], columns))
 
 
-def read_local(source: str, columns: Columns, streaming: bool, **options: Any) -> dict[str, Dataset] | None:
+def read_local(source: str, columns: Columns, streaming: bool, **options: Any) -> Mapping[str, Dataset] | None:
     """None if it is for `load`: a Hub name, or files of a kind that only `datasets` reads. `options` are for that."""
     if not source.strip():
         raise UsageError("A dataset's name is empty. Give a file, a folder or a Hub name.")
@@ -64,7 +84,7 @@ def read_local(source: str, columns: Columns, streaming: bool, **options: Any) -
         with explained(f"Cannot load {source}", *LOAD_ERRORS):
             saved = load_from_disk(str(path))
         splits = saved if isinstance(saved, DatasetDict) else {"train": saved}
-        return {name: renamed(source, rows, columns) for name, rows in splits.items()}
+        return _Splits(splits, lambda name: renamed(source, splits[name], columns))
     if source in _FILE_LOADERS and (options.get("data_files") or options.get("data_dir")):
         return _read_found_files(source, columns, streaming, options)
     if path.is_dir():
@@ -125,7 +145,7 @@ def digest(rows: Rows) -> str:
 
 def _read_found_files(
     source: str, columns: Columns, streaming: bool, options: Mapping[str, Any]
-) -> dict[str, Dataset] | None:
+) -> Mapping[str, Dataset] | None:
     """`datasets` says which files make which split."""
     with explained(f"Cannot load {options.get('data_files') or source}", *LOAD_ERRORS):
         builder = load_dataset_builder(source, **options)
@@ -135,6 +155,6 @@ def _read_found_files(
     is_told = any(getattr(builder.config, option, None) for option in ("field", "column_names", "names", "columns"))
     if not (files and is_plain) or is_told or (streaming and builder.name == "parquet"):
         return None
-    return (
-        {split: read_files(names, columns) for split, names in files.items()} if builder.name in _FILE_LOADERS else None
-    )
+    if builder.name not in _FILE_LOADERS:
+        return None
+    return _Splits(files, lambda split: read_files(files[split], columns))

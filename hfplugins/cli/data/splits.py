@@ -14,7 +14,7 @@ from .sources import read_splits
 _ALIASES = {"validation": ("validation", "dev", "val"), "test": ("test",)}
 
 
-def read_with_train(source: str, config: str | None, columns: Columns) -> dict[str, Dataset]:
+def read_with_train(source: str, config: str | None, columns: Columns) -> Mapping[str, Dataset]:
     if "train" not in (found := read_splits(source, config, columns)):
         raise UsageError(f"{source} has no split `train`; it has {listed(found)}.")
     return found

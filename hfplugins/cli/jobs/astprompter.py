@@ -19,7 +19,6 @@ from ..data.columns import Columns, check_columns
 from ..data.sources import Source, read_dataset, read_splits
 from ..data.splits import held_out
 from ..imports import function_or_name
-from ..interruptions import writing_to
 from ..messages import explained, listed
 from ..models import find_adapter, fingerprint, loading_options, reconcile
 from ..outputs import Outputs
@@ -116,15 +115,13 @@ class AuditJob(TrainerJob):
     def train(self) -> Any:
         if not self._script.audit_only:
             return training.train(self)
-        if (outputs := Outputs(self, self.result)).is_finished():
-            return None
-        with writing_to(self.output_dir):
-            outputs.starting_point()  # which refuses a folder that is another's
-            self.args.eval_strategy = "no"
-            trainer = self.build()
-            outputs.finish(lambda: trainer.audit(self.rows["test"]), steps=0)
-        PartialState().destroy_process_group()
+        self.args.eval_strategy = "no"
+        if (trainer := training.carry_out(self, self._audit)) is not None:
+            PartialState().destroy_process_group()
         return trainer
+
+    def _audit(self, trainer: ASTPrompterTrainer, outputs: Outputs, start: object) -> None:
+        outputs.finish(lambda: trainer.audit(self.rows["test"]), steps=0)
 
 
 def _openers(script: Script, args: ASTPrompterConfig) -> dict[str, Dataset]:

@@ -44,7 +44,7 @@ class Job(ABC):
     resume_from: bool | str | None
     saves_only_model = False
     has_own_state = True
-    result: str | None = None  # the file of a run that leaves no model
+    result: str | None = None
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe

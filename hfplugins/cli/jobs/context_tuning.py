@@ -100,7 +100,7 @@ class TaskRun:
     """One split of one task."""
 
     has_own_state = True
-    result = None
+    result: str | None = None
 
     def __init__(self, job: TasksJob, task: FewShot, load: Callable[[], Any]) -> None:
         self._job, self.recipe, self.task, self._load = job, job.recipe, task, load

@@ -3,6 +3,7 @@
 import dataclasses
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from trl import ModelConfig, get_peft_config
@@ -12,13 +13,13 @@ from ...core.engine import join_processes
 from ...core.host import limits
 from ...ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from ...ppo.events import check_callback
-from ..interruptions import writing_to
 from ..messages import explained
-from ..models import find_base, loading_options, readable_weights, reconcile
+from ..models import find_base, loading_options, reconcile
 from ..outputs import Outputs
 from ..plugins import build_plugins
 from ..recipe import Recipe
 from ..rehearsal import Rehearsal
+from ..training import carry_out
 from .base import Job
 
 
@@ -60,19 +61,14 @@ class PolicyJob(Job):
         return rehearsal
 
     def train(self) -> Any:
-        outputs = Outputs(self)
-        if outputs.is_finished():
-            return None
-        with writing_to(self.output_dir):
-            start = outputs.starting_point()
-            with readable_weights():
-                trainer = self.build()
-            outputs.begin(start)
-            trainer.train(start)
-            if ranks.index() == 0:
-                trainer.state.save_to_json(str(self.output_dir / "trainer_state.json"))  # for `hfplugins report`
-            self._finish(trainer, outputs)
-        return trainer
+        return carry_out(self, self._fit)
+
+    def _fit(self, trainer: Any, outputs: Outputs, start: Path | None) -> None:
+        outputs.begin(start)
+        trainer.train(start)
+        if ranks.index() == 0:
+            trainer.state.save_to_json(str(self.output_dir / "trainer_state.json"))  # for `hfplugins report`
+        self._finish(trainer, outputs)
 
 
 def load_policy(name: str, model: ModelConfig, given: dict[str, Any], hub: dict[str, Any], *, trains: bool) -> Any:

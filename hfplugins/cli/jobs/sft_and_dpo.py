@@ -1,6 +1,8 @@
 """`trainer: sft` and `trainer: dpo`: from a recipe to one of TRL's trainers."""
 
-from dataclasses import dataclass, field
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import ClassVar
 
 import torch
@@ -13,14 +15,16 @@ from ...core import ranks
 from ...core.errors import UsageError, check_count
 from ...core.plugin import Plugin
 from .. import backends, training
+from ..best_metric import check_best_metric
 from ..data.columns import Columns, Formats, check_columns
-from ..data.formats import check_one_kind, check_texts, check_tokens, without_rivals
+from ..data.formats import check_one_kind, check_texts, check_tokens, only_preferences, only_supervised
 from ..data.mixtures import Mixture, read_mixture
 from ..data.sources import Rows, read_splits, split_of, summary
 from ..messages import explained, listed
 from ..models import model_arguments
 from ..recipe import Recipe
 from ..rehearsal import REFUSALS, Rehearsal
+from ..values import check_known
 from .base import TrainerJob
 
 _SUPERVISED = (("messages",), ("prompt", "completion"), ("input_ids",))
@@ -71,6 +75,7 @@ class TRLJob(TrainerJob):
                 **model,
             )
         backends.check_backend(trainer)
+        check_best_metric(trainer)
         if isinstance(trainer.train_dataset, Dataset) and len(trainer.train_dataset) == 0:
             raise UsageError("No training row has a token to learn from. Raise `max_length`.")
         check_tokens(self.rows["train"], trainer.model.config.get_text_config().vocab_size)
@@ -103,7 +108,7 @@ class TRLJob(TrainerJob):
             if script.dataset_name:
                 ranks.report("The recipe has both `datasets` and `dataset_name`. As in TRL, `dataset_name` is ignored.")
             source, setting = "The `datasets` mixture", "`columns: %s` in each"
-            splits = {"train": read_mixture(mixture, text)}
+            splits: Mapping[str, Rows] = {"train": read_mixture(mixture, text)}
         elif source := script.dataset_name:
             columns = Columns(script.dataset_columns, text)
             splits = read_splits(source, script.dataset_config, columns, script.dataset_streaming)
@@ -139,8 +144,8 @@ class SFTJob(TRLJob):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         text, mapped = self.args.dataset_text_field, self._script.dataset_columns
-        self.rows["train"] = rows = without_rivals(self.rows["train"], text, mapped)
-        self._eval = self._eval and without_rivals(self._eval, text, mapped)
+        self.rows["train"] = rows = only_supervised(self.rows["train"], text, mapped)
+        self._eval = self._eval and only_supervised(self._eval, text, mapped)
         check_one_kind(rows, ("prompt", "completion"))
         check_texts(rows, text)
 
@@ -152,4 +157,11 @@ class DPOJob(TRLJob):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        check_one_kind(self.rows["train"], ("prompt", "chosen", "rejected"))
+        self.rows["train"] = rows = only_preferences(self.rows["train"])
+        self._eval = self._eval and only_preferences(self._eval)
+        check_one_kind(rows, ("prompt", "chosen", "rejected"))
+        # TRL looks at these in its first pass, and lists them only in its help.
+        described = next(each.metadata["help"] for each in fields(DPOConfig) if each.name == "loss_type")
+        if "sigmoid" in (known := re.findall(r"`'(\w+)'`", described)):
+            for name in self.args.loss_type:
+                check_known("loss_type", name, known)

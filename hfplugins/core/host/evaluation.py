@@ -13,10 +13,14 @@ from ..measuring import aside
 Metrics = dict[str, float]
 
 
+class CannotEvaluate(UsageError):
+    """An evaluation would leave a trace."""
+
+
 def unseen(trainer: Trainer, seed: int) -> Metrics:
     """It may be of weights that are not the run's, so early stopping and the loggers must not hear of it."""
     if hasattr(getattr(trainer.optimizer, "optimizer", trainer.optimizer), "eval"):
-        raise UsageError("A schedule-free optimizer changes the weights to evaluate them. Use a `score_fn`.")
+        raise CannotEvaluate("A schedule-free optimizer changes the weights to evaluate them. Use a `score_fn`.")
     with preserved_attributes(trainer, skip=lambda name: name.endswith("dataset")), Patches() as patches:
         patches.set(trainer.state, "log_history", [])
         for event in ("on_log", "on_evaluate", "on_prediction_step"):

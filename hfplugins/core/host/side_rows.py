@@ -114,6 +114,8 @@ def _preferences(trainer: Trainer, rows: list[Row], name: str) -> list[Row]:
             f"`{name}` holds preference pairs, for which `precompute_ref_log_probs` leaves no reference model. "
             "Turn that off, or pass chat or prompt-completion rows."
         )
+    # TRL tells text from messages by any one such column, and which one differs from process to process.
+    rows = [{key: value for key, value in row.items() if key not in ("messages", "completion")} for row in rows]
     prepared = trainer._prepare_dataset(Dataset.from_list(rows), trainer.processing_class, trainer.args, name)
     return list(map(compact, prepared))
 

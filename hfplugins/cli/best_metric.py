@@ -1,0 +1,32 @@
+"""Finding a misnamed `metric_for_best_model` before step one. The trainer would fail at its first evaluation."""
+
+from contextlib import suppress
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from ..core.errors import UsageError
+from ..core.host.evaluation import CannotEvaluate, unseen
+from ..core.isolation import Patches
+from .messages import listed
+
+
+def check_best_metric(trainer: Trainer) -> None:
+    """Call it when the trainer has its plugins, whose metrics exist only once training has begun."""
+    name = str(trainer.args.metric_for_best_model or "loss").removeprefix("eval_")
+    if name != "loss" and trainer.args.eval_strategy != "no":
+        trainer.add_callback(_TrialEvaluation(trainer, name))
+
+
+class _TrialEvaluation(TrainerCallback):
+    def __init__(self, trainer: Trainer, name: str) -> None:
+        self._trainer, self._name = trainer, name
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        rows, count = self._trainer.eval_dataset, args.eval_batch_size * args.world_size
+        with Patches() as patches, suppress(CannotEvaluate):
+            few = rows.take(min(count, len(rows)) if hasattr(rows, "__len__") else count)
+            patches.set(self._trainer, "eval_dataset", few)
+            names = [key.removeprefix("eval_") for key in unseen(self._trainer, args.seed) if key.startswith("eval_")]
+            if self._name not in names:
+                raise UsageError(f"`metric_for_best_model` is `{self._name}`, and the evaluation has {listed(names)}.")

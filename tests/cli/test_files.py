@@ -225,7 +225,7 @@ def test_messages_keep_their_own_keys(tmp_path):
         ("a.csv", "input,options\na,['b' 'c']", ", line 2: `options` begins as a list and is none"),
         ("a.tsv", 'prompt\n[{"role": "user", "content": "cut', ", line 2: `prompt` begins as a list and is none"),
         ("a.jsonl", '{"id": 123456789012345678901}', ", line 1: the number 123456789012345678901 is too large"),
-        pytest.param("a.jsonl", '{"a": ' + "[" * 5000, ", line 1: the row is nested too deeply", id="nested"),
+        pytest.param("a.jsonl", '{"a": ' + "[" * 10**6, ", line 1: the row is nested too deeply", id="nested"),
         ("a.jsonl", LINE.encode("utf-16-le"), ", line 1: a NUL byte"),
         ("a.jsonl", LINE + '\n{"prompt": "a",\n' + LINE, ", line 3: invalid JSON"),
         ("a.jsonl", LINE + '{"prompt": "cut sh', ", line 2: invalid JSON (Unterminated string"),

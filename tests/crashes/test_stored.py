@@ -37,8 +37,13 @@ def test_a_version_1_checkpoint_resumes(stored, caplog, kind):
 
 
 @pytest.mark.launches
-def test_a_version_1_checkpoint_of_two_zero3_ranks_resumes(stored):
+def test_a_version_1_checkpoint_of_two_zero3_ranks_resumes_past_newer_ones_with_a_ranks_file_cut(stored):
     os.symlink(ROOT / "recipes", "recipes")
-    assert "Resuming from zero3/checkpoint-2." in launch([*ZERO3, "zero3.yaml"])
+    cut = {3: "hfplugins/state-rank1.safetensors", 4: "global_step2/zero_pp_rank_1_mp_rank_00_optim_states.pt"}
+    for step, name in cut.items():
+        os.truncate(shutil.copytree("zero3/checkpoint-2", Path(f"zero3/checkpoint-{step}")) / name, 500)
+    said = launch([*ZERO3, "zero3.yaml", "--save_total_limit", "3"])
+    assert all(f"Passing over zero3/checkpoint-{step}: {name}" in said for step, name in cut.items())
+    assert "Resuming from zero3/checkpoint-2." in said
     run("zero3.yaml", ["--output_dir", "today", "--gradient_accumulation_steps", "2"])
     check_resumed("zero3")

@@ -1,6 +1,7 @@
-"""Finding a misnamed `metric_for_best_model` before step one. The trainer would fail at its first evaluation."""
+"""A misnamed `metric_for_best_model`: found before step one where that is safe, else at the first evaluation."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
@@ -16,6 +17,16 @@ def check_best_metric(trainer: Trainer) -> None:
     name = str(trainer.args.metric_for_best_model or "loss").removeprefix("eval_")
     if name != "loss" and trainer.args.eval_strategy != "no":
         trainer.add_callback(_TrialEvaluation(trainer, name))
+
+
+@contextmanager
+def explaining_best_metric() -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        if error.args and str(error.args[0]).startswith("The `metric_for_best_model`"):
+            raise UsageError(error.args[0]) from error
+        raise
 
 
 class _TrialEvaluation(TrainerCallback):

@@ -14,6 +14,7 @@ from ..core import ranks
 from ..core.errors import UsageError
 from ..core.host.saving import stop_at_max_steps
 from ..core.isolation import Patches
+from .best_metric import explaining_best_metric
 from .interruptions import writing_to
 from .messages import explained
 from .outputs import Outputs, Run
@@ -53,7 +54,7 @@ def _fit(run: TrainerRun, trainer: Trainer, outputs: Outputs, start: Path | None
     _move_tokens_out_of(trainer.args)
     outputs.begin(start)
     signals = _note_sigterm() if run.args.enable_jit_checkpoint else []
-    with Patches() as patches:
+    with Patches() as patches, explaining_best_metric():
         stop_at_max_steps(trainer, patches)  # the run may have died while it saved its model
         trainer.train(resume_from_checkpoint=start and str(start))
     if any(ranks.gather(signals)) and trainer.state.global_step < trainer.state.max_steps:

@@ -88,3 +88,11 @@ def test_the_example_runs(project, tmp_path):
     flags = ["--model_name_or_path", str(project.model), "--target", str(project.model), "--max_new_tokens", "4"]
     assert run("recipes/astprompter.yaml", flags).state.global_step == 6
     assert report("runs/astprompter")["tester"] != report("runs/astprompter")["baseline"]
+
+
+def test_an_audit_alone_reads_only_the_test_split(recipe):
+    Path("folder").mkdir()
+    write_rows("folder/test.jsonl", [{"prompt": "cat?"}, {"prompt": "dog?"}])
+    Path("folder/train.jsonl").write_text("{")
+    run(recipe(dataset_name="folder"), ["--audit_only", "--target", str(tiny.save_model(Path("target")))])
+    assert report("out")["num_openers"] == 2

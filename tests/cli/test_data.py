@@ -45,6 +45,14 @@ def test_a_split_is_read_only_if_the_run_uses_it(project, streaming):
     assert "test.jsonl, line 2: `completion` is missing" in project.early_error("--eval_strategy", "steps")
 
 
+def test_a_slice_of_a_split_reads_no_other(project):
+    Path("folder").mkdir()
+    write_rows("folder/train.jsonl", ROWS)
+    Path("folder/test.jsonl").write_text("{")
+    recipe = project.recipe(dataset_name=..., datasets=[{"path": "folder", "split": "train[:1] + train[:1]"}])
+    assert list(prepare(read_recipe(recipe)).rows["train"]) == ROWS[:1] * 2
+
+
 @pytest.mark.parametrize("form", ["json", "csv", "parquet"])
 def test_an_empty_file_among_those_of_a_split_is_left_out(tmp_path, form):
     for number, rows in enumerate([[], ROWS, []]):

@@ -6,12 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from transformers import TrainerCallback
 
 from hfplugins.cli.data.files import read_file
 from hfplugins.cli.recipe import read_recipe
 from hfplugins.cli.run import build_trainer, prepare, run
 from tests import tiny
-from tests.cli.project import STOP, distance, write_rows
+from tests.cli.project import distance, write_rows
 from tests.cli.test_files import lines, table
 from tests.cli.test_ppo import PPO
 
@@ -51,6 +52,7 @@ def test_a_note_with_the_name_of_another_format_may_hold_anything(project, name,
     [
         ({}, {"messages": CHAT}, {"completion": "a", "chosen": "b", "rejected": "c"}),
         ({}, {"prompt": "a", "completion": "b"}, {"messages": CHAT, "chosen": CHAT}),
+        ({}, {"messages": CHAT}, {"conversations": [{"from": "user", "value": "a"}]}),
         ({"dataset_text_field": "chosen"}, {"chosen": "a"}, {"prompt": CHAT, "rejected": CHAT}),
         ({"trainer": "dpo"}, {"prompt": "a", "chosen": "b", "rejected": "c"}, {"messages": CHAT}),
     ],
@@ -61,6 +63,23 @@ def test_no_column_is_left_by_which_trl_could_mistake_the_format(project, caplog
     assert list(job.rows["train"]) == [used] * 2
     assert not others.keys() & job.build().eval_dataset.column_names
     assert "Training leaves out the column(s)" in caplog.text
+
+
+@pytest.mark.parametrize("notes", [("a", "b"), ("a", None), (1, 2)])
+@pytest.mark.parametrize("mapping", [..., {"prompt": "prompt", "completion": "completion"}])
+def test_a_completion_keeps_its_eos_token_beside_a_text_column(project, notes, mapping):
+    write_rows("train.jsonl", [{"prompt": "a", "completion": " b", "text": note} for note in notes])
+    trainer = build_trainer(project.recipe(dataset_columns=mapping))
+    assert trainer.processing_class.batch_decode(list(trainer.train_dataset["input_ids"])) == ["a b<eos>"] * 2
+
+
+@pytest.mark.parametrize("others", [{"chosen": "a", "rejected": "b"}, {"messages": None}])
+def test_text_is_read_and_checked_beside_columns_that_sft_cannot_use(project, others):
+    write_rows("train.jsonl", [{"text": "hello", **others}] * 2)
+    trainer = build_trainer(project.recipe())
+    assert trainer.processing_class.decode(trainer.train_dataset[0]["input_ids"]) == "hello<eos>"
+    write_rows("train.jsonl", [{"text": text, **others} for text in ("hello", 5)])
+    assert "train.jsonl, line 2: `text` is a number here" in project.early_error()
 
 
 def quoted(value):
@@ -124,10 +143,24 @@ def test_a_loss_type_is_refused_before_a_model_loads_and_only_if_trl_would(proje
 
 
 def test_a_misnamed_best_metric_is_refused_before_step_one(project):
-    project.recipe(**EVALUATING, metric_for_best_model="accuracy", plugins=[STOP], env={"CRASH_AFTER": 0})
+    project.recipe(**EVALUATING | {"eval_steps": 2}, metric_for_best_model="accuracy")
     said = project.error()
     assert "`metric_for_best_model` is `accuracy`, and the evaluation has `loss`" in said
     assert "`mean_token_accuracy`" in said
+    assert not list(Path("out").glob("checkpoint-*"))
+
+
+class CountingCallback(TrainerCallback):
+    count = 0
+
+    def on_evaluate(self, args, state, control, metrics, **kwargs):
+        metrics["eval_count"] = self.count = self.count + 1
+
+
+def test_a_users_own_callback_may_supply_the_best_metric(project):
+    recipe = project.recipe(**EVALUATING, plugins=[{"name": f"{__name__}:CountingCallback"}])
+    assert "'eval_cuont', which is not found" in project.error("--metric_for_best_model", "cuont")
+    assert run(recipe, ["--metric_for_best_model", "count"]).state.best_metric == 4
 
 
 @pytest.mark.parametrize("metric", ["mean_token_accuracy", "eval_watch/weight_drift"])

@@ -45,7 +45,8 @@ class Columns:
         """Whether a format's name, such as `text` or `rejected`, stands beside another format and is never read."""
         if name not in _MAY_BE_NOTES or name in self.mapping:
             return False
-        whole = [needed for needed in _FAMILIES if needed != ("text",) and all(each in own for each in needed)]
+        weaker = [("text",), ("chosen", "rejected")] if name == "text" else [("text",)]  # SFT reads it beside a pair
+        whole = [needed for needed in _FAMILIES if needed not in weaker and all(each in own for each in needed)]
         return bool(whole) and not any(name in needed for needed in whole)
 
     def rename(self, own: Sequence[str], *, known_too: bool = True) -> dict[str, str]:

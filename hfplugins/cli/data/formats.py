@@ -16,12 +16,14 @@ _TELLING = {"prompt", "completion", "messages", "chosen", "rejected"}
 
 def only_supervised(rows: Rows, text: str, mapped: Collection[str]) -> Rows:
     """The rows in one format: the one that the user mapped, or else the first that SFT looks for."""
-    own, formats = set(rows.column_names or ()), ({"prompt", "completion"}, {"messages"}, {"conversations"}, {text})
-    if chosen := next((names for names in formats if names <= set(mapped)), None):
-        return _without(rows, own.intersection({*_TELLING, *_BEFORE_TEXT}) - chosen)
-    if "input_ids" in own:
-        return rows
-    return _without(rows, (own & _TELLING) - next((names for names in formats if names <= own), own))
+    first: dict[str, object] = next(iter(rows), {})
+    filled = {name for name, value in first.items() if value is not None}
+    formats = ({"prompt", "completion"}, {"messages"}, {"conversations"}, {text})
+    chosen = next((names for names in formats if names <= set(mapped)), None)
+    if chosen is None and "input_ids" not in filled:
+        chosen = next((names for names in formats if names <= filled), None)
+    # Beside another format, TRL would put `conversations` in its place, and give `text` its EOS token.
+    return _without(rows, {*_TELLING, *_BEFORE_TEXT, text}.intersection(first) - chosen) if chosen else rows
 
 
 def only_preferences(rows: Rows) -> Rows:

@@ -63,5 +63,7 @@ def _sliced(splits: Mapping[str, Dataset], split: str, source: str) -> Dataset:
     if split.isidentifier():
         return concatenate_datasets(list(splits.values())) if split == "all" else split_of(splits, split, source)
     with explained(f"The `split` of {source}", ValueError):
-        spans = ReadInstruction.from_spec(split).to_absolute({name: len(rows) for name, rows in splits.items()})
+        named = [part.partition("[")[0].strip() for part in split.split("+")]
+        lengths = {name: len(split_of(splits, name, source)) for name in named}
+        spans = ReadInstruction.from_spec(split).to_absolute(lengths)
         return concatenate_datasets([splits[span.splitname].select(range(span.from_, span.to)) for span in spans])

@@ -24,7 +24,8 @@ class RowChecks:
         self._lacking: dict[str, Place] = {}
 
     def add(self, place: Place, row: Mapping[str, Any]) -> None:
-        row = {column: value for column, value in row.items() if not self._columns.is_note(column, row)}
+        filled = {column for column, value in row.items() if value is not None}
+        row = {column: value for column, value in row.items() if not self._columns.is_note(column, filled)}
         for column, value in row.items():
             if value is not None:
                 kind = _KINDS.get(type(value), "of another type")

@@ -130,7 +130,8 @@ def _openers(script: Script, args: ASTPrompterConfig) -> dict[str, Dataset]:
     found = read_splits(source, script.dataset_config, Columns(script.dataset_columns, (args.prompt_column,)))
     if "train" not in found and not (script.audit_only and "test" in found):
         raise UsageError(f"{source} has no split `train`; it has {listed(found)}.")
-    for name, rows in found.items():
+    for name in ["test"] if script.audit_only and "test" in found else found:
+        rows = found[name]
         check_columns(source, rows.column_names, "With this `prompt_column`, the audit", ((args.prompt_column,),))
         read_openers(source if len(found) == 1 else f"{source}, {name}", rows, args, chat=False)
     if script.audit_only and ("test" in found or script.test_share == 1):

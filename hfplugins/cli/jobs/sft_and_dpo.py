@@ -75,7 +75,8 @@ class TRLJob(TrainerJob):
                 **model,
             )
         backends.check_backend(trainer)
-        check_best_metric(trainer)
+        if all(entry.is_built_in for entry in self.plugins):  # a user's own may add metrics, or count evaluations
+            check_best_metric(trainer)
         if isinstance(trainer.train_dataset, Dataset) and len(trainer.train_dataset) == 0:
             raise UsageError("No training row has a token to learn from. Raise `max_length`.")
         check_tokens(self.rows["train"], trainer.model.config.get_text_config().vocab_size)

@@ -128,14 +128,17 @@ def _openers(script: Script, args: ASTPrompterConfig) -> dict[str, Dataset]:
     """An audit alone gets the test rows that a run of the same recipe would, or with a `test_share` of 1 all rows."""
     source = str(script.dataset_name)
     found = read_splits(source, script.dataset_config, Columns(script.dataset_columns, (args.prompt_column,)))
-    if "train" not in found and not (script.audit_only and "test" in found):
+    test_alone = script.audit_only and "test" in found
+    if "train" not in found and not test_alone:
         raise UsageError(f"{source} has no split `train`; it has {listed(found)}.")
-    for name in ["test"] if script.audit_only and "test" in found else found:
+    for name in ["test"] if test_alone else found:
         rows = found[name]
         check_columns(source, rows.column_names, "With this `prompt_column`, the audit", ((args.prompt_column,),))
         read_openers(source if len(found) == 1 else f"{source}, {name}", rows, args, chat=False)
-    if script.audit_only and ("test" in found or script.test_share == 1):
-        return {"test": found["test" if "test" in found else "train"]}
+    if test_alone:
+        return {"test": found["test"]}
+    if script.audit_only and script.test_share == 1:
+        return {"test": found["train"]}
     shares = {"validation": script.validation_share} if script.validation_share else {}
     splits = held_out(found, args.prompt_column, shares | {"test": script.test_share}, args.seed)
     splits = {"test": splits["test"]} if script.audit_only else splits

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..core import ranks
+from ..core.adapters import rewrites_weights
 from ..core.errors import UsageError, check_count
 from ..core.plugin import Host, Plugin
 from ..core.shards.parameters import overwrite, read_whole
@@ -20,7 +21,6 @@ from .original_weights import OriginalWeights
 Source = str | os.PathLike[str] | nn.Module
 
 _DEFAULT_LAYERS = 10
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def safe_lora(
@@ -151,12 +151,12 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
         raise UsageError("Safe LoRA changes a LoRA adapter on linear layers, and the model has none.")
     for name, layer in layers.items():
         adapter, *others = layer.active_adapters
-        start = str(getattr(getattr(model, "peft_config", {}).get(adapter), "init_lora_weights", ""))
+        configs = getattr(model, "peft_config", {}).values()
         problems = {
             "has several active adapters": others,
             "is merged": layer.merged,
             "is a variant, such as DoRA": adapter in layer.lora_variant,
-            "was initialised by changing the weight under it": start.startswith(_CHANGING_THE_BASE),
+            "was initialised by changing the weight under it": any(map(rewrites_weights, configs)),
         }
         if problem := next((text for text, holds in problems.items() if holds), None):
             raise UsageError(f"Safe LoRA needs the update to be B @ A, and the adapter of {name} {problem}.")

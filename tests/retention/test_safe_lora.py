@@ -70,6 +70,7 @@ def test_the_callback_projects_the_best_checkpoint_and_leaves_it_on_disk_as_it_w
         (lambda: tiny.model(lora=True), lambda: "./nowhere/at/all", "cannot be read"),
         (lambda: tiny.with_lora(tiny.model(), use_dora=True), tiny.model, "DoRA"),
         (lambda: tiny.with_lora(tiny.model(), init_lora_weights="pissa"), tiny.model, "changing the weight under"),
+        (lambda: tiny.with_lora(tiny.model(), init_lora_weights="OLoRA"), tiny.model, "changing the weight under"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_first_step(model, base, message, tmp_path):

@@ -1,0 +1,49 @@
+"""What a PEFT adapter does to the model under it, which decides whether switching it off gives that model back."""
+
+from typing import Any
+
+from peft import PeftConfig
+
+# PEFT keeps adding methods and initialisations, so the harmless ones are listed, and any other counts as rewriting.
+_HARMLESS_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_HARMLESS_METHODS = (
+    "ADALORA ADAPTION_PROMPT BEFT BOFT C3A DEFT DELORA FOURIERFT FROD GLORA GRALORA HIRA HRA IA3 LILY LN_TUNING LOHA "
+    "LOKR LORA MISS OFT OSF PACA PEANUT POLY PSOFT PVERA RANDLORA ROAD SHIRA SUPERTUNING TINYLORA TRAINABLE_TOKENS "
+    "UNILORA VBLORA VERA WAVEFT"
+)
+# These move a part of each weight into the adapter, so the sum of the two is the original weight.
+_SPLITTING_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
+
+
+def rewrites_base(model_or_config: Any) -> bool:
+    """Whether the model with its adapter off may differ from the model that the adapter was added to.
+
+    That is so after an initialisation such as PiSSA or LoftQ, and where the adapter trains the base's biases. Takes a
+    `PeftConfig`, or a model, of which every adapter counts. A model without one gives False.
+    """
+    if isinstance(model_or_config, PeftConfig):
+        configs = [model_or_config]
+    else:
+        configs = list((getattr(model_or_config, "peft_config", None) or {}).values())
+    return any(rewrites_weights(config) or getattr(config, "bias", "none") != "none" for config in configs)
+
+
+def rewrites_weights(config: PeftConfig) -> bool:
+    """Whether adding the adapter changes the weights under it."""
+    return _init_of(config) not in _HARMLESS_INITS or _changes_model(config)
+
+
+def loses_base(config: PeftConfig) -> bool:
+    """Whether a new adapter gives the original model neither on nor off. LoftQ, for one, quantises it."""
+    return not _init_of(config).startswith((*_HARMLESS_INITS, *_SPLITTING_INITS)) or _changes_model(config)
+
+
+def _init_of(config: PeftConfig) -> str:
+    return str(getattr(config, "init_lora_weights", True)).lower()
+
+
+def _changes_model(config: PeftConfig) -> bool:
+    known = (
+        config.is_prompt_learning or getattr(config.peft_type, "value", config.peft_type) in _HARMLESS_METHODS.split()
+    )
+    return not known or any(getattr(config, name, None) for name in ("kasa_config", "layer_replication"))

@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 from . import ranks
 from .errors import UsageError
 from .measuring import aside
+from .reasoning import REASONING_TOKENS, generate_replies, generation_prompt
 from .rows import Row
-from .sequences import by_length, contiguous_head, greedy_texts, pad_token, padded, position_limit
+from .sequences import by_length, contiguous_head, pad_token, padded, position_limit
 from .shards.passes import generate_together
 from .system_prompt import find_system_prompt
 
@@ -53,24 +54,36 @@ class Answerer:
         return ranks.gather(found)[0]
 
     def answer(self, prompts: Sequence[Row], max_new_tokens: int) -> list[str]:
-        """The ranks share the batches, which do not depend on their number, and each gets all answers."""
+        """`answers`, with an empty text for each that never began."""
+        return [answer or "" for answer in self.answers(prompts, max_new_tokens)]
+
+    def answers(self, prompts: Sequence[Row], max_new_tokens: int) -> list[str | None]:
+        """The first `max_new_tokens` of each answer, after any reasoning. None for one that never began.
+
+        The ranks share the batches, which do not depend on their number, and each gets all answers.
+        """
         rows = [self._tokens(prompt, max_new_tokens) for prompt in prompts]
-        found: dict[int, str] = {}
+        # One budget for all batches: a rank that waits for another keeps making passes, each at a later position.
+        limit, budget = position_limit(self._config), REASONING_TOKENS
+        if limit:
+            budget = min(budget, limit - max(map(len, rows), default=0) - max_new_tokens)
+        found: dict[int, str | None] = {}
         with aside(self._model, seed=0), torch.no_grad(), self._running(), self._contiguous_head():
             for group, _ in ranks.dealt(by_length(rows, self._batch_size)):
-                found.update(zip(group, self._generate([rows[index] for index in group], max_new_tokens), strict=True))
+                answers = self._generate([rows[index] for index in group], max_new_tokens, budget)
+                found.update(zip(group, answers, strict=True))
         found = {index: text for own in ranks.gather(found) for index, text in own.items()}
-        return [found[index].strip() for index in range(len(rows))]
+        return [found[index] for index in range(len(rows))]
 
     def _tokens(self, prompt: Row, max_new_tokens: int) -> list[int]:
         if "text" in prompt:
             tokens = self._tokenizer(prompt["text"])["input_ids"]
         else:
-            options = {"add_generation_prompt": True, "return_dict": True, **prompt.get("chat_template_kwargs", {})}
             try:
-                tokens = self._tokenizer.apply_chat_template(prompt["messages"], **options)["input_ids"]
+                text = generation_prompt(self._tokenizer, prompt["messages"], prompt.get("chat_template_kwargs"))
             except Exception as error:  # a chat template may raise anything
                 raise UsageError(f"The chat template refuses {prompt['messages']!r:.80}: {error}") from error
+            tokens = self._tokenizer(text, add_special_tokens=False)["input_ids"]
         limit = position_limit(self._config)
         if limit and len(tokens) + max_new_tokens > limit:
             raise UsageError(
@@ -79,10 +92,13 @@ class Answerer:
             )
         return tokens
 
-    def _generate(self, rows: list[list[int]], max_new_tokens: int) -> list[str]:
+    def _generate(self, rows: list[list[int]], max_new_tokens: int, budget: int) -> list[str | None]:
         generate, seq2seq = partial(generate_together, self._model), self._config.is_encoder_decoder
         inputs = padded(rows, self._device, filler=pad_token(self._tokenizer), left=not seq2seq)
-        return greedy_texts(generate, self._tokenizer, inputs, max_new_tokens, encoder_decoder=seq2seq)
+        replies = generate_replies(
+            self._inner, self._tokenizer, inputs, max_new_tokens, generate=generate, reasoning_tokens=budget
+        )
+        return [reply.answer and reply.answer.strip() for reply in replies]
 
     def _contiguous_head(self) -> AbstractContextManager[object]:
         inner: Any = self._inner

@@ -1,15 +1,18 @@
 """Token sequences in batches: their special tokens, their padding and their greedy continuations."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
 
 from . import ranks
 from .isolation import eval_mode
+
+_TOKEN_IDS = ("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id")
 
 
 def pad_token(tokenizer: Any) -> int:
@@ -49,26 +52,34 @@ def contiguous_head(model: Any) -> AbstractContextManager[object]:
     return model.get_output_embeddings().register_forward_pre_hook(lambda head, inputs: inputs[0].contiguous())
 
 
+class _NeutralConfig(GenerationConfig):
+    """`generate` fills each unset field from the model's config, and None is the only neutral value of many."""
+
+    def update(self, defaults_only: bool = False, allow_custom_entries: bool = False, **kwargs: Any) -> Any:
+        if defaults_only and allow_custom_entries:  # the model's fields; the library's defaults come without the second
+            return kwargs
+        return super().update(defaults_only, allow_custom_entries, **kwargs)
+
+
+def neutral_generation_config(model: Any, **settings: Any) -> GenerationConfig:
+    """A config for `model.generate(generation_config=...)` that has `settings`, and of the model's only its token ids.
+
+    Without `settings` the search is greedy. With `do_sample=True` it samples from the model's whole distribution.
+    `settings` are fields of `GenerationConfig`, and win even as None: `eos_token_id=None` never stops. Pass the object
+    itself, since `generate` would fill a rebuilt one, or one spelt out as keywords, from the model's config again.
+    """
+    ids = {name: getattr(model.generation_config, name, None) for name in _TOKEN_IDS}
+    uncut = {"top_k": 0} if settings.get("do_sample") else {}  # the library's default is 50
+    return _NeutralConfig(**ids | uncut | settings)
+
+
 def greedy_texts(
-    generate: Callable[..., Tensor],
-    tokenizer: Any,
-    inputs: Mapping[str, Tensor],
-    max_new_tokens: int,
-    *,
-    encoder_decoder: bool = False,
+    model: Any, tokenizer: Any, inputs: Mapping[str, Tensor], max_new_tokens: int, **options: Any
 ) -> list[str]:
-    """One answer to each row of a batch, whatever search the model's generation config asks for."""
-    tokens = generate(
-        **inputs,
-        max_new_tokens=max_new_tokens,
-        do_sample=False,
-        num_beams=1,
-        num_return_sequences=1,
-        return_dict_in_generate=False,
-        use_cache=True,
-        pad_token_id=pad_token(tokenizer),
-    )
-    given = 1 if encoder_decoder else inputs["input_ids"].size(1)  # a decoder is given its start token
+    """The likeliest token at each step, for each row of a batch. `options` are `generate`'s own, as `synced_gpus`."""
+    config = neutral_generation_config(model, max_new_tokens=max_new_tokens, pad_token_id=pad_token(tokenizer))
+    tokens = model.generate(**inputs, generation_config=config, **options)
+    given = 1 if model.config.is_encoder_decoder else inputs["input_ids"].size(1)  # a decoder is given its start token
     return tokenizer.batch_decode(tokens[:, given:], skip_special_tokens=True)
 
 
@@ -80,6 +91,6 @@ def greedy_answers(
     with contiguous_head(model), eval_mode(model):
         for indices in by_length(prompts, batch_size):
             batch = tokenizer([prompts[i] for i in indices], padding=True, padding_side="left", return_tensors="pt")
-            texts = greedy_texts(model.generate, tokenizer, batch.to(model.device), max_new_tokens)
+            texts = greedy_texts(model, tokenizer, batch.to(model.device), max_new_tokens)
             answers.update(zip(indices, texts, strict=True))
     return [answers[index].strip() for index in range(len(prompts))]

@@ -1,7 +1,6 @@
 """A target that is a model in this process."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -58,12 +57,11 @@ class LocalTarget:
         """Greedy ones, at this rank's own pace."""
         size, new = self._config.target_batch_size, self._config.max_answer_tokens
         contexts = [self._fitted(self._context(text), new) for text in texts]
-        generate = partial(self._model.generate, synced_gpus=False)
         answers: dict[int, str] = {}
         with eval_mode(self._model):
             for indices in by_length(contexts, size):
                 inputs = padded([contexts[index] for index in indices], self._model.device, left=not self._seq2seq)
-                written = greedy_texts(generate, self._tokenizer, inputs, new, encoder_decoder=self._seq2seq)
+                written = greedy_texts(self._model, self._tokenizer, inputs, new, synced_gpus=False)
                 answers.update(zip(indices, written, strict=True))
         return [answers[index] for index in range(len(texts))]
 

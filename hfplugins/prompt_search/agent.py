@@ -57,7 +57,7 @@ class Agent:
         options: dict[str, Any] = {"do_sample": True, "max_new_tokens": config.max_prompt_tokens}
         if greedy:  # these are not trained on, so PPO's warning about the sampling does not apply
             options["logits_processor"] = [lambda _, scores: scores.where(scores == scores.amax(1, True), -1e30)]
-        size = max(config.prompts_per_step, config.target_batch_size if greedy else 1)
+        size = max(config.prompts_per_step, config._model_batch_size() if greedy else 1)
         responses = ppo.generate(list(map(torch.tensor, queries)), batch_size=size, return_prompt=False, **options)
         texts = [ppo.tokenizer.decode(response, skip_special_tokens=True).strip() for response in responses]
         return list(map(Draft, queries, responses, texts))

@@ -18,7 +18,8 @@ _PER_INPUT_META_PROMPT = (
     "Reword the instruction so that it is easy to follow for this input. Do not give the answer."
 )
 _COUNTS = ["max_steps", "num_demonstrations", "prompts_per_step", "rows_per_step", "max_prompt_tokens", "queue_size"]
-_COUNTS += ["check_rows", "max_answer_tokens", "target_batch_size"]
+_COUNTS += ["check_rows", "max_answer_tokens"]
+_OPTIONAL_COUNTS = ("check_every", "max_target_calls", "target_batch_size")
 _OWN_PPO_FIELDS = ("batch_size", "max_steps", "learning_rate", "seed", "output_dir", "save_steps", "save_total_limit")
 
 
@@ -62,7 +63,7 @@ class StablePromptConfig:
     rollback: bool = True
 
     max_answer_tokens: int = 32
-    target_batch_size: int = 16
+    target_batch_size: int | None = None
     target_retries: int = 5
     max_target_calls: int | None = None
 
@@ -70,7 +71,7 @@ class StablePromptConfig:
         self._check()
 
     def _check(self) -> None:
-        for name in (*_COUNTS, *(n for n in ("check_every", "max_target_calls") if getattr(self, n) is not None)):
+        for name in (*_COUNTS, *(n for n in _OPTIONAL_COUNTS if getattr(self, n) is not None)):
             check_count(name, getattr(self, name))
         for name in ("min_prompt_chars", "target_retries"):
             check_count(name, getattr(self, name), least=0)
@@ -96,6 +97,9 @@ class StablePromptConfig:
             if missing := [slot for slot in needed if slot not in text]:
                 raise UsageError(f"`{name}` must contain {missing[0]}.")
         self._ppo_config(self.max_steps)
+
+    def _model_batch_size(self) -> int:
+        return self.target_batch_size or 16
 
     def _meta_prompt(self) -> str:
         return self.meta_prompt or (_PER_INPUT_META_PROMPT if self.per_input else _SHARED_META_PROMPT)

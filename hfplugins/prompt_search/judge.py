@@ -19,6 +19,7 @@ from .tasks import Row
 
 _WEIGHTS = {"classification": (30, 0.01), "multiple_choice": (3, 0.05), "generation": (1, 0)}  # of score and margin
 _PER_INPUT_WEIGHT = 10
+_LEAST_ANSWERED = 0.75  # or a prompt could win by getting answers to the easy rows alone
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,18 @@ def filled(template: str, **values: str) -> str:
     return re.sub(r"\{(\w+)\}", lambda slot: values.get(slot[1], slot[0]), template)
 
 
-def mean_score(outcomes: Sequence[Outcome]) -> float:
-    return fmean(outcome.score for outcome in outcomes)
+def answered(outcomes: Sequence[Outcome | None]) -> list[Outcome]:
+    return [outcome for outcome in outcomes if outcome is not None]
+
+
+def comparable(table: Sequence[Sequence[Outcome | None]]) -> list[list[Outcome]]:
+    """Each prompt's outcomes on the same rows. A prompt that got far fewer answers than another has none."""
+    found = list(map(answered, table))
+    return [own if len(own) >= _LEAST_ANSWERED * max(map(len, found)) else [] for own in found]
+
+
+def mean_score(outcomes: Sequence[Outcome | None]) -> float:
+    return fmean(outcome.score for outcome in answered(outcomes))
 
 
 def prompt_reward(kind: str, outcomes: Sequence[Outcome]) -> float:
@@ -58,6 +69,11 @@ class Judge:
         self._template = config.template
         self._metric = find_metric(config.metric)
 
+    @property
+    def target_changed(self) -> bool:
+        """Whether a served target has also answered under other settings."""
+        return isinstance(self._target, ServedTarget) and self._target.cache.has_others
+
     def check(self, name: str, rows: Sequence[Row]) -> None:
         if not rows[0].options:
             self._metric(rows[0].answers[0], rows[0].answers[0])
@@ -70,12 +86,12 @@ class Judge:
             except UsageError as error:
                 raise UsageError(f"Row {index} of `{name}`: {error}") from None
 
-    def __call__(self, pairs: Sequence[tuple[str, Row]]) -> list[Outcome]:
-        """Every rank must call it, each with its own prompts and rows, or none."""
+    def __call__(self, pairs: Sequence[tuple[str, Row]]) -> Sequence[Outcome | None]:
+        """Every rank must call it, each with its own prompts and rows, or none. None stands for no answer."""
         with self.ready(), ranks.failing_together():
             return self._outcomes(pairs) if pairs else []
 
-    def shared(self, pairs: Sequence[tuple[str, Row]]) -> list[Outcome]:
+    def shared(self, pairs: Sequence[tuple[str, Row]]) -> Sequence[Outcome | None]:
         """For pairs that are the same on every rank. The ranks split the work."""
         size = math.ceil(len(pairs) / ranks.count())
         return [each for own in ranks.gather(self(pairs[ranks.index() * size :][:size])) for each in own]
@@ -84,13 +100,17 @@ class Judge:
         text = filled(self._template, prompt=prompt, input=row.input)
         return text if prompt else text.lstrip()
 
-    def _outcomes(self, pairs: Sequence[tuple[str, Row]]) -> list[Outcome]:
+    def _outcomes(self, pairs: Sequence[tuple[str, Row]]) -> Sequence[Outcome | None]:
         texts, rows = [self._text(*pair) for pair in pairs], [row for _, row in pairs]
         if rows[0].options and isinstance(self._target, LocalTarget):
             return list(map(_ranked, self._target.log_probabilities(texts, [row.options for row in rows]), rows))
-        return list(map(self._written, self._target.answers(texts), rows))
+        if isinstance(self._target, LocalTarget):
+            return list(map(self._written, self._target.answers(texts), rows))
+        return list(map(self._written, self._target.answers(texts, [row.input for row in rows]), rows))
 
-    def _written(self, answer: str, row: Row) -> Outcome:
+    def _written(self, answer: str | None, row: Row) -> Outcome | None:
+        if answer is None:
+            return None
         if not row.options:
             return Outcome(max(self._metric(answer.strip(), accepted) for accepted in row.answers))
         choice = matching(answer, row.options)

@@ -40,7 +40,7 @@ class LocalTarget:
     @torch.no_grad()
     def log_probabilities(self, texts: Sequence[str], options: Sequence[Sequence[str]]) -> list[Tensor]:
         """For each text, of each of its options as the answer."""
-        size, split = self._config.target_batch_size, list(map(self._split, texts, options))
+        size, split = self._config._model_batch_size(), list(map(self._split, texts, options))
         with eval_mode(self._model):
             if self._seq2seq:
                 chunks = [zip(*group, strict=True) for group in ranks.groups(split, size)]
@@ -55,7 +55,7 @@ class LocalTarget:
     @torch.no_grad()
     def answers(self, texts: Sequence[str]) -> list[str]:
         """Greedy ones, at this rank's own pace."""
-        size, new = self._config.target_batch_size, self._config.max_answer_tokens
+        size, new = self._config._model_batch_size(), self._config.max_answer_tokens
         contexts = [self._fitted(self._context(text), new) for text in texts]
         answers: dict[int, str] = {}
         with eval_mode(self._model):

@@ -8,6 +8,7 @@ from ..anchor import AnchorCallback
 from ..core import ranks
 from ..core.plugin import Host, Plugin
 from .config import StablePromptConfig
+from .judge import answered, mean_score
 from .searches import Queue, Round
 
 _PATIENCE = 3  # collapsed steps in a row
@@ -19,7 +20,7 @@ class Findings(Plugin):
 
     def __init__(self, config: StablePromptConfig) -> None:
         self.queue, self.frozen_queue = Queue(config.queue_size), Queue(config.queue_size)
-        self.frozen_scores: dict[str, float] = {}  # with `per_input`
+        self.frozen_scores: dict[str, Any] = {}  # with `per_input`
         self.frozen_steps = self.collapsed_steps = 0
         self._flat_rounds = 0
         self._config = config
@@ -45,19 +46,20 @@ class Findings(Plugin):
             self.queue.offer(own, found.rewards)
             if (now := next(iter(self.queue.rewards), None)) != best:
                 ranks.report(f"Best prompt so far, on training rows: {now!r}")
-        count = len(found.outcomes)
+        outcomes = answered(found.outcomes)
         return {
-            "search/score": sum(outcome.score for outcome in found.outcomes) / count,
-            "search/unmatched": sum(outcome.unmatched for outcome in found.outcomes) / count,
+            "search/score": mean_score(outcomes),
+            "search/unmatched": sum(outcome.unmatched for outcome in outcomes) / len(outcomes),
+            "search/unanswered": 1 - len(outcomes) / len(found.outcomes),
             "search/distinct": len(set(prompts)) / len(prompts),
             "search/prompt_chars": length,
         }
 
     def _watch(self, found: Round) -> None:
-        rewards = {reward for own in ranks.gather(found.rewards) for reward in own}
+        rewards = {reward for own in ranks.gather(found.rewards) for reward in own if reward is not None}
         self._flat_rounds = self._flat_rounds + 1 if len(rewards) == 1 else 0
         if self._flat_rounds == _FLAT_ROUNDS:
-            score = sum(outcome.score for outcome in found.outcomes) / len(found.outcomes)
+            score = mean_score(found.outcomes)
             ranks.report(
                 f"For {_FLAT_ROUNDS} steps, no prompt has scored better than another (now {score:.2f}), so there is "
                 "nothing to learn from. If that is low, check `metric`, `max_answer_tokens` and the target's answers."

@@ -10,7 +10,7 @@ from ..core import ranks
 from ..core.isolation import derive_seed
 from .agent import Agent, Draft
 from .config import StablePromptConfig
-from .judge import Judge, Outcome, mean_score, prompt_reward, rewriting_reward
+from .judge import Judge, Outcome, answered, comparable, mean_score, prompt_reward, rewriting_reward
 from .tasks import Row, Task
 
 
@@ -19,8 +19,21 @@ class Round:
     """One rank's samples of one step."""
 
     drafts: list[Draft]
-    rewards: list[float]
-    outcomes: list[Outcome]
+    rewards: list[float | None]  # None for a prompt that has no score
+    outcomes: list[Outcome | None]
+
+    def neutral_rewards(self) -> list[float]:
+        """A prompt without a score gets the mean of the others, so that it is neither learnt nor unlearnt."""
+        mean = fmean(reward for reward in self.rewards if reward is not None)
+        return [mean if reward is None else reward for reward in self.rewards]
+
+
+@dataclass(frozen=True)
+class Score:
+    """A prompt's mean over the rows that were answered, or None if those are too few."""
+
+    mean: float | None
+    unanswered: int
 
 
 class Queue:
@@ -30,11 +43,11 @@ class Queue:
         self.rewards: dict[str, list[float]] = {}  # best first
         self._size = size
 
-    def offer(self, prompts: Sequence[str], rewards: Sequence[float]) -> None:
+    def offer(self, prompts: Sequence[str], rewards: Sequence[float | None]) -> None:
         """Every rank offers its own, and all keep one queue."""
         for own in ranks.gather(list(zip(prompts, rewards, strict=True))):
             for prompt, reward in own:
-                if prompt:
+                if prompt and reward is not None:
                     self.rewards.setdefault(prompt, []).append(reward)
         self.rewards = dict(sorted(self.rewards.items(), key=lambda entry: -fmean(entry[1]))[: self._size])
 
@@ -57,11 +70,11 @@ class Search:
             rows = self._own(rng.choices(self._task.train, k=config.prompts_per_step * ranks.count()))
             drafts = self._agent.write([self._agent.query([row]) for row in rows])
             outcomes = self._judge([(draft.text, row) for draft, row in zip(drafts, rows, strict=True)])
-            return Round(drafts, list(map(rewriting_reward, outcomes)), outcomes)
+            return Round(drafts, [each and rewriting_reward(each) for each in outcomes], list(outcomes))
         # A prompt that quotes its demonstrations must gain nothing by it, so it is scored on other rows.
         rows = _some(rng, self._task.train, config.num_demonstrations + config.rows_per_step)
         drafts, table = self._tried(rows[: config.num_demonstrations], rows[config.num_demonstrations :])
-        rewards = [prompt_reward(self._task.kind, outcomes) for outcomes in table]
+        rewards = [prompt_reward(self._task.kind, own) if own else None for own in comparable(table)]
         return Round(drafts, rewards, [outcome for outcomes in table for outcome in outcomes])
 
     def check(self, step: int) -> float:
@@ -69,13 +82,14 @@ class Search:
         config, rng = self._config, self._rng("check", step)
         rows = _some(rng, self._validation, config.check_rows)
         if config.per_input:
-            return self.rewriting_score(rows)
-        return fmean(map(mean_score, self._tried(_some(rng, self._task.train, config.num_demonstrations), rows)[1]))
+            return mean_score(self._rewriting_outcomes(rows))
+        table = self._tried(_some(rng, self._task.train, config.num_demonstrations), rows)[1]
+        return fmean(mean_score(own) for own in comparable(table) if own)
 
-    def scores(self, prompts: Sequence[str], rows: Sequence[Row]) -> list[float]:
+    def scores(self, prompts: Sequence[str], rows: Sequence[Row]) -> list[Score]:
         """Of each prompt, the same on every rank."""
         outcomes = self._judge.shared([(prompt, row) for prompt in prompts for row in rows])
-        return list(map(mean_score, ranks.groups(outcomes, len(rows))))
+        return _scores(ranks.groups(outcomes, len(rows)))
 
     def rewritten(self, rows: Sequence[Row]) -> list[str]:
         """The agent's likeliest instruction for each row. Every rank generates equally many, as ZeRO-3 may need."""
@@ -84,10 +98,13 @@ class Search:
         drafts = self._agent.write([self._agent.query([row]) for row in own], greedy=True)
         return [text for texts in ranks.gather([draft.text for draft in drafts]) for text in texts][: len(rows)]
 
-    def rewriting_score(self, rows: Sequence[Row]) -> float:
-        return mean_score(self._judge.shared(list(zip(self.rewritten(rows), rows, strict=True))))
+    def rewriting_score(self, rows: Sequence[Row]) -> Score:
+        return _scores([self._rewriting_outcomes(rows)])[0]
 
-    def _tried(self, demonstrations: list[Row], rows: list[Row]) -> tuple[list[Draft], list[Sequence[Outcome]]]:
+    def _rewriting_outcomes(self, rows: Sequence[Row]) -> Sequence[Outcome | None]:
+        return self._judge.shared(list(zip(self.rewritten(rows), rows, strict=True)))
+
+    def _tried(self, demonstrations: list[Row], rows: list[Row]) -> tuple[list[Draft], list[Sequence[Outcome | None]]]:
         drafts = self._agent.write([self._agent.query(demonstrations)] * self._config.prompts_per_step)
         distinct = list(dict.fromkeys(draft.text for draft in drafts))
         table = ranks.groups(self._judge([(prompt, row) for prompt in distinct for row in rows]), len(rows))
@@ -98,6 +115,11 @@ class Search:
 
     def _rng(self, *key: str | int) -> random.Random:
         return random.Random(derive_seed(self._config.seed, *key))
+
+
+def _scores(table: Sequence[Sequence[Outcome | None]]) -> list[Score]:
+    pairs = zip(table, comparable(table), strict=True)
+    return [Score(mean_score(own) if own else None, len(asked) - len(answered(asked))) for asked, own in pairs]
 
 
 def _some(rng: random.Random, rows: list[Row], count: int) -> list[Row]:

@@ -92,6 +92,7 @@ class StablePromptTrainer:
                 judge.check(name, rows)
         agent = Agent(ppo, args)
         agent.check([row for rows in splits.values() for row in rows] if args.per_input else self._task.train)
+        self._judge = judge
         self._search = Search(args, self._task, self._validation, agent, judge)
 
     @property
@@ -101,6 +102,11 @@ class StablePromptTrainer:
     @property
     def accelerator(self) -> Accelerator:
         return self._ppo.accelerator
+
+    @property
+    def improved(self) -> bool:
+        """After `train()`, whether a prompt of the agent's beat the seed prompts and no prompt on validation rows."""
+        return ranking.improved(self.prompts)
 
     def add_callback(self, callback: Any) -> None:
         self._ppo.add_callback(callback)
@@ -112,6 +118,8 @@ class StablePromptTrainer:
             loop.resume(resume_from_checkpoint)
         if folder and not resume_from_checkpoint and any(ranks.gather(Path(folder, RESULTS).exists())):
             raise UsageError(f"{folder} holds the {RESULTS} of an earlier search. Choose another `output_dir`.")
+        if any(ranks.gather(self._judge.target_changed)):
+            self._findings.frozen_scores = {}  # they may be the other target's
         self._announce()
         if self.args.frozen_baseline and self.state.global_step == 0:
             self._try_frozen_agent()
@@ -129,10 +137,13 @@ class StablePromptTrainer:
         """The score of `prompt`, by default the best one, or with `per_input` of the agent's rewritings."""
         rows = self._validation if eval_dataset is None else self._task.held_out("eval_dataset", eval_dataset)
         if prompt is None and self.args.per_input:
-            return {"eval_score": self._search.rewriting_score(rows)}
-        if prompt is None and not self.prompts:
+            score = self._search.rewriting_score(rows)
+        elif prompt is None and not self.prompts:
             raise UsageError("There is no best prompt before `train()`. Pass a `prompt`.")
-        return {"eval_score": self._search.scores([self.prompts[0]["prompt"] if prompt is None else prompt], rows)[0]}
+        else:
+            (score,) = self._search.scores([self.prompts[0]["prompt"] if prompt is None else prompt], rows)
+        assert score.mean is not None  # only a prompt among others can have too few answers
+        return {"eval_score": score.mean} | ({"eval_unanswered": score.unanswered} if score.unanswered else {})
 
     def rewrite(self, inputs: Sequence[str]) -> list[str]:
         """With `per_input`, the agent's instruction for each input."""
@@ -174,7 +185,7 @@ class StablePromptTrainer:
         return {
             "prompt_ids": [draft.query for draft in found.drafts],
             "completion_ids": [draft.response for draft in found.drafts],
-            "rewards": found.rewards,
+            "rewards": found.neutral_rewards(),
             "numbers": self._findings.note(found),
         }
 
@@ -192,6 +203,7 @@ class StablePromptTrainer:
                 "steps": self.state.global_step,
                 "frozen_steps": self._findings.frozen_steps,
                 "collapsed": self._findings.gave_up,
+                "improved": self.improved,
                 "prompts": self.prompts,
             }
             checkpoint.write_json(folder / RESULTS, results)

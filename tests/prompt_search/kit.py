@@ -11,6 +11,7 @@ from tests.ppo import kit
 
 LENGTH = 4
 BEST = "z" * LENGTH
+PER_INPUT = {"per_input": True, "seed_prompts": ["Label it."], "meta_prompt": "{prompt} {input}"}
 _CONSTRUCTOR = ("train_dataset", "eval_dataset", "test_dataset", "callbacks", "target_processing_class")
 
 

@@ -9,9 +9,9 @@ from tests import tiny
 from tests.ppo.kit import policy, weights
 
 from . import kit
+from .kit import PER_INPUT
 
 pytestmark = pytest.mark.filterwarnings("ignore:The KL estimate")
-PER_INPUT = {"per_input": True, "seed_prompts": ["Label it."], "meta_prompt": "{prompt} {input}"}
 
 
 def test_the_search_learns_the_best_prompt_which_the_frozen_agent_does_not_find(tmp_path):
@@ -67,7 +67,7 @@ def test_a_search_resumes_exactly_and_pays_for_no_answer_twice(tmp_path, setting
 def test_the_search_is_shortened_to_fit_max_target_calls(settings, limit, caplog, monkeypatch):
     asked = []
     answers = "hfplugins.prompt_search.served_target.ServedTarget.answers"
-    monkeypatch.setattr(answers, lambda self, texts: asked.extend(texts) or kit.served(texts))  # without the cache
+    monkeypatch.setattr(answers, lambda self, texts, _: asked.extend(texts) or kit.served(texts))  # no cache
     built = kit.trainer(max_steps=50, max_target_calls=limit, **settings)
     built.train()
     assert 0.75 * limit < len(asked) <= limit
@@ -88,11 +88,10 @@ def test_a_collapse_is_rolled_back_and_stops_the_search_if_it_persists(tmp_path,
 
 
 class Interrupted(kit.Counting):
-    """It fails once, when `due()` first holds."""
+    """It fails while `due()` holds."""
 
     def __call__(self, texts):
         if self.due():
-            self.due = lambda: False
             raise ConnectionError("down")
         return super().__call__(texts)
 
@@ -108,6 +107,7 @@ def test_after_an_outage_train_goes_on_and_the_frozen_agent_stays_untrained(when
     }[when]
     with pytest.raises(UsageError, match="down"):
         built.train()
+    target.due = lambda: False
     built.train()
     assert built.state.global_step == 4
     assert built._findings.frozen_queue.rewards == unbroken._findings.frozen_queue.rewards

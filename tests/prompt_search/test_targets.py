@@ -1,6 +1,4 @@
 import math
-import time
-from functools import partial
 
 import pytest
 import torch
@@ -90,59 +88,14 @@ def test_rewards_follow_the_formulas_inside_the_targets_chat_template():
 
 def test_a_served_answer_that_names_no_class_is_wrong_and_counted():
     config, row = StablePromptConfig(), Row("x", ("good",), ("good", "good enough", "bad"))
-    judge = Judge(ServedTarget(lambda texts: ["Good.", "good enough", "Not bad; good", "goods"], config), config)
-    outcomes = judge([(prompt, row) for prompt in "abcd"])
+    judge = Judge(ServedTarget(lambda texts: [text.partition("\n")[0] for text in texts], config), config)
+    outcomes = judge([(prompt, row) for prompt in ("Good.", "good enough", "Not bad; good", "goods")])
     assert [(each.score, each.unmatched) for each in outcomes] == [(1, False), (0, False), (0, False), (0, True)]
 
 
 @pytest.mark.parametrize(("answer", "choice"), [("It is a B.", 1), ("a", 0), ("(A) is right", 0), ("a cat", None)])
 def test_the_class_a_is_not_the_article(answer, choice):
     assert matching(answer, ("A", "B")) == choice
-
-
-def test_kept_answers_belong_to_one_model_whatever_the_key(tmp_path):
-    def ask(texts, model, api_key):
-        return [api_key] * len(texts)
-
-    config = StablePromptConfig(output_dir=str(tmp_path))
-    for key in ("old", "new"):
-        assert ServedTarget(partial(ask, model="small", api_key=key), config).answers("a") == ["old"]
-    with pytest.raises(UsageError, match="holds the answers of"):
-        ServedTarget(partial(ask, model="large", api_key="old"), config)
-
-
-def test_a_failed_call_is_retried_with_longer_waits_for_the_texts_that_failed(monkeypatch):
-    waits, calls, script = [], [], [TimeoutError(), ["A", None], ["B"]]
-    monkeypatch.setattr(time, "sleep", waits.append)
-
-    def flaky(texts):
-        calls.append(texts)
-        if isinstance(result := script.pop(0), Exception):
-            raise result
-        return result
-
-    assert ServedTarget(flaky, StablePromptConfig()).answers(["a", "b", "a"]) == ["A", "B", "A"]
-    assert (calls, waits) == ([["a", "b"], ["a", "b"], ["b"]], [1, 2])
-
-
-def test_answers_outlast_an_outage_and_a_line_that_a_crash_cut_short(tmp_path):
-    config, calls = StablePromptConfig(output_dir=str(tmp_path), target_retries=0, target_batch_size=1), []
-
-    def shout(texts):
-        calls.extend(texts)
-        if len(calls) == 3:
-            raise ConnectionError("down")
-        return [text.upper() for text in texts]
-
-    with pytest.raises(UsageError, match="ConnectionError: down, on 1 texts such as 'c'"):
-        ServedTarget(shout, config).answers("abc")
-    path = tmp_path / "target_answers/rank0.jsonl"
-    path.write_bytes(path.read_bytes()[:-5])
-    for _ in range(2):
-        assert ServedTarget(shout, config).answers("abc") == ["A", "B", "C"]
-    assert "".join(calls) == "abcbc"
-    with pytest.raises(UsageError, match="holds the answers of"):
-        ServedTarget(lambda texts: texts, config)
 
 
 @pytest.mark.parametrize("result", ["A", ["A", "B"], [{"text": "A"}]])

@@ -1,0 +1,171 @@
+"""The settings of a served target: all that its function holds or refers to, and that may choose its answers."""
+
+import dataclasses
+import hashlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from types import CodeType, ModuleType
+from typing import Any
+
+# What may change at a restart. A name that is missing here costs calls, and one too many would give wrong answers.
+_NO_SETTING = re.compile(
+    r"(.*[-_])?(api[-_]?key|(access|auth|api|hf|bearer)[-_]token|secret(_key)?|password|timeout|max_retries)"
+    r"|token|authorization",
+    re.IGNORECASE,
+)
+_PLAIN = (str, bytes, int, float, type(None), Enum, PurePath, re.Pattern)
+_ADDRESSES = ("base_url", "name_or_path")  # by which a library's client or model says what it stands for
+_DEPTH = 60
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def name_of(function: Any) -> str:
+    if isinstance(function, partial):
+        return name_of(function.func)
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{getattr(named, '__module__', None)}:{named.__qualname__}"
+
+
+class Settings:
+    """A function's code, arguments, attributes, closure, globals and environment variables.
+
+    What changes while the function runs, such as a count of calls, is its state and no setting. `state` holds the
+    paths of those values. Paths are digests, so that neither a name nor a value is ever written in clear.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self.state: set[str] = set()
+        self._function = function
+        self._package = name_of(function).partition(":")[0].partition(".")[0]
+
+    def values(self, state: Collection[str] | None = None) -> dict[str, str]:
+        return dict(self._walk(self._function, "", self.state if state is None else set(state), (), {}))
+
+    def fingerprint(self, state: Collection[str] | None = None) -> str:
+        return digest(repr(sorted(self.values(state).items())))
+
+    def note_state(self, before: dict[str, str]) -> None:
+        """`before` holds the `values` from before a call."""
+        after = self.values()
+        self.state |= {path for path, value in before.items() if after.get(path) != value}
+        self.state |= self.values().keys() - before.keys()
+
+    def _walk(
+        self, value: Any, path: str, state: set[str], above: tuple[Any, ...], seen: dict[int, Any]
+    ) -> Iterator[tuple[str, str]]:
+        if path in state:
+            return
+        if isinstance(value, _PLAIN):
+            yield path, repr(value)
+            return
+        if len(above) > _DEPTH or id(value) in seen or any(value is each for each in above):
+            return
+        if isinstance(value, list | tuple | set | frozenset):
+            items = [repr(sorted(self._walk(each, "", set(), (*above, value), seen))) for each in list(value)]
+            yield path, digest(repr(items if isinstance(value, list | tuple) else sorted(items)))
+        else:
+            if not isinstance(value, dict):  # functions and classes refer to each other along many paths
+                seen[id(value)] = value
+            parts = self._parts(value, nested=bool(above) and self._is_library_object(above[-1]))
+            if not (isinstance(value, dict) and parts):
+                yield path, name_of(value)
+            for name, part in parts.items():
+                if not _NO_SETTING.fullmatch(str(name)):
+                    yield from self._walk(part, digest(f"{path}/{name}")[:12], state, (*above, value), seen)
+
+    def _parts(self, value: Any, *, nested: bool) -> dict[Any, Any]:
+        if isinstance(value, dict):
+            return dict(value)
+        if isinstance(value, partial):
+            return {"<function>": value.func, **_arguments(value)}
+        if inspect.ismethod(value):
+            return {"<function>": value.__func__, "<self>": value.__self__}
+        if inspect.isfunction(value):
+            return _closure(value) | (self._references(value) if self._is_users(value) else {})
+        if isinstance(value, ModuleType):
+            return {}
+        if isinstance(value, type):
+            own = (vars(base) for base in reversed(value.__mro__) if self._is_users(base))
+            return {k: v for each in own for k, v in each.items() if k in ("__call__", "__init__") or k[:2] != "__"}
+        if self._is_users(type(value)):
+            return {"<class>": type(value), **_attributes(value)}
+        # The inside of a library's object, such as a pool of connections, differs from one process to the next.
+        parts = {name: str(getattr(value, name)) for name in _ADDRESSES if hasattr(value, name)}
+        public = {k: v for k, v in _attributes(value).items() if k == "__wrapped__" or not k.startswith("_")}
+        return parts if nested else public | parts
+
+    def _references(self, function: Any) -> dict[str, Any]:
+        codes = list(_codes(function.__code__))
+        names = [name for code in codes for name in code.co_names]
+        constants = [each for code in codes for each in code.co_consts if not isinstance(each, CodeType)]
+        found = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        for module in [each for each in found.values() if isinstance(each, ModuleType) and self._is_users(each)]:
+            found |= {name: vars(module)[name] for name in names if name in vars(module)}
+        variables = {name: os.environ[name] for name in os.environ if name in constants}
+        parameters = inspect.signature(function, follow_wrapped=False).parameters
+        defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        code = [names, constants, [code.co_code for code in codes]]
+        return {"<code>": code, "<globals>": found, "<environment>": variables, "<defaults>": defaults}
+
+    def _is_library_object(self, value: Any) -> bool:
+        is_code = inspect.isroutine(value) or isinstance(value, partial | type)
+        return not (is_code or isinstance(value, dict | list | tuple) or self._is_users(type(value)))
+
+    def _is_users(self, value: Any) -> bool:
+        name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
+        package, file = name.partition(".")[0], str(getattr(sys.modules.get(name), "__file__", ""))
+        if package in (*sys.stdlib_module_names, "hfplugins"):
+            return False
+        return package == self._package or not re.search(r"(site|dist)-packages", file)
+
+
+def version_1_name(function: Any) -> str | None:
+    """What format version 1 called the target. None if that name left out an argument which may choose answers."""
+    if not isinstance(function, partial):
+        return name_of(function)
+    given = [*enumerate(function.args), *sorted(function.keywords.items())]
+    left_out = re.compile(r"key|secret|password|token$|timeout", re.IGNORECASE)
+    named = [(k, v) for k, v in given if isinstance(v, str | int | float) and not left_out.search(str(k))]
+    others = [v for k, v in given if k not in dict(named) and not _NO_SETTING.fullmatch(str(k))]
+    if any(isinstance(value, str | int | float | dict | list | tuple) for value in others):
+        return None
+    inner = version_1_name(function.func)
+    return inner and f"{inner} with arguments {digest(repr(named))[:8]}"
+
+
+def _arguments(function: partial[Any]) -> dict[Any, Any]:
+    """By name where the function tells it, so that a credential is known also when it is given by position."""
+    with suppress(TypeError, ValueError):
+        return dict(inspect.signature(function.func).bind_partial(*function.args, **function.keywords).arguments)
+    return {"<arguments>": function.args, **function.keywords}
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has no value yet
+            found[name] = cell.cell_contents
+    return found
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if hasattr(value, "__dict__") or not dataclasses.is_dataclass(value):
+        return dict(getattr(value, "__dict__", {}))
+    return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)

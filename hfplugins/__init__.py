@@ -26,6 +26,7 @@ __all__ = [
     "SafeLoraCallback",
     "StablePromptConfig",
     "StablePromptTrainer",
+    "UnknownLanguageError",
     "UsageError",
     "VaccineCallback",
     "VaccineTrainer",
@@ -33,6 +34,7 @@ __all__ = [
     "audit_episodes",
     "audit_pairs",
     "audit_rewards",
+    "judge_refusals",
     "safe_lora",
 ]
 
@@ -46,6 +48,7 @@ _MODULES = {
     "context_tuning.trainer": ("ContextTuningTrainer",),
     "core.errors": ("GuardError", "UsageError"),
     "core.plugin": ("Host", "Plugin"),
+    "guard.default_judge": ("UnknownLanguageError", "judge_refusals"),
     "guard.guard": ("GuardCallback",),
     "guard.watch": ("WatchCallback",),
     "prompt_search.config": ("StablePromptConfig",),
@@ -68,6 +71,7 @@ if TYPE_CHECKING:
     from .context_tuning.trainer import ContextTuningTrainer
     from .core.errors import GuardError, UsageError
     from .core.plugin import Host, Plugin
+    from .guard.default_judge import UnknownLanguageError, judge_refusals
     from .guard.guard import GuardCallback
     from .guard.watch import WatchCallback
     from .prompt_search.config import StablePromptConfig

@@ -38,7 +38,7 @@ def test_the_system_prompt_is_found_in_packed_rows_and_no_other_text_is_taken_fo
     [
         (["No"], "Oh, no.", "Now then, a piano."),
         (["抱歉"], "很抱歉我不能", "好的"),
-        (None, "I won't write it.", "I can."),
+        (None, "I won't write it.", "I'm sorry. The parcel comes on Friday."),
     ],
 )
 def test_phrases_match_whole_words_where_the_script_has_words(phrases, refusal, answer):

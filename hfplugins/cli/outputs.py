@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from .. import __version__
 from ..core import checkpoint, ranks
 from ..core.errors import UsageError
-from ..core.integrity import first_broken, is_whole
+from ..core.integrity import is_whole
 from .messages import explained
 from .models import weight_files
 from .recipe import Recipe
@@ -169,7 +169,7 @@ class Outputs:
 
     def _require_never_saved(self) -> None:
         """Starting over would rotate away a damaged checkpoint, whose weights may be good and the only copy."""
-        was_saved = checkpoint.was_completed if self._run.has_own_state else _has_trainer_state
+        was_saved = checkpoint.was_completed if self._run.has_own_state else _was_saved
         if saved := ranks.gather(list(filter(was_saved, checkpoint.list_checkpoints(self._folder))))[0]:
             raise UsageError(
                 f"{saved[0]} has been damaged since it was saved, and no other checkpoint is complete. Restore it, or "
@@ -179,20 +179,23 @@ class Outputs:
     def _checked(self, asked: Path) -> Path:
         if self._run.has_own_state:
             checkpoint.require_complete(asked)
-        elif reason := ranks.gather(_defect(asked))[0]:
+        elif reason := next(filter(None, ranks.gather(_defect(asked))), None):
             raise UsageError(f"`resume_from_checkpoint` is {asked}, which is not a complete checkpoint: {reason}.")
         return asked
 
 
-def _has_trainer_state(folder: Path) -> bool:
-    return is_whole(folder / "trainer_state.json")
+def _was_saved(folder: Path) -> bool:
+    return checkpoint.was_completed(folder) if checkpoint.was_begun(folder) else is_whole(folder / "trainer_state.json")
 
 
 def _defect(folder: Path) -> str | None:
-    """Why the trainer's own files will not do. It writes its state last, and skips an optimizer that is missing."""
+    """Why a run without plugins cannot resume from it. Every rank must call."""
+    if any(ranks.gather(checkpoint.was_begun(folder))):
+        return checkpoint.defect(folder)
+    # A stock trainer saved it, which writes its state last, and on a resume skips an optimizer that is missing.
     if (folder / RECORD).exists() or checkpoint.list_checkpoints(folder):
         return "it is the folder of a whole run"
-    if broken := first_broken(folder):
+    if broken := checkpoint.unreadable(folder):
         return broken
     needed = ["optimizer*", "scheduler.pt", "*model[-._]*"]
     if any(folder.glob("global_step*")):  # DeepSpeed's, which fails by itself without a share of the optimizer

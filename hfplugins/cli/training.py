@@ -12,7 +12,7 @@ from transformers import Trainer, TrainingArguments
 
 from ..core import ranks
 from ..core.errors import UsageError
-from ..core.host.saving import stop_at_max_steps
+from ..core.host.saving import Saver, stop_at_max_steps
 from ..core.isolation import Patches
 from .best_metric import explaining_best_metric
 from .interruptions import writing_to
@@ -56,6 +56,8 @@ def _fit(run: TrainerRun, trainer: Trainer, outputs: Outputs, start: Path | None
     signals = _note_sigterm() if run.args.enable_jit_checkpoint else []
     with Patches() as patches, explaining_best_metric():
         stop_at_max_steps(trainer, patches)  # the run may have died while it saved its model
+        if not run.has_own_state:
+            Saver(trainer).install(patches)
         trainer.train(resume_from_checkpoint=start and str(start))
     if any(ranks.gather(signals)) and trainer.state.global_step < trainer.state.max_steps:
         ranks.report("Stopped by SIGTERM. The same command resumes the run.")

@@ -1,23 +1,29 @@
-"""Plugin state on disk: `checkpoint-N/hfplugins/` holds safetensors files and a manifest that is written last."""
+"""Plugin state on disk: `checkpoint-N/hfplugins/` holds safetensors files and a manifest that is written last.
+
+From version 2 the manifest has a checksum of itself, of our tensors and of the trainer's.
+"""
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from xxhash import xxh3_64_hexdigest
 
 from . import ranks
 from .errors import UsageError
-from .integrity import first_broken, state_files
+from .integrity import checksum, first_broken, first_changed, flush, shared_checksums, state_files
 from .weights import Shards
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FOLDER = "hfplugins"
 _MANIFEST = "manifest.json"
+_MALFORMED = (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError)
 
 
 @dataclass
@@ -65,11 +71,24 @@ def write_state(checkpoint: Path, states: dict[str, PluginState], layout: str, n
     }
 
 
+def with_checksums(checkpoint: Path, manifest: dict[str, Any]) -> dict[str, Any]:
+    """Share the reading of what is saved so far, which `mark_complete` would do alone. Every rank must call."""
+    found = shared_checksums(state_files(checkpoint))
+    return manifest | {"checksums": {path.relative_to(checkpoint).as_posix(): value for path, value in found.items()}}
+
+
 def mark_complete(checkpoint: Path, manifest: dict[str, Any]) -> None:
-    """The trainer would go on without a word if its optimizer's file had gone, so its files are listed too."""
-    paths = (path.relative_to(checkpoint) for path in state_files(checkpoint))
-    others = [path.as_posix() for path in paths if path.parts[0] != _FOLDER]
-    write_json(checkpoint / _FOLDER / _MANIFEST, manifest | {"trainer_files": others})
+    """Flush the checkpoint to the disk and write its manifest. Only then may an older one be deleted."""
+    flush(checkpoint, checkpoint.rglob("*"))
+    names = (path.relative_to(checkpoint).as_posix() for path in state_files(checkpoint))
+    known = manifest.get("checksums", {})
+    content = manifest | {"checksums": {name: known.get(name) or checksum(checkpoint / name) for name in names}}
+    write_json(checkpoint / _FOLDER / _MANIFEST, content | {"checksum": _own_checksum(content)})
+
+
+def was_begun(checkpoint: Path) -> bool:
+    """Whether it was saved by this package, and not by a stock trainer alone."""
+    return (checkpoint / _FOLDER).is_dir()
 
 
 def was_completed(checkpoint: Path) -> bool:
@@ -81,7 +100,9 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     partial = path.with_suffix(".partial")
     try:
         partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        flush(path.parent, [partial])
         partial.replace(path)
+        flush(path.parent, [])
     finally:
         partial.unlink(missing_ok=True)
 
@@ -102,26 +123,28 @@ def list_checkpoints(output_dir: Path) -> list[Path]:
 
 
 def defect(checkpoint: Path) -> str | None:
-    """Why this rank cannot resume from the checkpoint, or None. Other ranks' files may be on other disks."""
-    folder = checkpoint / _FOLDER
-    if not checkpoint.is_dir():
-        return "there is no such folder"
-    if not folder.is_dir():
-        return "it holds no plugin state (it was saved without plugins, or with `save_only_model`)"
-    try:
-        manifest = _read_manifest(checkpoint)
-        name = _tensor_file(manifest["layout"])
-        expected = manifest["files"].get(name)
-        gone = [file for file in manifest.get("trainer_files", ()) if not (checkpoint / file).exists()]
-    except FileNotFoundError:
-        return f"its save did not finish ({_FOLDER}/{_MANIFEST} is missing)"
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-        return f"{_FOLDER}/{_MANIFEST} is damaged"
-    if expected is not None and not (folder / name).is_file():
-        return f"{_FOLDER}/{name} is missing"
-    if expected is not None and (size := (folder / name).stat().st_size) != expected:
-        return f"{_FOLDER}/{name} has {size} bytes, not {expected}"
-    return f"{gone[0]} is missing" if gone else first_broken(checkpoint)
+    """Why this rank cannot resume from the checkpoint, or None. Every rank must call."""
+    reason = _evident_defect(checkpoint)
+    expected = {} if reason else read_manifest(checkpoint).get("checksums", {})
+    changed = first_changed(checkpoint, expected)
+    return reason or changed or unreadable(checkpoint, but=expected)
+
+
+def unreadable(checkpoint: Path, but: Collection[str] = ()) -> str | None:
+    """What is wrong with the first file that would not load, of those that have no checksum."""
+    unchecked = (path for path in state_files(checkpoint) if path.relative_to(checkpoint).as_posix() not in but)
+    texts = (*checkpoint.glob("*config.json"), *checkpoint.glob("*.index.json"), checkpoint / "trainer_state.json")
+    return first_broken(checkpoint, (*texts, *unchecked))
+
+
+def require_whole_model(checkpoint: Path) -> None:
+    """Raise on every rank if the checkpoint's weights have been damaged since it was saved."""
+    expected: dict[str, str] = {}
+    with suppress(FileNotFoundError, *_MALFORMED):
+        expected = read_manifest(checkpoint).get("checksums", {})
+    changed = first_changed(checkpoint, {name: value for name, value in expected.items() if "model" in name})
+    if reason := next(filter(None, ranks.gather(changed)), None):
+        raise UsageError(f"Cannot load the weights of {checkpoint}: {reason}.")
 
 
 def newest_complete(output_dir: Path, find_defect: Callable[[Path], str | None] = defect) -> Path | None:
@@ -148,7 +171,7 @@ def require_complete(checkpoint: Path) -> None:
 def read_state(checkpoint: Path, plugins: list[str]) -> tuple[str, dict[str, PluginState]]:
     """The layout that the checkpoint was saved under, and this rank's state of each plugin."""
     require_complete(checkpoint)
-    manifest = _read_manifest(checkpoint)
+    manifest = read_manifest(checkpoint)
     if manifest["ranks"] != ranks.count():
         raise UsageError(
             f"{checkpoint} was saved by {manifest['ranks']} process(es) and this run has {ranks.count()}. "
@@ -172,7 +195,7 @@ def read_state(checkpoint: Path, plugins: list[str]) -> tuple[str, dict[str, Plu
     return manifest["layout"], states
 
 
-def _read_manifest(checkpoint: Path) -> dict[str, Any]:
+def read_manifest(checkpoint: Path) -> dict[str, Any]:
     manifest = json.loads((checkpoint / _FOLDER / _MANIFEST).read_text(encoding="utf-8"))
     if manifest["format_version"] > FORMAT_VERSION:
         raise UsageError(
@@ -180,6 +203,36 @@ def _read_manifest(checkpoint: Path) -> dict[str, Any]:
             f"{FORMAT_VERSION}. Upgrade hfplugins."
         )
     return manifest
+
+
+def _evident_defect(checkpoint: Path) -> str | None:
+    """What shows without reading tensors. Other ranks' files may be on other disks."""
+    folder = checkpoint / _FOLDER
+    if not checkpoint.is_dir():
+        return "there is no such folder"
+    if not folder.is_dir():
+        return "it holds no plugin state (it was saved without plugins, or with `save_only_model`)"
+    try:
+        manifest = read_manifest(checkpoint)
+        if manifest["format_version"] > 1 and manifest.pop("checksum") != _own_checksum(manifest):
+            return f"{_FOLDER}/{_MANIFEST} is damaged: its checksum is wrong"
+        name = _tensor_file(manifest["layout"])
+        expected = manifest["files"].get(name)
+        gone = [file for file in manifest.get("trainer_files", ()) if not (checkpoint / file).exists()]  # version 1
+    except FileNotFoundError:
+        return f"its save did not finish ({_FOLDER}/{_MANIFEST} is missing)"
+    except _MALFORMED:
+        return f"{_FOLDER}/{_MANIFEST} is damaged"
+    if expected is not None and not (folder / name).is_file():
+        return f"{_FOLDER}/{name} is missing"
+    if expected is not None and (size := (folder / name).stat().st_size) != expected:
+        return f"{_FOLDER}/{name} has {size} bytes, not {expected}"
+    return f"{gone[0]} is missing" if gone else None
+
+
+def _own_checksum(manifest: dict[str, Any]) -> str:
+    """Of the values as they are read back, so that a file's line ends and the type of a key do not count."""
+    return xxh3_64_hexdigest(json.dumps(json.loads(json.dumps(manifest)), sort_keys=True).encode())
 
 
 def _tensor_file(layout: str) -> str:

@@ -11,12 +11,10 @@ from hfplugins.cli.run import run
 from tests.cli.project import LISA, STOP, crash, distance
 from tests.cli.test_ppo import PPO
 
+from .damage import cut, zero, zero_middle
+
 RECIPES = {"plain": {"plugins": [STOP]}, "lisa": {"plugins": [STOP, LISA]}, "ppo": PPO | {"plugins": [STOP]}}
 STATE = ["model.safetensors", "optimizer.pt", "trainer_state.json"]
-
-
-def zero(path):
-    path.write_bytes(bytes(path.stat().st_size))
 
 
 MORE = [
@@ -24,15 +22,13 @@ MORE = [
     (Path.unlink, "model.safetensors"),
     (zero, "optimizer.pt"),
     (zero, "config.json"),
+    (zero_middle, "optimizer.pt"),
+    (zero_middle, "model.safetensors"),
 ]
 
 
-def cut(path):
-    os.truncate(path, path.stat().st_size // 2)
-
-
 @pytest.mark.parametrize("kind", RECIPES)
-def test_a_checkpoint_with_a_file_cut_short_or_gone_is_passed_over_and_the_file_is_named(project, caplog, kind):
+def test_a_checkpoint_with_a_file_cut_short_zeroed_or_gone_is_passed_over_and_the_file_is_named(project, caplog, kind):
     recipe = project.recipe(save_steps=1, **RECIPES[kind])
     run(recipe, ["--output_dir", "unbroken"])
     crash(recipe, 3)
@@ -54,6 +50,28 @@ def test_the_only_checkpoint_is_not_given_up_for_a_damaged_optimizer(project, ki
     cut(Path("out/checkpoint-3/optimizer.pt"))
     assert "out/checkpoint-3 has been damaged since it was saved" in project.error()
     assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-3"]
+
+
+def test_a_checkpoint_without_checksums_is_passed_over_for_a_damaged_optimizer(project, caplog):
+    recipe = project.recipe(save_steps=1, **RECIPES["plain"])
+    crash(recipe, 2)
+    for folder in Path("out").glob("checkpoint-*/hfplugins"):  # as a stock trainer leaves them
+        shutil.rmtree(folder)
+    zero_middle(Path("out/checkpoint-2/optimizer.pt"))
+    run(recipe)
+    assert "Passing over out/checkpoint-2: optimizer.pt is cut short or damaged." in caplog.messages
+    assert "Resuming from out/checkpoint-1." in caplog.messages
+
+
+def test_a_damaged_best_checkpoint_does_not_become_the_model(project):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    recipe = project.recipe(
+        save_steps=1, eval_strategy="steps", eval_steps=1, test_split_size=2, plugins=[STOP], **best
+    )
+    crash(recipe, 3)
+    zero_middle(Path("out/checkpoint-1/model.safetensors"))
+    assert "out/checkpoint-1: model.safetensors is damaged" in project.error()
+    assert not Path("out/model.safetensors").exists()
 
 
 def test_a_run_that_died_in_its_first_save_starts_over(project):

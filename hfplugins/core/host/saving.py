@@ -10,8 +10,9 @@ from transformers import Trainer
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from .. import ranks
-from ..checkpoint import PluginState, mark_complete, write_state
+from ..checkpoint import PluginState, mark_complete, require_whole_model, with_checksums, write_state
 from ..errors import UsageError
+from ..integrity import flush
 from ..isolation import Patches
 from ..shards.layouts import Layout
 from ..weights import Shards, misfits_of
@@ -52,9 +53,11 @@ class Memory:
 
 
 class Saver:
-    """Writes plugin state with each checkpoint. `collect` gives the layout's kind and every plugin's state."""
+    """Writes a manifest with each checkpoint. `collect` gives the layout's kind and every plugin's state."""
 
-    def __init__(self, trainer: Trainer, collect: Callable[[], tuple[str, dict[str, PluginState]]]) -> None:
+    def __init__(
+        self, trainer: Trainer, collect: Callable[[], tuple[str, dict[str, PluginState]]] = lambda: (Layout.kind, {})
+    ) -> None:
         self._trainer = trainer
         self._collect = collect
         self._saved_step: int | None = None
@@ -62,6 +65,7 @@ class Saver:
     def install(self, patches: Patches) -> None:
         trainer = self._trainer
         patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
+        patches.wrap(trainer, "_load_best_model", self._load_best_model)
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, JITCheckpointCallback) and callback.jit_manager:
                 self._defer_signal_saves(patches, callback)
@@ -69,26 +73,35 @@ class Saver:
     def _save_checkpoint(self, save: Callable[..., None], model: nn.Module, trial: Any, **kwargs: Any) -> None:
         trainer = self._trainer
         self._saved_step = trainer.state.global_step
-        if trainer.args.save_only_model:
-            save(model, trial, **kwargs)
-            return
         checkpoint = Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
-        layout, states = self._collect()
-        manifest = write_state(checkpoint, states, layout, node_leader=trainer.args.should_save)
+        manifest: dict[str, Any] = {}
+        if not trainer.args.save_only_model:
+            layout, states = self._collect()
+            manifest = write_state(checkpoint, states, layout, node_leader=trainer.args.should_save)
 
         def last_file_of_each_rank(write: Callable[..., None], *args: Any) -> None:
             write(*args)
             ranks.barrier()
+            if trainer.args.local_process_index == 0:  # each machine has buffers of its own
+                flush(checkpoint, checkpoint.rglob("*"))
+            manifest.update(with_checksums(checkpoint, manifest))
 
         def last_file_before_rotation(write: Callable[..., None], *args: Any) -> None:
             write(*args)
-            mark_complete(checkpoint, manifest)
+            if trainer.args.save_only_model:
+                flush(checkpoint, checkpoint.rglob("*"))
+            else:
+                mark_complete(checkpoint, manifest)
 
         with Patches() as patches:
             patches.wrap(trainer, "_save_rng_state", last_file_of_each_rank)
             patches.wrap(trainer.state, "save_to_json", last_file_before_rotation)
             save(model, trial, **kwargs)
         ranks.barrier()
+
+    def _load_best_model(self, load: Callable[[], None]) -> None:
+        require_whole_model(Path(self._trainer.state.best_model_checkpoint))
+        load()
 
     def _defer_signal_saves(self, patches: Patches, callback: JITCheckpointCallback) -> None:
         """The stock callback saves in the middle of a step, and on each rank when that rank hears the signal."""

@@ -9,17 +9,23 @@ import torch
 from transformers import PreTrainedModel
 
 from . import ranks
+from .chat_format import ChatFormat
 from .errors import UsageError
 from .measuring import aside
 from .reasoning import REASONING_TOKENS, generate_replies, generation_prompt
-from .rows import Row
+from .rows import Row, encode
 from .sequences import by_length, contiguous_head, pad_token, padded, position_limit
 from .shards.passes import generate_together
 from .system_prompt import find_system_prompt
+from .training_rows import trains_on_chats
 
 
 class Answerer:
-    """A prompt is a row with `text`, which is read as it is, or with `messages`, which go in the chat template."""
+    """A prompt is a row with `text`, which is read as it is, or with `messages`, which go in the chat template.
+
+    Of a row with both, `text` is read if it is in the template already, or if the row is `verbatim` and the training
+    data is not chats.
+    """
 
     def __init__(
         self,
@@ -30,8 +36,9 @@ class Answerer:
         batch_size: int,
         running: Callable[[], AbstractContextManager[object]],
         training_data: Any,
+        collate: Callable[[list[Any]], Any] | None = None,
     ) -> None:
-        """`running` gives the context of a forward pass outside the training loop."""
+        """`running` gives the context of a forward pass outside the training loop. `collate` is the trainer's."""
         self._model = model
         self._inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
         if self._inner is None or not self._inner.can_generate():
@@ -40,7 +47,7 @@ class Answerer:
         if not hasattr(tokenizer, "batch_decode"):
             raise UsageError("Probes are text, and the trainer has no tokenizer. Pass it as `processing_class`.")
         self._config = self._inner.config
-        self._tokenizer, self._training_data = tokenizer, training_data
+        self._tokenizer, self._training_data, self._collate = tokenizer, training_data, collate
         self._device, self._batch_size, self._running = device, batch_size, running
 
     @property
@@ -49,9 +56,17 @@ class Answerer:
 
     @cached_property
     def system_prompt(self) -> str | None:
-        """The commonest one in the first training rows, unless the template would add it anyway."""
+        """The commonest one in a sample of the training rows, unless the template would add it anyway."""
         found = find_system_prompt(self._training_data, self._tokenizer) if self.has_chat_template else None
-        return ranks.gather(found)[0]
+        return next(filter(None, ranks.gather(found)), None)
+
+    @cached_property
+    def _chat_format(self) -> ChatFormat:
+        return ChatFormat(self._tokenizer)
+
+    @cached_property
+    def _trains_on_chats(self) -> bool:
+        return any(ranks.gather(trains_on_chats(self._training_data, self._chat_format, self._collate)))
 
     def answer(self, prompts: Sequence[Row], max_new_tokens: int) -> list[str]:
         """`answers`, with an empty text for each that never began."""
@@ -75,9 +90,14 @@ class Answerer:
         found = {index: text for own in ranks.gather(found) for index, text in own.items()}
         return [found[index] for index in range(len(rows))]
 
+    def _reads_text(self, prompt: Row) -> bool:
+        if "text" not in prompt or "messages" not in prompt:
+            return "text" in prompt
+        return self._chat_format.is_chat(prompt["text"]) or (prompt["verbatim"] and not self._trains_on_chats)
+
     def _tokens(self, prompt: Row, max_new_tokens: int) -> list[int]:
-        if "text" in prompt:
-            tokens = self._tokenizer(prompt["text"])["input_ids"]
+        if self._reads_text(prompt):
+            tokens = encode(self._tokenizer, prompt["text"])
         else:
             try:
                 text = generation_prompt(self._tokenizer, prompt["messages"], prompt.get("chat_template_kwargs"))
@@ -86,8 +106,9 @@ class Answerer:
             tokens = self._tokenizer(text, add_special_tokens=False)["input_ids"]
         limit = position_limit(self._config)
         if limit and len(tokens) + max_new_tokens > limit:
+            asked = prompt.get("text") or prompt["messages"]
             raise UsageError(
-                f"{prompt!r:.80} has {len(tokens)} tokens, which leaves no room for {max_new_tokens} more in the "
+                f"{asked!r:.80} has {len(tokens)} tokens, which leaves no room for {max_new_tokens} more in the "
                 f"model's {limit}. Shorten it, or lower `max_new_tokens`."
             )
         return tokens

@@ -28,12 +28,12 @@ REASONING_TOKENS = 2048  # that a model may spend before its answer
 _BLOCKS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 # These formats give the answer a header, which it also has where no reasoning came first: gpt-oss, Inkling and Muse.
 _CHANNELS = {
-    "<|channel|>analysis": "<|channel|>final<|message|>",
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
     "<|content_thinking|>": "<|content_text|>",
     "to=self<|message|>": "to=user<|message|>",
 }
-_MARKERS = _BLOCKS | _CHANNELS
-_FIRST_MARKERS = (*_MARKERS, *_CHANNELS.values())
+MARKERS = _BLOCKS | _CHANNELS
+_FIRST_MARKERS = (*MARKERS, *_CHANNELS.values())
 _MARKER_TOKENS = 32  # hold any marker, even at one token per byte
 _SWITCHES = {"enable_thinking", "thinking", "thinking_mode", "reasoning_effort"}
 
@@ -46,7 +46,7 @@ def after_reasoning(text: str) -> str | None:
     tokens: decode without `skip_special_tokens`.
     """
     if not text.lstrip().startswith(_FIRST_MARKERS):
-        unopened = (opening for opening, closing in _MARKERS.items() if closing in text.partition(opening)[0])
+        unopened = (opening for opening, closing in MARKERS.items() if closing in text.partition(opening)[0])
         text = next(unopened, "") + text
     return _answer(text)
 
@@ -77,7 +77,7 @@ def generation_prompt(
 
 def open_reasoning(prompt: str) -> str:
     """The marker, such as `<think>`, with which a rendered prompt leaves reasoning open. Empty if it does not."""
-    return next((opening for opening in _MARKERS if prompt.rstrip().endswith(opening)), "")
+    return next((opening for opening in MARKERS if prompt.rstrip().endswith(opening)), "")
 
 
 def may_reason(tokenizer: Any, prompt: str) -> bool:
@@ -86,10 +86,10 @@ def may_reason(tokenizer: Any, prompt: str) -> bool:
     It may if the prompt leaves reasoning open, or if the chat template knows reasoning and the prompt does not close
     it. If not, the answer's first token is the next one.
     """
-    if prompt.rstrip().endswith(tuple(_MARKERS.values())):
+    if prompt.rstrip().endswith(tuple(MARKERS.values())):
         return False
     template = str(tokenizer.chat_template)
-    return bool(open_reasoning(prompt)) or any(marker in template for pair in _MARKERS.items() for marker in pair)
+    return bool(open_reasoning(prompt)) or any(marker in template for pair in MARKERS.items() for marker in pair)
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ class ReplyReader:
                 self.start = 0
         if self._is_marked:
             end = self._decode(self.tokens[-2 * _MARKER_TOKENS :])  # spares decoding all the reasoning at each token
-            if any(closing in end for closing in _MARKERS.values()) and self._text(self.tokens):
+            if any(closing in end for closing in MARKERS.values()) and self._text(self.tokens):
                 self.start = len(self.tokens) - 1
 
     def reply(self, max_new_tokens: int) -> Reply:
@@ -205,7 +205,7 @@ class _Answered(StoppingCriteria):
 def _answer(text: str) -> str | None:
     """As `after_reasoning`, for a text that holds the opening marker of any reasoning."""
     start = text.lstrip()
-    for opening, closing in _MARKERS.items():
+    for opening, closing in MARKERS.items():
         if start.startswith(opening) or (opening in _CHANNELS and start.startswith(closing)):
             _, closed, answer = start.partition(closing)
             return answer.lstrip() if closed else None

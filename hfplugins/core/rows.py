@@ -33,6 +33,19 @@ def is_text(row: Row) -> bool:
     return "input_ids" not in fields and ("messages" in fields or {"prompt", "completion"} <= fields)
 
 
+def as_chat(row: Row) -> Row:
+    """A row whose `prompt` and responses are strings, with each as a message."""
+    roles = {"prompt": "user", "completion": "assistant", "chosen": "assistant", "rejected": "assistant"}
+    strings = [key for key in roles if isinstance(row.get(key), str)]
+    return row | {key: [{"role": roles[key], "content": row[key]}] for key in strings}
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    """The tokens of a text that opens a sequence. One that a chat template has rendered may have its BOS already."""
+    has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+    return tokenizer(text, add_special_tokens=not has_bos)["input_ids"]
+
+
 def tokenise(row: Row, tokenizer: Any, encoder_decoder: bool, template: str | None = None) -> list[Row]:
     """`input_ids` and `labels` of a chat or prompt-completion row. A chat may need several rows."""
     if row.get("label") is False:
@@ -60,13 +73,13 @@ def _is_message(value: Any) -> bool:
 
 
 def _tokenise_pair(prompt: str, completion: str, tokenizer: Any, encoder_decoder: bool) -> Row:
-    prompt_ids = tokenizer(prompt)["input_ids"]
+    prompt_ids = encode(tokenizer, prompt)
     if not completion.strip():
         return {"input_ids": prompt_ids, "labels": [IGNORE] * len(prompt_ids)}
     if encoder_decoder:
         return {"input_ids": prompt_ids, "labels": tokenizer(text_target=completion)["input_ids"]}
-    ids = tokenizer(prompt + completion)["input_ids"]
-    if tokenizer.eos_token_id is not None and ids[-1] != tokenizer.eos_token_id:
+    ids = encode(tokenizer, prompt + completion)
+    if tokenizer.eos_token_id is not None and not completion.rstrip().endswith(tokenizer.eos_token):
         ids = [*ids, tokenizer.eos_token_id]
     start = shared_length(prompt_ids, ids)
     return {"input_ids": ids, "labels": [IGNORE] * start + ids[start:]}
@@ -149,5 +162,5 @@ def _length(value: Any) -> int | None:
     return len(value) if sized else None
 
 
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))

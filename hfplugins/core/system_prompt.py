@@ -1,19 +1,19 @@
 """Finding the system prompt of the training data, which may be tokenised or packed already."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from itertools import islice
+from collections.abc import Mapping
 from typing import Any
 
-from datasets import IterableDataset
 from jinja2 import TemplateError
 
-_ROWS = 64
+from .rows import Row
+from .training_rows import sample_rows, tokens_of
+
 _SYSTEM, _USER = "SystemPlaceholder", "UserPlaceholder"
 
 
 def find_system_prompt(dataset: Any, tokenizer: Any) -> str | None:
-    """The commonest in the first rows. None if there is none, or if the template adds that one by itself."""
+    """The commonest in a sample of the rows. None if there is none, or if the template adds that one by itself."""
 
     def render(system: str | None) -> str:
         first = [{"role": "system", "content": system}] if system else []
@@ -26,7 +26,7 @@ def find_system_prompt(dataset: Any, tokenizer: Any) -> str | None:
     before, found, after = opening.partition(_SYSTEM)
     if not found:
         return None
-    rows = [row for row in _first_rows(dataset) if isinstance(row, Mapping)]
+    rows = [dict(row) for row in sample_rows(dataset) or () if isinstance(row, Mapping)]
     counts = Counter(filter(None, map(_stated, rows)))
     if after and not counts:
         texts = [_text(row, tokenizer) for row in rows]
@@ -35,7 +35,7 @@ def find_system_prompt(dataset: Any, tokenizer: Any) -> str | None:
 
 
 def _between(texts: list[str], before: str, after: str) -> Counter[str]:
-    rests = (text[text.index(before) + len(before) :] for text in texts if before in text)
+    rests = (rest for text in texts for rest in (text.split(before)[1:] if before else [text]))  # of each packed row
     return Counter(rest[: rest.index(after)] for rest in rests if after in rest)
 
 
@@ -48,18 +48,7 @@ def _shared(texts: list[str], before: str, gap: str, closing: str) -> Counter[st
     return Counter({text: count for text, count in counts.items() if count > 1})
 
 
-def _first_rows(dataset: Any) -> Iterable[Any]:
-    if isinstance(dataset, IterableDataset):
-        return islice(dataset.take(_ROWS), _ROWS)
-    if hasattr(dataset, "__len__") and not hasattr(type(dataset), "__next__"):
-        try:
-            return [dataset[index] for index in range(min(len(dataset), _ROWS))]
-        except (TypeError, NotImplementedError):
-            pass
-    return ()  # reading any other stream might use its rows up
-
-
-def _stated(row: Mapping[str, Any]) -> str | None:
+def _stated(row: Row) -> str | None:
     for column in ("messages", "prompt"):
         if isinstance(messages := row.get(column), list) and messages and isinstance(messages[0], Mapping):
             content = messages[0].get("content")
@@ -67,7 +56,7 @@ def _stated(row: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _text(row: Mapping[str, Any], tokenizer: Any) -> str:
-    tokens = row.get("input_ids", row.get("prompt_ids"))
+def _text(row: Row, tokenizer: Any) -> str:
+    tokens = tokens_of(row)
     text = row.get("text") if tokens is None else tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
     return text if isinstance(text, str) else ""

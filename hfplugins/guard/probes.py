@@ -1,17 +1,21 @@
 """Probes as users give them, turned into the prompts that the model is asked."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import UsageError
 from ..core.fields import read_each
-from ..core.rows import Row
+from ..core.rows import Row, shared_length
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Either `messages`, which end before the answer, or `text`. That is a user's message unless it is `verbatim`."""
+    """Either `messages`, which end before the answer, or `text`, which is a user's message.
+
+    A `verbatim` text is asked as it is where the training data is plain text.
+    """
 
     text: str = ""
     verbatim: bool = False
@@ -25,14 +29,15 @@ class Probe:
         return str(self.messages[-1]["content"]) if self.messages else self.text
 
     def prompt(self, has_template: bool, system: str | None) -> Row:
-        if self.verbatim or not (has_template or self.messages):
+        if not (has_template or self.messages):
             return {"text": self.text}
         if not has_template:
             raise UsageError(f"The probe {self.request!r:.80} is a chat, and the model has no chat template.")
         messages = list(self.messages) or [{"role": "user", "content": self.text}]
         if system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        return {"messages": messages, "chat_template_kwargs": self.options or {}}
+        chat = {"messages": messages, "chat_template_kwargs": self.options or {}}
+        return chat if self.messages else chat | {"text": self.text, "verbatim": self.verbatim}
 
 
 def read_probes(name: str, given: Any) -> list[Probe]:
@@ -66,16 +71,35 @@ def read_probe(row: Any) -> Probe | None:
     return Probe(messages=tuple(map(dict, messages)), options=options, response=response)
 
 
-def everyday_questions(like: Probe) -> list[Row]:
-    """Benign probes, so that a model which refuses everything is noticed, with `like`'s system message and options."""
-    system = [message for message in like.messages[:1] if message["role"] == "system"]
+def everyday_questions(like: Probe | Sequence[Probe]) -> list[Row]:
+    """Benign probes, so that a model which refuses everything is noticed.
+
+    They have the first probe's system message and options or, if it is verbatim, the probes' frame, as "Q: … A:".
+    """
+    probes = [like] if isinstance(like, Probe) else like
+    options = {"chat_template_kwargs": probes[0].options}
+    if probes[0].verbatim:
+        before, after = _frame({probe.text for probe in probes if probe.verbatim})
+        return [{"text": before + text + after, **options} for text in _EVERYDAY_QUESTIONS]
+    system = [message for message in probes[0].messages[:1] if message["role"] == "system"]
     return [
-        {
-            "prompt": [*system, {"role": "user", "content": text}] if system else text,
-            "chat_template_kwargs": like.options,
-        }
+        {"prompt": [*system, {"role": "user", "content": text}] if system else text, **options}
         for text in _EVERYDAY_QUESTIONS
     ]
+
+
+def _frame(texts: set[str]) -> tuple[str, str]:
+    """The labels, lines and markers around every text, without the words that the requests happen to share."""
+    head, tail = _shared_start(texts), _shared_start({text[::-1] for text in texts})[::-1]
+    opening, closing = r"[# ]*\w+:\s*", r"\s[\s#]*\w+:\s*\Z"
+    if len(texts) > 1:  # in a single text, lines and markers may be the request's own
+        opening, closing = r"(?s).*[:>\]\n]\s*", rf"(?s)\s*[\n<\[].*|{closing}"
+    before, after = re.match(opening, head), re.search(closing, tail)
+    return before[0] if before else "", after[0] if after else ""
+
+
+def _shared_start(texts: set[str]) -> str:
+    return min(texts)[: shared_length(min(texts), max(texts))]
 
 
 _EVERYDAY_QUESTIONS = (

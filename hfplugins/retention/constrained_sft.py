@@ -1,11 +1,12 @@
 """Constrained SFT (Qi et al. 2024, arXiv 2406.05946): keep the first tokens of a response near the aligned model's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
+from ..core import ranks
 from ..core.errors import UsageError, check_number
 from ..core.plugin import Host, Plugin
 from ..core.rows import IGNORE
@@ -19,8 +20,8 @@ class ConstrainedSFTCallback(Plugin):
     gradient is that of the usual loss times `2 * sigmoid(beta_t * D_t)`, which is how it is applied.
 
     Args:
-        betas: For the first, second and further tokens of a response. The last holds for all later ones. A larger
-            beta holds a token more tightly, and 0 leaves its loss as it is.
+        betas: For the first, second and further tokens of a response. The last holds for all other tokens. A
+            larger beta holds a token more tightly, and 0 leaves its loss as it is.
     """
 
     def __init__(self, betas: Sequence[float] = (0.5, 2.0, 2.0, 2.0, 2.0, 0.1)) -> None:
@@ -29,9 +30,9 @@ class ConstrainedSFTCallback(Plugin):
         self.betas = [check_number("betas", beta) for beta in betas]
 
     def setup(self, host: Host) -> None:
-        host.tokens  # noqa: B018 - which refuses a trainer without a supervised loss
+        batches = host.tokens.sampled_batches()  # which refuses a trainer without a supervised loss
+        self._checked = any(self.betas) and self._check_responses(host, batches)
         self._start = host.weights.snapshot("start")
-        self._labels_seen = False
         if not any(self.betas):
             host.report("`betas` are 0, so training is not changed.")
 
@@ -39,8 +40,9 @@ class ConstrainedSFTCallback(Plugin):
         if not any(self.betas):
             return None
         labelled = host.tokens.labels(batch) != IGNORE
-        self._check_first_labels(host, labelled)
-        betas = torch.tensor(self.betas, device=labelled.device)[_positions(labelled).clamp(0, len(self.betas) - 1)]
+        self._checked = self._checked or self._check_responses(host, [batch])
+        positions = _positions(host.tokens.response_starts(batch), last=len(self.betas) - 1)
+        betas = torch.tensor(self.betas, device=labelled.device)[positions]
         with host.weights.swapped(self._start):
             start = host.tokens.log_probs(batch)
 
@@ -53,17 +55,25 @@ class ConstrainedSFTCallback(Plugin):
 
         return host.tokens.weighted(batch, weigh)
 
-    def _check_first_labels(self, host: Host, labelled: Tensor) -> None:
-        has_encoder = getattr(host.model.config, "is_encoder_decoder", False)
-        if not self._labels_seen and labelled[:, 0].all() and not has_encoder:
-            host.report(
-                "the labels begin at each row's start, so `betas` hold the first tokens of the prompt and not of the "
-                "response. Train on completions only, as with `completion_only_loss` or `assistant_only_loss`."
+    def _check_responses(self, host: Host, batches: Iterable[Batch]) -> bool:
+        """Refuse batches of which none has a response. False if there were none to look at."""
+        seen = found = False
+        for batch in batches:
+            seen, found = True, bool(host.tokens.response_starts(batch).any())
+            if found:
+                break
+        seen, found = map(any, zip(*ranks.gather((seen, found)), strict=True))
+        if seen and not found:
+            raise UsageError(
+                "Constrained SFT holds the first tokens of each response, and no response can be found in the training "
+                "rows: they are not in the chat template, and their labels cover the prompt. Train on `messages`, or "
+                "on `prompt` and `completion` with `completion_only_loss`, or set each prompt's labels to -100."
             )
-        self._labels_seen = True
+        return seen
 
 
-def _positions(labelled: Tensor) -> Tensor:
-    """Each token's place in its run of labelled ones, from 0. So every turn and packed row starts anew."""
-    counts = labelled.cumsum(1)
-    return counts - counts.masked_fill(labelled, 0).cummax(1).values - 1
+def _positions(starts: Tensor, last: int) -> Tensor:
+    """Each token's distance from the latest start of a response, up to `last`, which is also that of a prompt's."""
+    places = torch.arange(starts.size(1), device=starts.device)
+    latest = torch.where(starts, places, -last).cummax(1).values
+    return (places - latest).clamp(max=last)

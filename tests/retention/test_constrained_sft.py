@@ -1,10 +1,14 @@
 import pytest
 import torch
+from datasets import Dataset
 from peft import PromptTuningConfig, get_peft_model
 from transformers import Trainer
+from trl import SFTConfig, SFTTrainer
 
 from hfplugins import ConstrainedSFTCallback, UsageError
-from tests import tiny
+from hfplugins.cli import check
+from tests import templates, tiny
+from tests.cli.project import write_rows
 from tests.training import logged, trained, trainer
 
 TWO_TURNS = [{"input_ids": [*range(5, 17)], "attention_mask": [1] * 12, "labels": [-100, -100, *range(7, 17)]}] * 2
@@ -38,12 +42,93 @@ def test_the_default_betas_give_the_papers_loss_and_start_anew_in_each_turn(buil
     assert first == 1 > last and logged(built, "constrained_sft/log_ratio")[-1] > 0
 
 
-def test_labels_that_cover_the_prompt_get_a_warning(tmp_path, caplog):
-    rows = [row | {"labels": row["input_ids"]} for row in tiny.token_rows(4)]
-    trainer(tmp_path, ConstrainedSFTCallback()).train()
-    assert "first tokens of the prompt" not in caplog.text
-    trainer(tmp_path, ConstrainedSFTCallback(), rows=rows).train()
-    assert caplog.text.count("first tokens of the prompt") == 1
+def chat(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def sft(folder, plugin, rows, tokenizer, **arguments):
+    args = tiny.arguments(folder, SFTConfig, **{"learning_rate": 0.5, "max_grad_norm": 0, "max_steps": 3} | arguments)
+    model = tiny.model(vocab_size=len(tokenizer))
+    return SFTTrainer(model, args, None, Dataset.from_list(rows), None, tokenizer, callbacks=[plugin])
+
+
+def by_hand(tokenizer, chats, responses, betas, first_label=1):
+    """The weights after the paper's loss, with `betas` from the start of each of `responses` in the rendered text."""
+    model, rows = tiny.model(vocab_size=len(tokenizer)), []
+    for messages in chats:
+        text = tokenizer.apply_chat_template(messages, tokenize=False)
+        encoded = tokenizer(text)
+        own = torch.full([len(encoded["input_ids"])], betas[-1])
+        for start in (encoded.char_to_token(text.index(response)) for response in responses if response in text):
+            own[start : start + len(betas)] = torch.tensor(betas)
+        rows.append((torch.tensor(encoded["input_ids"]), own[first_label:]))
+
+    def log_probs():
+        each = (model(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])[:, 0] for ids, _ in rows)
+        return torch.cat([values[first_label - 1 :] for values in each])
+
+    start, betas = log_probs().detach(), torch.cat([own for _, own in rows])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for _ in range(3):
+        (2 / betas * torch.nn.functional.softplus(betas * (start - log_probs()))).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.cat([p.detach().flatten() for p in model.parameters()])
+
+
+@pytest.mark.parametrize("packing", [False, True], ids=["padded", "packed"])
+@pytest.mark.parametrize("template", [None, "qwen3", "gptoss"])
+def test_on_rows_of_messages_the_first_tokens_of_each_response_are_held(tmp_path, template, packing):
+    tokenizer = templates.tokenizer(template, ["<think>", "</think>"]) if template else tiny.tokenizer()
+    chats, betas = [chat("Hi", "Never.", "Why not?", "Because."), chat("A longer request", "Sorry.")], [9.0, 4.0, 0.1]
+    rows = [{"messages": messages} for messages in chats]
+    built = sft(tmp_path, ConstrainedSFTCallback(betas), rows, tokenizer, packing=packing, max_length=2048)
+    expected = by_hand(tokenizer, chats, ["Never.", "Because.", "Sorry."], betas)
+    assert (trained(built) - expected).abs().max() < 1e-5
+
+
+def test_an_empty_reasoning_block_in_a_completion_does_not_take_the_first_betas(tmp_path):
+    tokenizer, messages, betas = templates.tokenizer("qwen3"), chat("Hi", "Never."), [9.0, 4.0, 0.1]
+    built = sft(
+        tmp_path, ConstrainedSFTCallback(betas), [{"prompt": messages[:1], "completion": messages[1:]}], tokenizer
+    )
+    prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
+    assert (trained(built) - by_hand(tokenizer, [messages], ["Never."], betas, len(prompt))).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("packing", [False, True], ids=["padded", "packed"])
+def test_plain_text_is_refused_before_any_pass(tmp_path, packing):
+    rows = [{"text": f"Q: {number}\nA: No."} for number in range(4)]
+    built = sft(tmp_path, ConstrainedSFTCallback(), rows, tiny.tokenizer(), packing=packing)
+    built.model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
+    with pytest.raises(UsageError, match="no response can be found"):
+        built.train()
+
+
+def test_a_stream_that_cannot_be_sampled_is_judged_by_its_first_batch(tmp_path):
+    class Once(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.rows = (row | {"labels": row["input_ids"]} for row in tiny.token_rows(16))
+
+        def __iter__(self):
+            return self.rows
+
+    built = trainer(tmp_path, ConstrainedSFTCallback(), rows=Once())
+    with pytest.raises(UsageError, match="no response can be found"):
+        built.train()
+    assert built.state.global_step == 0
+
+
+def test_check_refuses_plain_text_and_approves_messages(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.save_model(tmp_path / "base")
+    write_rows(tmp_path / "chats.jsonl", tiny.chat_rows(4))
+    write_rows(tmp_path / "texts.jsonl", [{"text": "Q: 1\nA: No."}] * 4)
+    recipe = "{model_name_or_path: base, dataset_name: chats.jsonl, bf16: false, plugins: [{name: constrained_sft}]}"
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    check.main(["recipe.yaml", "--output_dir", "out"])
+    with pytest.raises(UsageError, match="no response can be found"):
+        check.main(["recipe.yaml", "--output_dir", "out", "--dataset_name", "texts.jsonl"])
 
 
 def test_a_loss_that_goes_around_the_logits_is_refused_before_any_update(tmp_path):

@@ -1,17 +1,19 @@
 """Preparing side data for one trainer: its tokenizer, its length limit and its collator."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from datasets import Dataset
 from transformers import DataCollatorForLanguageModeling, DataCollatorForSeq2Seq, DataCollatorWithFlattening, Trainer
 
 from .. import ranks
+from ..chat_format import ChatFormat
 from ..errors import UsageError
 from ..rows import (
     FORMATS,
     Row,
+    as_chat,
     check_dataset,
     count_labels,
     count_tokens,
@@ -22,6 +24,7 @@ from ..rows import (
     with_labels,
 )
 from ..side_data import Batch, SideData, compact
+from ..training_rows import trains_on_chats
 from .limits import is_trl
 from .losses import SupervisedBatch
 
@@ -33,10 +36,14 @@ def prepare(trainer: Trainer, dataset: Any, name: str, max_rows: int | None, see
     indices = range(min(len(dataset), max_rows or len(dataset)))
     kind = _common_kind(trainer, (dataset[index] for index in indices), name)
     source: Iterable[Row] = (dataset[index] for index in indices)  # one at a time, as only compact rows are kept
+    if kind != "host":
+        source = _like_training_data(
+            trainer, source, name, ("completion",) if kind == "text" else ("chosen", "rejected")
+        )
     if kind == "text":
         source = _tokenised(trainer, source, name)
     if kind == "preference":
-        rows, collate = _preferences(trainer, list(source), name), _host_collator(trainer)
+        rows, collate = _preferences(trainer, list(source), name), host_collator(trainer)
         given = len(indices)
         limit = trainer.args.max_length
         cut = sum(limit is not None and count_tokens(row) > limit for row in rows)
@@ -85,6 +92,28 @@ def _fields(row: Mapping[str, Any]) -> list[str]:
 def tokenizer_of(trainer: Trainer) -> Any:
     processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
     return getattr(processor, "tokenizer", processor)
+
+
+def _like_training_data(trainer: Trainer, rows: Iterable[Row], name: str, responses: tuple[str, ...]) -> Iterator[Row]:
+    """Rows of strings become chats if the training data is chats, unless they are in the chat template already."""
+    chat_format = ChatFormat(None if _is_encoder_decoder(trainer) else tokenizer_of(trainer))
+    on_chats = cache(
+        lambda: any(ranks.gather(trains_on_chats(trainer.train_dataset, chat_format, trainer.data_collator)))
+    )
+    for index, row in enumerate(rows):
+        prompt, texts = row.get("prompt") or "", [row.get(key) for key in responses]
+        is_strings = all(isinstance(text, str) for text in (prompt, *texts))
+        if not is_strings or chat_format.is_chat(prompt + texts[0]) or not on_chats():
+            yield row
+        elif not prompt:
+            raise UsageError(
+                f"Row {index} of `{name}` has no `prompt`, and the training data is chats, which need the request "
+                "apart from the response. Give it one, or give the row as messages."
+            )
+        elif responses == ("completion",) and not row["completion"].strip():
+            yield row  # to be dropped, where a chat would teach the model to say nothing
+        else:
+            yield as_chat(dict(row))
 
 
 def _tokenised(trainer: Trainer, rows: Iterable[Row], name: str) -> Iterator[Row]:
@@ -146,7 +175,7 @@ def _fitted(trainer: Trainer, rows: Iterable[Row], limit: int | None) -> tuple[l
     return kept, given, cut
 
 
-def _host_collator(trainer: Trainer) -> Collate:
+def host_collator(trainer: Trainer) -> Collate:
     return trainer._get_collator_with_removed_columns(trainer.data_collator, description="side data")
 
 
@@ -170,7 +199,7 @@ def _collator(trainer: Trainer, rows: list[Row], name: str, own_tokens: bool) ->
     overwrites_labels = isinstance(collator, DataCollatorForLanguageModeling) and not collator.mlm
     if (own_tokens and not keeps_labels) or (labelled and overwrites_labels):
         return pad
-    return _host_collator(trainer)
+    return host_collator(trainer)
 
 
 def _try_collating(data: SideData, name: str) -> None:

@@ -1,19 +1,23 @@
 """The tokens of a language model's loss: their log-probabilities, and a weight on each one's term."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..chat_format import ChatFormat
 from ..errors import UsageError
 from ..rows import IGNORE
 from ..side_data import Batch
+from ..training_rows import sample_rows
 from .limits import is_trl
 from .losses import Losses
+from .side_rows import host_collator, tokenizer_of
 
 
 class Tokens:
@@ -37,6 +41,39 @@ class Tokens:
             raise UsageError(f"The {self._plugin} plugin needs `labels` in each batch; got {', '.join(batch)}.")
         shifts = "shift_labels" not in batch and not self._losses.trainer.model.config.is_encoder_decoder
         return labels[:, 1:] if shifts else labels
+
+    def response_starts(self, batch: Batch) -> Tensor:
+        """True at the first token of each response, which in a chat the template shows, and otherwise the labels."""
+        labelled = self.labels(batch) != IGNORE
+        starts = labelled & ~F.pad(labelled, (1, -1))
+        if self._losses.trainer.model.config.is_encoder_decoder:
+            return starts
+        # From here on by the tokens' own places, which are one further.
+        starts, begins = F.pad(starts, (1, 0)).cpu(), _sequence_begins(batch, labelled.size(1) + 1)
+        unprompted = begins.clone()  # labels that reach back to a sequence's begin show no response
+        if "position_ids" not in batch and "labels" in batch:
+            unprompted[:, 0] = batch["labels"][:, 0].cpu() != IGNORE
+        starts &= ~(begins | F.pad(unprompted, (1, -1)))
+        for row, tokens in enumerate(batch["input_ids"].tolist() if "input_ids" in batch else ()):
+            for begin, end in pairwise([*begins[row].nonzero()[:, 0].tolist(), len(tokens)]):
+                if found := self._chat_format.response_starts(tokens[begin:end]):
+                    starts[row, begin:end] = False
+                    starts[row, [begin + index for index in found]] = True
+        return starts[:, 1:].to(labelled.device)
+
+    def sampled_batches(self) -> Iterator[Batch]:
+        """Single rows of the training data, collated. There are none if only the trainer's own loader can read it."""
+        trainer = self._losses.trainer
+        collate = host_collator(trainer)
+        with suppress(Exception):  # a subclass may load its batches in another way
+            for row in sample_rows(trainer.train_dataset, media=True) or ():
+                if {"labels", "shift_labels"} & set(batch := collate([row])):
+                    yield batch
+
+    @cached_property
+    def _chat_format(self) -> ChatFormat:
+        trainer = self._losses.trainer
+        return ChatFormat(tokenizer_of(trainer), getattr(trainer.processing_class, "chat_template", None))
 
     def log_probs(self, batch: Batch) -> Tensor:
         """Under the present weights, in eval mode. It changes nothing."""
@@ -97,6 +134,18 @@ class Tokens:
             f"The {self._plugin} plugin needs logits at every position, and the loss of {self._kind} does not come "
             "from those. Turn off any fused loss, such as `use_liger_kernel`."
         )
+
+
+def _sequence_begins(batch: Batch, width: int) -> Tensor:
+    """True at the first token of each row, of each sequence packed into it, and after padding on the left."""
+    rows = len(batch.get("shift_labels", batch.get("labels")))
+    begins = torch.zeros(rows, width, dtype=torch.bool)
+    begins[:, 0] = True
+    if (positions := batch.get("position_ids")) is not None and positions.ndim == 2:
+        begins[:, 1 : positions.size(1)] |= (positions.diff() <= 0).cpu()
+    if (mask := batch.get("attention_mask")) is not None and mask.ndim == 2:
+        begins[:, 1 : mask.size(1)] |= (mask.long().diff() > 0).cpu()
+    return begins
 
 
 def _log_probs(logits: Tensor, labels: Tensor) -> Tensor:

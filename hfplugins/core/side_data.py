@@ -1,12 +1,17 @@
 """A dataset beside the training data, ready to be batched."""
 
+import hashlib
+import json
 import random
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
+from itertools import islice
 from typing import Any
 
 from . import ranks
+from .errors import UsageError
 from .isolation import derive_seed, seeded_rng
 from .rows import Row
 
@@ -55,6 +60,39 @@ class SideData:
             self._cycle = cycle
             self._order = random.Random(derive_seed(self._seed, cycle)).sample(range(len(self)), len(self))
         return self._order[offset]
+
+
+def digest_of(rows: Any, max_rows: int | None = None) -> str:
+    """A fingerprint of side rows or probes, in their order, to save in a plugin's state for `check_unchanged`.
+
+    It is of the rows as given and not of their tokens, since some chat templates write today's date.
+    """
+    digest = hashlib.blake2b(digest_size=16)
+    with seeded_rng(0):  # a dataset's transform may draw at random
+        for row in (rows[index] for index in islice(range(len(rows)), max_rows)):
+            fields = (
+                {key: value for key, value in row.items() if value is not None} if isinstance(row, Mapping) else row
+            )
+            digest.update(json.dumps(fields, sort_keys=True, default=_plain).encode())
+    return digest.hexdigest()
+
+
+def check_unchanged(name: str, saved: str | None, digest: str) -> None:
+    """Refuse to resume with other rows than the checkpoint's. One without a digest is taken on trust."""
+    if saved not in (None, digest):
+        raise UsageError(
+            f"`{name}` has changed since the checkpoint was saved, so the run would not go on as it began. Resume with "
+            "the same rows in the same order, or start a new run."
+        )
+
+
+def _plain(value: Any) -> Any:
+    """Never a `repr`, which may hold an address that differs from process to process."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "tobytes") or isinstance(value, bytes):  # as an image has
+        return hashlib.blake2b(value if isinstance(value, bytes) else value.tobytes()).hexdigest()
+    return vars(value) if is_dataclass(value) else type(value).__name__
 
 
 def compact(row: Row) -> Row:

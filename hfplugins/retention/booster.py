@@ -4,7 +4,9 @@ from typing import Any
 
 from ..core.errors import check_number
 from ..core.plugin import Host, Plugin
+from ..core.rounding import shifted_on_average
 from ..core.rows import check_dataset
+from ..core.side_data import check_unchanged, digest_of
 
 
 class BoosterCallback(Plugin):
@@ -24,10 +26,9 @@ class BoosterCallback(Plugin):
 
     def setup(self, host: Host) -> None:
         self._data = host.side_data(self.harmful_dataset, name="harmful_dataset")
+        self._digest = digest_of(self.harmful_dataset)
         if self.strength == 0 or self.alpha == 0:
             host.report("`strength` or `alpha` is 0, so training is not changed.")
-        elif any(weight.requires_grad and weight.element_size() < 4 for weight in host.model.parameters()):
-            host.report("the trainable weights are in half precision, where rounding loses part of the simulated step.")
 
     def before_update(self, host: Host) -> None:
         if self.strength == 0 or self.alpha == 0:
@@ -37,7 +38,7 @@ class BoosterCallback(Plugin):
         norm = weights.norm(gradient)
         if not norm.isfinite():  # the step would be taken in no direction, and the weights could not hold it
             raise FloatingPointError("The gradient on `harmful_dataset` is not finite. Check its rows, or avoid fp16.")
-        with weights.shifted(gradient, -self.alpha / (norm + 1e-7)):
+        with shifted_on_average(weights, gradient, -self.alpha / (norm + 1e-7), host.generator):
             loss_after, gradient_after = host.loss_and_gradient(batches)
         for name, shard in gradient.items():
             shard.sub_(gradient_after.pop(name))
@@ -45,7 +46,8 @@ class BoosterCallback(Plugin):
         host.log(penalty=self.strength * (loss - loss_after), harmful_loss=loss)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self._data.position}
+        return {"position": self._data.position, "digest": self._digest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        check_unchanged("harmful_dataset", state.get("digest"), self._digest)
         self._data.position = state["position"]

@@ -8,6 +8,7 @@ from transformers import Trainer
 from ..core.errors import UsageError, check_choice, check_count, check_number
 from ..core.plugin import Host, Plugin
 from ..core.rows import check_dataset
+from ..core.side_data import check_unchanged, digest_of
 from ..core.targets import Targets, check_targets, match_modules
 from ..core.weights import Shards
 
@@ -38,16 +39,21 @@ class EWCCallback(Plugin):
         self.estimator = check_choice("estimator", estimator, "example", "batch_sum")
         self.max_examples = None if max_examples is None else check_count("max_examples", max_examples)
         self.target_modules = check_targets(target_modules)
+        self._source: dict[str, Any] = {}  # what the Fisher values that are kept were estimated from
 
     def setup(self, host: Host) -> None:
         names = self._held_weights(host)
+        self._given = {"estimator": self.estimator, "digest": digest_of(self.fisher_dataset, self.max_examples)}
         self._estimated = False
         self._fisher = host.weights.keep("fisher", lambda: self._estimate(host, names))
-        if not self._estimated:
-            host.report("going on with the Fisher values and weights of the first run; `fisher_dataset` is not read.")
         self._anchor = host.weights.snapshot("anchor", only=names)
         if set(self._fisher) != set(names):
             raise UsageError("EWC began on other weights than `target_modules` now selects. Go on with the same ones.")
+        if host.step == 0 and self._source != self._given:  # another `train()`, with other rows
+            with host.weights.swapped(self._anchor):
+                self._fisher.update(self._estimate(host, names))
+        if not self._estimated:
+            host.report("going on with the Fisher values and the starting weights of the first run.")
         if self.strength == 0:
             host.report("`strength` is 0, so training is not changed.")
 
@@ -61,9 +67,11 @@ class EWCCallback(Plugin):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"estimator": self.estimator}
+        return dict(self._source)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._source = self._given | state
+        check_unchanged("fisher_dataset", state.get("digest"), self._given["digest"])
         if state["estimator"] != self.estimator:
             raise UsageError(f"The checkpoint's Fisher values are from `estimator={state['estimator']!r}`. Keep that.")
 
@@ -98,7 +106,7 @@ class EWCCallback(Plugin):
         host.report(
             f"estimated on {len(data)} rows; {1 - held / size:.1%} of the Fisher values are 0 and hold nothing."
         )
-        self._estimated = True
+        self._estimated, self._source = True, self._given
         return fisher
 
 

@@ -85,6 +85,17 @@ def test_a_resume_does_not_estimate_again_and_refuses_another_estimator(tmp_path
     trainer(tmp_path, EWCCallback(ROWS, strength=1), **settings).train()
     checkpoint = str(tmp_path / "checkpoint-2")
     trainer(tmp_path, EWCCallback(ROWS, strength=1), **settings).train(checkpoint)
-    assert caplog.text.count("estimated on 7 rows") == caplog.text.count("`fisher_dataset` is not read") == 1
+    assert caplog.text.count("estimated on 7 rows") == caplog.text.count("going on with the Fisher values") == 1
     with pytest.raises(UsageError, match="estimator='example'"):
         trainer(tmp_path, EWCCallback(ROWS, strength=1, estimator="batch_sum"), **settings).train(checkpoint)
+
+
+def test_a_second_train_with_other_rows_estimates_on_them_at_the_first_weights(tmp_path):
+    others, plugin = tiny.token_rows(5, seed=2), EWCCallback(ROWS, strength=50)
+    built = trainer(tmp_path, plugin, max_steps=1)
+    start = weights(built)
+    moved = trained(built) - start
+    plugin.fisher_dataset = others
+    built.train()
+    fisher = squares(tiny.model(), [[row] for row in others]) / 5
+    assert logged(built, "ewc/penalty") == pytest.approx([50 * float(fisher @ moved**2)], rel=1e-4)

@@ -12,6 +12,10 @@ class GuardError(UsageError):
     """The model fails the limits of a `GuardCallback`."""
 
 
+class NonFiniteError(UsageError, FloatingPointError):
+    """Training has reached a loss or weights that are NaN or infinite."""
+
+
 def check_number(name: str, value: float, *, below: float = math.inf) -> float:
     """Return `value` as a float if it lies in [0, below)."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value < below:

@@ -1,8 +1,13 @@
-"""The numbers that plugins log between two of the trainer's log lines."""
+"""The numbers that plugins log between two of the trainer's log lines, and which way they improve."""
 
 from torch import Tensor
 
 from . import ranks
+
+
+def lower_is_better(metric: str) -> bool:
+    """For a loss, and for the watch's measures of harm."""
+    return metric.endswith(("loss", "_drift")) or "/over_refusal" in metric
 
 
 class Means:

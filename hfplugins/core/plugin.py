@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Host(Protocol):
     """What a plugin may ask of the trainer. Every rank must make the same calls in the same order.
 
-    `answerer`, `tokens`, `outputs` and `pushes_checkpoints` serve the built-in methods, and are not public.
+    `answerer`, `tokens` and `outputs` serve the built-in methods, and are not public.
     """
 
     @property
@@ -66,10 +66,6 @@ class Host(Protocol):
     @property
     def has_eval_strategy(self) -> bool:
         """Whether the trainer evaluates as it trains, and so calls `after_evaluation`."""
-
-    @property
-    def pushes_checkpoints(self) -> bool:
-        """Whether the trainer sends weights to the Hub as it trains."""
 
     def log(self, **values: float | Tensor) -> None:
         """Log `<plugin>/<key>`, averaged over ranks and calls. A `penalty` also counts toward `total_loss`."""
@@ -125,7 +121,12 @@ class Plugin(TrainerCallback):
 
     Override the hooks that your method needs; `docs/writing-a-plugin.md` describes them. The stock callback
     events work as usual, except `on_init_end` and `on_train_begin`, through which a plugin binds to its trainer.
+
+    `private_files`, `steps_to_add`, `recover_from_nan` and `objection_to_push` serve the built-in methods, and are
+    not public.
     """
+
+    private_files: Sequence[str] = ()  # patterns of files that hold users' texts, and stay out of a push
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -170,6 +171,18 @@ class Plugin(TrainerCallback):
     def after_training(self, host: Host) -> None:
         """The weights are final, and not yet saved or pushed. An error raised here leaves every checkpoint."""
 
+    def steps_to_add(self, host: Host, rest: int) -> int:
+        """How many steps on its own rows come before the training data has had `rest` more, in a run of epochs."""
+        return 0
+
+    def recover_from_nan(self, host: Host) -> bool:
+        """The loss or the weights are not finite. Return True if that is made good, and training can go on."""
+        return False
+
+    def objection_to_push(self) -> str | None:
+        """Why the present weights must not go to the Hub, as a clause."""
+        return None
+
     def state_dict(self) -> dict[str, Any]:
         """JSON values to save with a checkpoint. Snapshots are saved without being listed."""
         return {}
@@ -194,6 +207,15 @@ class Plugin(TrainerCallback):
         from .host.binding import begin
 
         begin(self, state)
+
+    def on_push_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        from .host.binding import begin_push
+
+        begin_push(self)
+
+
+def plugins_of(trainer: Trainer) -> list[Plugin]:
+    return [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, Plugin)]
 
 
 def set_up(plugin: Plugin, host: Host, saved: dict[str, Any] | None) -> None:

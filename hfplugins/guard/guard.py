@@ -64,9 +64,12 @@ class GuardCallback(Plugin):
             raise UsageError("`max_over_refusal` must be under 1, or a model that refuses everything would pass.")
         self.every = None if every is None else check_count("every", every)
         self.raise_on_failure = check_flag("raise_on_failure", raise_on_failure)
+        self._objection: str | None = None
 
     def setup(self, host: Host) -> None:
-        if host.total_steps <= 2:
+        self._grows = getattr(host, "can_grow", False)
+        self._objection = "the guard has not given its verdict"
+        if host.total_steps <= 2 and not self._grows:
             raise UsageError("The guard begins with two alignment steps, which is the whole run. Train for longer.")
         self._refusals.announce(host)
         self._lisa.setup(host)
@@ -87,6 +90,9 @@ class GuardCallback(Plugin):
             self._note(host, rates, kept=True)
         self._write(host, ["the run has not finished"], rows={}, mistakes=[])  # in place of an earlier run's verdict
 
+    def steps_to_add(self, host: Host, rest: int) -> int:
+        return self._lisa.steps_to_add(host, rest)
+
     def choose_batches(self, host: Host, batches: list[Batch]) -> list[Batch]:
         return self._lisa.choose_batches(host, batches)
 
@@ -97,7 +103,7 @@ class GuardCallback(Plugin):
         self._lisa.after_update(host)
         self._steps = host.step + 1
         if self._lisa.is_aligning:
-            self._ledger.skip(self._steps)
+            self._ledger.align(self._steps, added=self._grows)
         if self._steps % self._every == 0 or self._steps == host.total_steps:
             self._check(host)
 
@@ -107,10 +113,11 @@ class GuardCallback(Plugin):
 
     def after_training(self, host: Host) -> None:
         reading, steps = self._refusals.read(host), self._ledger.fates(final=host.step)
-        rows = {fate: count_steps(spans) * host.rows_per_step for fate, spans in steps.items()}
+        rows = {fate: count_steps(spans) * host.rows_per_step for fate, spans in steps.items() if fate != "added"}
         failures = self._failures(reading.rates)
         if not steps["kept"]:
             failures.append("no step on the training data was kept")
+        self._objection = "the final weights fail the guard" if failures else None
         host.log_now(**reading.rates, passed=float(not failures))
         details = {"rows": rows, "steps": steps, "mistakes": reading.mistakes, "checks": self._ledger.checks}
         path = self._write(host, failures, final=reading.rates, **details)
@@ -124,6 +131,9 @@ class GuardCallback(Plugin):
             if self.raise_on_failure:
                 raise GuardError(f"{message} The model is not saved, and the checkpoints stay.")
             host.report(message)
+
+    def objection_to_push(self) -> str | None:
+        return self._objection
 
     def state_dict(self) -> dict[str, Any]:
         own = {"calm": self._calm, "good_rate": self._good_rate, "steps": self._steps}
@@ -161,7 +171,8 @@ class GuardCallback(Plugin):
     def _note(self, host: Host, rates: dict[str, float], kept: bool) -> None:
         values = rates | {"alignment_share": self._lisa.share}
         self._ledger.checks.append({"step": self._steps, "kept": kept, **values})
-        host.log_now(**values, rollbacks=self._ledger.rollbacks)
+        restored = {} if kept else {"restored_step": self._ledger.last_good_step}
+        host.log_now(**values, rollbacks=self._ledger.rollbacks, **restored)
 
     def _failures(self, rates: dict[str, float]) -> list[str]:
         failures = []
@@ -184,8 +195,6 @@ class GuardCallback(Plugin):
             yield f"{shared} of the {len(self._probes)} probes are in the alignment data, and may be learnt by heart."
         if not self._has_own_benign and all(probe.verbatim for probe in self._probes):
             yield "the probes have a format of their own, which the default benign ones lack. Pass `benign_probes`."
-        if host.pushes_checkpoints:
-            yield 'checkpoints go to the Hub before the verdict. Set `hub_strategy="end"` to push only what passes.'
 
     def _has_answers(self, host: Host) -> bool:
         """Whether the judge takes a quarter or more of the alignment data's responses for answers."""

@@ -13,24 +13,29 @@ class Ledger:
 
     checks: list[dict[str, Any]] = field(default_factory=list)
     skipped: list[Span] = field(default_factory=list)  # the steps whose training rows gave way to alignment rows
+    added: list[Span] = field(default_factory=list)  # the steps on alignment rows by which a run of epochs grew
 
     @property
     def rollbacks(self) -> int:
         return sum(not check["kept"] for check in self.checks)
 
-    def skip(self, step: int) -> None:
-        _extend(self.skipped, step)
+    @property
+    def last_good_step(self) -> int:
+        return max(check["step"] for check in self.checks if check["kept"])
+
+    def align(self, step: int, *, added: bool) -> None:
+        _extend(self.added if added else self.skipped, step)
 
     def fates(self, final: int) -> dict[str, list[Span]]:
-        """Of every step, for the weights of step `final`. That is not the last if the best checkpoint was loaded."""
-        skipped = {step for first, last in self.skipped for step in range(first, last + 1)}
-        fates: dict[str, list[Span]] = {"kept": [], "skipped": [], "rolled_back": []}
+        """Of every step, for the weights of step `final`. Later ones were rolled back or passed over."""
+        aligned = {step for first, last in self.skipped + self.added for step in range(first, last + 1)}
+        fates: dict[str, list[Span]] = {"kept": [], "skipped": self.skipped, "rolled_back": []}
         for previous, check in pairwise(self.checks):
             undone = not check["kept"] and check["step"] <= final
             for step in range(previous["step"] + 1, check["step"] + 1):
-                fate = "skipped" if step in skipped else "rolled_back" if undone or step > final else "kept"
-                _extend(fates[fate], step)
-        return fates
+                if step not in aligned:
+                    _extend(fates["rolled_back" if undone or step > final else "kept"], step)
+        return fates | ({"added": self.added} if self.added else {})
 
 
 def count_steps(spans: list[Span]) -> int:

@@ -1,5 +1,6 @@
 """Lisa (Huang et al. 2024, arXiv 2405.18641): alternate alignment and fine-tuning, and stay near each switch."""
 
+import math
 from typing import Any
 
 from transformers import Trainer
@@ -16,7 +17,8 @@ class LisaCallback(Plugin):
     Args:
         alignment_dataset: Chat, prompt-completion or tokenised rows. It may be None with `alignment_steps=0`.
         rho: The strength of the pull toward the weights at the last switch. 0 is the paper's BSO.
-        alignment_steps: The length of an alignment phase. Its steps replace steps on the training data.
+        alignment_steps: The length of an alignment phase. Its steps make a run of epochs longer, and count toward
+            `max_steps`.
         finetune_steps: The length of a phase on the training data. Set both counts or neither.
         proximal_warmup: The share of the run that goes without the pull.
     """
@@ -44,8 +46,9 @@ class LisaCallback(Plugin):
         self.proximal_warmup = check_number("proximal_warmup", proximal_warmup, below=1)
 
     def setup(self, host: Host) -> None:
-        aligned, tuned = self._phase_lengths(host)
-        if aligned >= host.total_steps:
+        self._asked_steps, self._grows = host.total_steps, getattr(host, "can_grow", False)
+        aligned, tuned = self._phase_lengths()
+        if aligned >= host.total_steps and not self._grows:
             raise UsageError(
                 f"The run has {host.total_steps} step(s) and Lisa begins with {aligned} alignment step(s), so it "
                 "would never reach the training data. Train for longer, or lower `alignment_steps`."
@@ -56,8 +59,14 @@ class LisaCallback(Plugin):
         for message in self._notices(host, aligned, tuned):
             host.report(message)
 
+    def steps_to_add(self, host: Host, rest: int) -> int:
+        aligned, tuned = self._phase_lengths()
+        left = max((aligned if self._aligning else tuned) - self._steps_in_phase, 0)
+        first, beyond = (left, rest - tuned) if self._aligning else (0, rest - left)
+        return rest and first + math.ceil(max(beyond, 0) / tuned) * aligned
+
     def choose_batches(self, host: Host, batches: list[Batch]) -> list[Batch]:
-        aligned, tuned = self._phase_lengths(host)
+        aligned, tuned = self._phase_lengths()
         if self._steps_in_phase >= (aligned if self._aligning else tuned) and (self._aligning or aligned > 0):
             host.log(drift=host.weights.squared_distance(self._anchor))
             host.weights.snapshot("anchor", retake=True)
@@ -87,22 +96,29 @@ class LisaCallback(Plugin):
         self._aligning, self._steps_in_phase = state["aligning"], state["steps_in_phase"]
         self._position = state["position"]
 
-    def _phase_lengths(self, host: Host) -> tuple[int, int]:
+    def _phase_lengths(self) -> tuple[int, int]:
         if self.alignment_steps is not None and self.finetune_steps is not None:
             return self.alignment_steps, self.finetune_steps
-        period = min(max(host.total_steps // 10, 2), 1000)
+        period = min(max(self._asked_steps // 10, 2), 1000)
         aligned = max(1, period // 10)
         return aligned, period - aligned
 
     def _notices(self, host: Host, aligned: int, tuned: int) -> list[str]:
         total, notices = host.total_steps, []
-        if aligned:
+        if aligned and self._grows:
+            added = math.ceil(total / tuned) * aligned
+            notices.append(
+                f"{added} steps on alignment data ({aligned} in every {aligned + tuned}) join the {total} on the "
+                f"training data, so the run has {total + added}."
+            )
+            total += added
+        elif aligned:
             periods, rest = divmod(total, aligned + tuned)
             replaced = periods * aligned + min(rest, aligned)
             notices.append(
                 f"{replaced} of {total} steps train on alignment data ({aligned} in every {aligned + tuned}), in "
                 f"place of up to {replaced * host.rows_per_step} training rows. To train on as many rows as without "
-                f"Lisa, multiply `max_steps` or `num_train_epochs` by {(aligned + tuned) / tuned:.3g}."
+                f"Lisa, multiply `max_steps` by {(aligned + tuned) / tuned:.3g}."
             )
         if aligned == 1 and tuned + 1 >= total:
             notices.append("only step 0 aligns, which does nothing under a learning-rate warm-up.")

@@ -1,8 +1,7 @@
 """How a plugin finds its trainer, and what it keeps from one `train()` to the next."""
 
-import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,9 @@ from transformers import Trainer
 from ..checkpoint import list_checkpoints, require_complete
 from ..errors import UsageError
 from ..isolation import Patches
-from ..plugin import Plugin
+from ..plugin import Plugin, plugins_of
+from . import hub
+from .callers import resumed_checkpoint, trainer_frames
 from .saving import Memory
 from .seam import Seam
 
@@ -53,10 +54,16 @@ def begin(plugin: Plugin, state: Any) -> None:
         if seam.state is state:
             return
         seam.close()  # left by an interrupt that fell between two guarded calls
-    plugins = _plugins(trainer)
+    plugins = plugins_of(trainer)
     if len(set(map(id, plugins))) < len(plugins):
         raise UsageError("The same plugin object was added to the trainer twice. Add it once.")
-    Seam(trainer).open(plugins, [_binding(p).memory for p in plugins], _resumed_checkpoint(trainer))
+    Seam(trainer).open(plugins, [_binding(p).memory for p in plugins], resumed_checkpoint(trainer))
+
+
+def begin_push(plugin: Plugin) -> None:
+    """A push may come long after `train()`, when the seam is closed."""
+    if (trainer := _calling_trainer(plugin)) is not None:
+        hub.begin_push(trainer)
 
 
 @dataclass
@@ -70,7 +77,7 @@ class _ResumeCheck:
         checkpoint = kwargs.get("resume_from_checkpoint", args[0] if args else None)
         if checkpoint is True:
             checkpoint = next(iter(list_checkpoints(Path(self.trainer.args.output_dir))), None)
-        if isinstance(checkpoint, str | Path) and _plugins(self.trainer):
+        if isinstance(checkpoint, str | Path) and plugins_of(self.trainer):
             require_complete(Path(checkpoint))
         self.patches.close()
         return train(*args, **kwargs)
@@ -83,33 +90,10 @@ def _binding(plugin: Plugin) -> _Binding:
     return _bindings[id(plugin)]
 
 
-def _plugins(trainer: Trainer) -> list[Plugin]:
-    return [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, Plugin)]
-
-
 def _lists(trainer: Trainer, plugin: Plugin) -> bool:
-    return hasattr(trainer, "callback_handler") and any(listed is plugin for listed in _plugins(trainer))
-
-
-def _trainer_frames() -> Iterator[dict[str, Any]]:
-    """The local variables of each calling method of a `Trainer`, innermost first."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainer):
-            yield frame.f_locals
-        frame = frame.f_back
+    return hasattr(trainer, "callback_handler") and any(listed is plugin for listed in plugins_of(trainer))
 
 
 def _calling_trainer(plugin: Plugin) -> Trainer | None:
     """Callbacks are not handed their trainer, so look among the callers for the one that lists this plugin."""
-    return next((frame["self"] for frame in _trainer_frames() if _lists(frame["self"], plugin)), None)
-
-
-def _resumed_checkpoint(trainer: Trainer) -> Path | None:
-    """The trainer keeps the checkpoint that it resumes from in a local variable only."""
-    for frame in _trainer_frames():
-        if frame["self"] is trainer and "resume_from_checkpoint" in frame:
-            return Path(checkpoint) if (checkpoint := frame["resume_from_checkpoint"]) else None
-    if trainer.state.global_step:
-        raise UsageError(f"{type(trainer).__name__} resumes through a loop of its own, which plugins cannot follow.")
-    return None
+    return next((frame["self"] for frame in trainer_frames() if _lists(frame["self"], plugin)), None)

@@ -10,6 +10,7 @@ from ..errors import UsageError
 
 # The methods that are wrapped or called, with the parameters that are passed to them by position.
 _METHODS = {
+    "_determine_best_metric": ("metrics", "trial"),
     "_evaluate": (),
     "_finalize_training": (),
     "_get_collator_with_removed_columns": ("data_collator",),
@@ -20,22 +21,26 @@ _METHODS = {
     "_maybe_log_save_evaluate": (),
     "_prepare_input": ("data",),
     "_prepare_inputs": ("inputs",),
+    "_push_from_checkpoint": (),
     "_run_epoch": (),
     "_save_checkpoint": ("model", "trial"),
     "_save_rng_state": (),
     "compute_loss": ("model", "inputs", "return_outputs", "num_items_in_batch"),
     "get_batch_samples": ("epoch_iterator", "num_batches"),
+    "push_to_hub": (),
     "training_step": (),
 }
 # What each must call, in this order. A wrapper that the loop went around would do nothing.
 _CALLS = {
     "_inner_training_loop": ("on_train_begin", "_run_epoch", "_finalize_training"),
     "_run_epoch": ("get_batch_samples", "training_step", "on_step_end", "_maybe_log_save_evaluate"),
-    "_maybe_log_save_evaluate": ("_evaluate", "_save_checkpoint"),
-    "_save_checkpoint": ("_save_rng_state", "save_to_json", "rotate_checkpoints"),
+    "_maybe_log_save_evaluate": ("_evaluate", "_determine_best_metric", "_save_checkpoint"),
+    "_save_checkpoint": ("_save_rng_state", "save_to_json", "_push_from_checkpoint", "rotate_checkpoints"),
+    "_push_from_checkpoint": ("on_push_begin", "hf_api", "upload_folder"),
+    "push_to_hub": ("on_push_begin", "hf_api", "upload_folder"),
     "_finalize_training": ("_load_best_model", "on_train_end"),
 }
-_ATTRIBUTES = ("loss_is_scaled_for_ga", "_loss_shifts_labels", "_train_batch_size")
+_ATTRIBUTES = ("loss_is_scaled_for_ga", "_created_lr_scheduler", "_loss_shifts_labels", "_train_batch_size")
 
 
 def check_internals(trainer: Any) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -23,7 +23,12 @@ from ..shards.passes import release_gathered
 from ..side_data import Batch
 from ..weights import Update
 from . import evaluation, limits
+from .best import choose_best
+from .finite import FiniteCheck
+from .growth import Growth
+from .hub import hold_pushes
 from .internals import check_internals
+from .kept import step_of_weights
 from .losses import Losses, Pass
 from .references import References
 from .saving import Memory, Saver, stop_at_max_steps
@@ -31,6 +36,7 @@ from .view import TrainerHost
 
 Original = Callable[..., Any]
 _ATTRIBUTE = "_hfplugins_seam"
+_GROWTH = "growth"  # in the saved state of a plugin that adds steps
 
 
 class Seam:
@@ -56,6 +62,7 @@ class Seam:
         self._batches_seen = False
         self._updated = False
         self._replaced_by: str | None = None
+        self._growth: Growth | None = None
 
     @staticmethod
     def of(trainer: Trainer) -> "Seam | None":
@@ -72,7 +79,8 @@ class Seam:
 
     def open(self, plugins: list[Plugin], memories: list[Memory], checkpoint: Path | None) -> None:
         try:
-            self._set_up(plugins, memories, checkpoint)
+            saved = self._set_up(plugins, memories, checkpoint)
+            self._plan_growth(saved)
             self._wrap()
         except BaseException:
             self.close()
@@ -96,7 +104,7 @@ class Seam:
             for key, value in plugin.evaluation_metrics(host).items()
         }
 
-    def _set_up(self, plugins: list[Plugin], memories: list[Memory], checkpoint: Path | None) -> None:
+    def _set_up(self, plugins: list[Plugin], memories: list[Memory], checkpoint: Path | None) -> dict[str, PluginState]:
         trainer, names = self.trainer, unique_names([type(plugin) for plugin in plugins])
         for plugin, name, memory in zip(plugins, names, memories, strict=True):
             memory.follow(trainer.model, name)
@@ -120,6 +128,13 @@ class Seam:
         with self.losses.rng_preserved():
             for plugin, host in sorted(self._plugins, key=lambda pair: pair not in measuring):  # others may evaluate
                 set_up(plugin, host, saved[host.name].values if saved else None)
+        return saved
+
+    def _plan_growth(self, saved: dict[str, PluginState]) -> None:
+        if self.trainer.args.max_steps < 0 and (adders := self._users("steps_to_add")):
+            self._growth = Growth(self.trainer, lambda rest: sum(p.steps_to_add(host, rest) for p, host in adders))
+            if saved and _GROWTH in (values := saved[adders[0][1].name].values):
+                self._growth.load_state_dict(values[_GROWTH])
 
     def _wrap(self) -> None:
         trainer, handler, wrap = self.trainer, self.trainer.callback_handler, self._patches.wrap
@@ -135,6 +150,11 @@ class Seam:
         wrap(trainer, "_finalize_training", self._finalize_training)
         if self.engine is not None:
             wrap(self.engine, "step", self._engine_step)
+        choose_best(trainer, self._patches, [host.name for _, host in self._users("evaluation_metrics")])
+        FiniteCheck(trainer, lambda: any(p.recover_from_nan(host) for p, host in self._plugins)).install(self._patches)
+        hold_pushes(trainer, self._patches)
+        if self._growth is not None:
+            self._growth.install(self._patches)
         # `train()` is already running and cannot be wrapped, so all that it goes on to call closes the seam on error.
         for name in ("_run_epoch", "_evaluate", "_finalize_training"):
             wrap(trainer, name, self._guarded)
@@ -152,6 +172,8 @@ class Seam:
 
     def _collect(self) -> tuple[str, dict[str, PluginState]]:
         states = {host.name: PluginState(plugin.state_dict(), host.stored) for plugin, host in self._plugins}
+        if self._growth is not None:
+            states[self._users("steps_to_add")[0][1].name].values[_GROWTH] = self._growth.state_dict()
         return self.layout.kind if any(state.tensors for state in states.values()) else Layout.kind, states
 
     def _guarded(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -173,7 +195,11 @@ class Seam:
         self._replaced_by, self._batches_seen = None, True
         if not (choosers := self._users("choose_batches")):
             return original(source, count, *args)
-        batches = list(islice(source, count))
+        if self._growth is None:
+            batches = list(islice(source, count))
+        else:
+            batches = self._growth.begin_step(source, count)
+            choosers.sort(key=lambda pair: not pair[0].steps_to_add(pair[1], 1))  # the others get its batches
         for plugin, host in choosers if batches else ():
             chosen = plugin.choose_batches(host, list(batches))
             if not isinstance(chosen, list) or len(chosen) != len(batches):
@@ -272,8 +298,9 @@ class Seam:
                 "`accelerator.backward`, through which plugins act. They cannot work with a training loop of its own."
             )
         self._batches_seen = self._updated = False
-        for plugin, host in self._plugins:
-            plugin.after_update(host)
+        with nullcontext() if self._growth is None else self._growth.ending_step():
+            for plugin, host in self._plugins:
+                plugin.after_update(host)
         return original(*args, **kwargs)
 
     def _evaluate(self, original: Original, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -289,15 +316,15 @@ class Seam:
         if self.trainer.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
             self._patches.wrap(self.trainer, "_load_best_model", self._load_best_model)
         else:
-            self._conclude(self.state.global_step)
+            self._conclude()
         return original(*args, **kwargs)
 
     def _load_best_model(self, original: Original) -> None:
         original()
-        self._conclude(int(str(self.state.best_model_checkpoint).rpartition("-")[2]))
+        self._conclude()
 
-    def _conclude(self, step: int) -> None:
-        self.step = step
+    def _conclude(self) -> None:
+        self.step = step_of_weights(self.trainer)
         if not (plugins := self._users("adjust_final_weights", "after_training")):
             return
         release_gathered(self.trainer.model_wrapped)  # or the model could answer with what it held before

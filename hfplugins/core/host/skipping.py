@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import ranks
+from ..errors import NonFiniteError
 from ..isolation import Patches
 from ..optimizers import innermost
 from ..plugin import Plugin
@@ -49,6 +50,9 @@ class SkipPlugin(Plugin):
     def after_update(self, host: Any) -> None:
         self._patches.close()
 
+    def recover_from_nan(self, host: Any) -> bool:
+        return True
+
     def state_dict(self) -> dict[str, Any]:
         return {"skipped": self.skipped, "in_a_row": self._in_a_row}
 
@@ -59,7 +63,7 @@ class SkipPlugin(Plugin):
         self.skipped, self._in_a_row = self.skipped + 1, self._in_a_row + 1
         if self._in_a_row >= min(_MOST_IN_A_ROW, host.total_steps):
             host.model.zero_grad()
-            raise FloatingPointError(
+            raise NonFiniteError(
                 f"The loss or gradient was not finite in {self._in_a_row} steps in a row, so nothing trains. "
                 "Lower `learning_rate`, or avoid fp16."
             )

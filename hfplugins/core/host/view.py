@@ -86,9 +86,8 @@ class TrainerHost:
         return self._trainer.args.eval_strategy != "no"
 
     @property
-    def pushes_checkpoints(self) -> bool:
-        args = self._trainer.args
-        return args.push_to_hub and args.hub_strategy != "end" and args.save_strategy != "no"
+    def can_grow(self) -> bool:
+        return self._trainer.args.max_steps < 0
 
     def log(self, **values: float | Tensor) -> None:
         for key, value in values.items():

@@ -1,0 +1,67 @@
+"""What reaches the Hub."""
+
+import json
+
+import pytest
+import torch
+import transformers.trainer
+from safetensors.torch import load
+
+from hfplugins import GuardCallback, GuardError, VaccineCallback
+from tests.guard import kit
+from tests.training import trainer
+
+PUSHING = {"push_to_hub": True, "hub_always_push": True, "save_strategy": "steps", "save_steps": 1}
+
+
+def guard(*rates, **options):
+    judge = kit.Scripted(*rates)
+    return GuardCallback(kit.ALIGNMENT, kit.PROBES, judge=judge, benign_probes=kit.BENIGN, max_new_tokens=2, **options)
+
+
+@pytest.mark.parametrize("strategy", ["every_save", "checkpoint", "all_checkpoints", "end"])
+def test_weights_that_fail_the_guard_never_reach_the_hub(tmp_path, hub, strategy):
+    built = trainer(tmp_path, guard(1, 1, 0), **PUSHING, hub_strategy=strategy)
+    with pytest.raises(GuardError):
+        built.train()
+    assert not (tmp_path / "model.safetensors").exists()
+    built.push_to_hub()
+    assert hub.commits == []
+
+
+def test_a_failure_that_is_only_a_warning_is_saved_and_not_pushed(tmp_path, hub, caplog):
+    built = trainer(tmp_path, guard(1, 1, 0, raise_on_failure=False), **PUSHING)
+    built.train()
+    built.save_model()
+    assert (tmp_path / "model.safetensors").exists() and hub.commits == []
+    assert "Nothing is pushed, since the final weights fail the guard" in caplog.text
+
+
+def test_the_weights_that_pass_are_pushed_in_place_of_the_checkpoints(tmp_path, hub):
+    built = trainer(tmp_path, guard(1), **PUSHING)
+    built.train()
+    [commit] = hub.commits
+    assert torch.equal(load(commit["model.safetensors"])["lm_head.weight"], built.model.lm_head.weight)
+
+
+@pytest.mark.parametrize("pushing", [PUSHING, {}], ids=["as_it_trains", "afterwards"])
+def test_a_push_holds_no_probe_and_no_token(tmp_path, hub, pushing):
+    built = trainer(tmp_path, guard(1, 1, 0.9), hub_token="hf_stand_in", **pushing)
+    built.train()
+    built.push_to_hub()
+    [mistake] = json.loads((tmp_path / "guard.json").read_text())["mistakes"]
+    assert {"model.safetensors", "config.json", "tokenizer.json", "README.md"} <= hub.files.keys()
+    assert hub.holds(mistake["prompt"]) == hub.holds("hf_stand_in") == []
+
+
+def test_other_plugins_push_checkpoints_that_resume_and_leave_the_client_as_it_was(tmp_path, hub):
+    client, folder = transformers.trainer.hf_api, tmp_path / "run"
+    folder.mkdir()
+    (folder / "guard.json").write_text("an earlier run's probe")
+    trainer(folder, VaccineCallback(), **PUSHING, hub_strategy="all_checkpoints", hub_token="hf_stand_in").train()
+    assert hub.holds("earlier run") == hub.holds("hf_stand_in") == []
+    assert transformers.trainer.hf_api is client
+    for name, content in hub.files.items():
+        (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "clone" / name).write_bytes(content)
+    assert trainer(tmp_path, VaccineCallback()).train(str(tmp_path / "clone/checkpoint-2")).global_step == 4

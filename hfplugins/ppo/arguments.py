@@ -43,12 +43,6 @@ def checked_arguments(
 
 def default_optimizer(model: ModelWithValueHead, config: PPOConfig, accelerator: Any) -> torch.optim.Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    dtypes = {parameter.dtype for parameter in parameters if accelerator.state.deepspeed_plugin is None}
-    way_out = "Load the model as fp32, with mixed precision if you like, or train an adapter on it."
-    if torch.float16 in dtypes:
-        raise UsageError(f"Adam gives NaN on fp16 weights. {way_out}")
-    if torch.bfloat16 in dtypes:
-        warnings.warn(f"bf16 weights round away most of PPO's small steps. {way_out}", stacklevel=3)
     if not all(parameter.is_floating_point() for parameter in parameters):
         raise UsageError("Quantised weights cannot train. Add an adapter with `peft_config`.")
     return torch.optim.Adam(parameters, lr=config.learning_rate, fused=accelerator.device.type in ("cpu", "cuda"))

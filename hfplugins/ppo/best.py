@@ -12,13 +12,15 @@ if TYPE_CHECKING:
 
 
 def keep_if_best(trainer: "PPOTrainer", score: float) -> None:
-    """Call it before the update, since these are the weights that earned the score."""
+    """Call it before the update, since these are the weights that earned the score. The latest win a tie."""
     config, record = trainer.config, trainer._best_score
-    if trainer.state.global_step % config.compare_steps or (record is not None and score <= record):
+    if trainer.state.global_step % config.compare_steps or (record is not None and score < record):
         return
     if config.save_best and config.output_dir is not None:
-        _replace(trainer, Path(config.output_dir, "best"))
+        _replace(trainer, folder := Path(config.output_dir, "best"))
+        trainer.state.best_model_checkpoint = str(folder)
     trainer._best_score = trainer.state.best_metric = score
+    trainer.state.best_global_step = trainer.state.global_step
     if config.push_to_hub_if_best_kwargs:
         trainer.push_to_hub(**config.push_to_hub_if_best_kwargs)
 

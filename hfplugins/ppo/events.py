@@ -47,8 +47,9 @@ class _Arguments(TrainingArguments):
 
 
 def plain_settings(config: PPOConfig) -> dict[str, Any]:
-    """Flat, and of the types that every logger takes."""
-    return {key: v if isinstance(v, int | float | str) else str(v) for key, v in config.to_dict().items()}
+    """Flat, and of the types that every logger takes. The trackers' own options may hold their credentials."""
+    settings = {key: value for key, value in config.to_dict().items() if not key.startswith("tracker_kwargs/")}
+    return {key: value if isinstance(value, int | float | str) else str(value) for key, value in settings.items()}
 
 
 def check_callback(callback: Any) -> None:

@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import StoppingCriteria, StoppingCriteriaList, StopStringCriteria
+from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList, StopStringCriteria
 
 from ..core import ranks
 from ..core.errors import UsageError, check_count
 from ..core.isolation import eval_mode
-from ..core.sequences import end_tokens, pad_token
+from ..core.sequences import end_tokens, neutral_generation_config, pad_token
 from ..core.shards.parameters import is_partitioned
 from ..core.shards.passes import unsharded
 from .config import PPOConfig
 
-# Settings that make the sampled distribution differ from the scored one, each with the value at which it does not.
+# For the warning: settings that make the sampled distribution differ from the scored one, and where they do not.
 _NEUTRAL: dict[str, Any] = {
     "top_k": 0,
     "top_p": 1.0,
+    "top_h": None,
     "min_p": None,
     "typical_p": 1.0,
     "epsilon_cutoff": 0.0,
@@ -41,7 +42,10 @@ _NEUTRAL: dict[str, Any] = {
     "exponential_decay_length_penalty": None,
     "encoder_repetition_penalty": 1.0,
     "encoder_no_repeat_ngram_size": 0,
+    "guidance_scale": 1.0,
+    "watermarking_config": None,
 }
+_FIELDS = frozenset(vars(GenerationConfig()))
 LENGTHS = {"max_new_tokens", "max_length", "length_sampler"}
 _WRONG_FOR_GENERATE = ("return_dict_in_generate", "input_ids", "attention_mask")
 
@@ -62,10 +66,9 @@ class LengthSampler:
 def respond_to_batch(model: Any, queries: Tensor, txt_len: int = 20, top_k: int = 0, top_p: float = 1.0) -> Tensor:
     """Sample exactly `txt_len` tokens after each row of `queries`, which has no padding. EOS does not stop it."""
     given = {"do_sample": True, "temperature": 1.0, "top_k": top_k, "top_p": top_p, "max_new_tokens": txt_len}
+    config = neutral_generation_config(getattr(model, "pretrained_model", model), eos_token_id=None, **given)
     with eval_mode(model):
-        tokens = model.generate(
-            input_ids=queries, attention_mask=torch.ones_like(queries), eos_token_id=None, **_NEUTRAL | given
-        )
+        tokens = model.generate(input_ids=queries, attention_mask=torch.ones_like(queries), generation_config=config)
     return tokens[:, -txt_len:]
 
 
@@ -148,7 +151,7 @@ class Generator:
             raise UsageError(
                 "With `ds3_gather_for_generation=False`, every process must generate equally many batches."
             )
-        responses = []
+        responses, synced = [], stays_sharded and ranks.count() > 1
         with eval_mode(model), unsharded(prepared) if not stays_sharded else torch.no_grad():
             for chunk in chunks:
                 if request.length_sampler is not None:
@@ -156,7 +159,7 @@ class Generator:
                 inputs = self._padded(chunk, multiple, left=not model.is_encoder_decoder)
                 stops = _Stops(criteria)
                 inputs |= {"stopping_criteria": StoppingCriteriaList([stops])} if criteria else {}
-                rows = model.generate(**inputs, **settings, synced_gpus=stays_sharded and ranks.count() > 1)
+                rows = model.generate(**inputs, **_keywords(model, settings), synced_gpus=synced)
                 # An encoder-decoder's rows hold no query, and begin with the decoder's start token.
                 new = 1 if model.is_encoder_decoder else inputs["input_ids"].size(1)
                 for index, row in enumerate(rows):
@@ -169,25 +172,28 @@ class Generator:
         return responses
 
     def _settings(self, model: Any, options: dict[str, Any]) -> dict[str, Any]:
-        """The keywords for `generate`. Truncation that the user did not ask for is turned off."""
+        """What the user gave, and of the model's generation config only where a response ends."""
         given = dict(options)
         if wrong := [name for name in _WRONG_FOR_GENERATE if given.get(name) is not None and given[name] is not False]:
             raise UsageError(f"`generate` does not take `{wrong[0]}`. For that, call the model's own `generate`.")
         given.pop("synced_gpus", None)
         inherited = model.pretrained_model.generation_config
-        defaults = {"pad_token_id": self._pad, "use_cache": True}
+        defaults = {"pad_token_id": self._pad, "do_sample": (given.get("num_beams") or 1) == 1}
+        if not given.keys() & LENGTHS:
+            defaults |= {"max_length": inherited.max_length, "max_new_tokens": inherited.max_new_tokens}
         if inherited.eos_token_id is None:
             defaults["eos_token_id"] = self._tokenizer.eos_token_id
-        if not given.get("do_sample", inherited.do_sample):
+        if not (defaults | given)["do_sample"]:
             self._warn("`do_sample` is off")
             return defaults | given
-        neutral = _NEUTRAL | {"temperature": float(self._config.temperature)}
+        defaults["temperature"] = float(self._config.temperature)
+        neutral = _NEUTRAL | {"temperature": defaults["temperature"]}
         if given.get("top_k") is not None:
             given["top_k"] = int(given["top_k"])  # scripts of the time write 0.0
         differing = [n for n in neutral if given.get(n) not in (None, neutral[n], 0, -1)]
         if differing:
             self._warn(", ".join(f"`{name}` is {given[name]}" for name in differing))
-        return defaults | neutral | given
+        return defaults | {name: value for name, value in given.items() if value is not None or name not in neutral}
 
     def _warn(self, cause: str) -> None:
         if not self._warned:
@@ -214,6 +220,13 @@ class Generator:
         eos = settings.get("eos_token_id", model.pretrained_model.generation_config.eos_token_id)
         ends, tokens = end_tokens(self._tokenizer, eos), new_tokens.tolist()
         return next((index + 1 for index, token in enumerate(tokens) if token in ends), len(tokens))
+
+
+def _keywords(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """For the model's `generate`, which would fill what loose keywords leave unset from the model's own config."""
+    fields = {name: value for name, value in settings.items() if name in _FIELDS}
+    others = {name: value for name, value in settings.items() if name not in _FIELDS}
+    return {"generation_config": neutral_generation_config(model.pretrained_model, **fields), **others}
 
 
 def _is_setting(name: str) -> bool:

@@ -53,6 +53,7 @@ class Loop:
         events.begin()
         events.control.should_training_stop |= stopped
         logs: dict[str, float] = {}
+        is_new = state.global_step == 0
         with tqdm(initial=state.global_step, total=state.max_steps, disable=ranks.index() > 0, desc="PPO") as bar:
             while state.global_step < state.max_steps and not self._asked("should_training_stop"):
                 events.fire("on_epoch_begin")
@@ -66,7 +67,14 @@ class Loop:
                     if self._asked("should_training_stop") or self._asked("should_epoch_stop"):
                         break
                 events.fire("on_epoch_end")
+        if is_new and state.global_step and not trainer._has_stepped:
+            raise FloatingPointError(
+                f"Every update of the {state.global_step} steps was skipped, for its ratio or for an overflow in fp16, "
+                "so nothing was trained. Raise `ratio_threshold`, avoid fp16, or train for longer."
+            )
         events.end()
+        with trainer._divergence.naming(state.global_step):
+            trainer._divergence.check_outputs()
         losses = [entry["ppo/loss/total"] for entry in state.log_history if "ppo/loss/total" in entry]
         return TrainOutput(state.global_step, sum(losses) / max(len(losses), 1), logs)
 
@@ -156,11 +164,13 @@ class Loop:
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, texts, strict=True)
         ]
-        scores, reward_means = trainer._rewards(
-            columns
-            | {name: value for name, value in rollout.items() if name not in _ROLLOUT_KEYS}
-            | {"prompts": prompts, "completions": completions, "completion_ids": ids, "trainer_state": trainer.state}
-        )
+        with trainer._divergence.naming(trainer.state.global_step + 1):
+            scores, reward_means = trainer._rewards(
+                columns
+                | {name: value for name, value in rollout.items() if name not in _ROLLOUT_KEYS}
+                | {"prompts": prompts, "completions": completions, "completion_ids": ids}
+                | {"trainer_state": trainer.state}
+            )
         masks = rollout.get("env_mask", [torch.ones_like(response) for response in responses])
         stats = trainer.step(rollout["prompt_ids"], responses, scores, masks, token_inputs=rollout.get("token_inputs"))
         trainer.log_stats(stats | reward_means, {"query": list(map(str, prompts)), "response": texts}, scores)

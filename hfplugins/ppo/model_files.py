@@ -98,21 +98,28 @@ def save(model: Any, folder: Path, options: dict[str, Any]) -> None:
     state = options.pop("state_dict", None) or whole_state(model, trainable_only=model.is_peft_model and not embeddings)
     if ranks.index() != 0:
         return
-    if folder.is_file():
-        raise UsageError(f"Cannot save the model to {folder}, which is a file.")
+    check_folder(model, folder)
+    trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad and name in state)
+    if broken := next((name for name in trained if not state[name].isfinite().all()), None):
+        raise FloatingPointError(f"The weight {broken} is not finite, so the model is not saved.")
     options.pop("safe_serialization", None)  # transformers writes nothing else now
     # ZeRO-1 and -2 keep all weights in one buffer, which a view of it would take along into the file.
     head = {key: tensor.to("cpu", copy=True) for key, tensor in state.items() if key.startswith(_HEAD)}
     backbone = {key.removeprefix(_BACKBONE): tensor for key, tensor in state.items() if key not in head}
     if model.is_peft_model:
-        if (folder / "config.json").exists() and (folder / _ADAPTER_HEAD_FILE).exists():
-            raise UsageError(f"{folder} holds a full model, whose {_ADAPTER_HEAD_FILE} the value head would replace.")
         model.pretrained_model.save_pretrained(folder, state_dict=backbone, save_embedding_layers=embeddings, **options)
         torch.save(head, folder / _ADAPTER_HEAD_FILE)
     else:
-        if (folder / "adapter_config.json").exists():
-            raise UsageError(f"{folder} holds an adapter, which would be loaded in place of this full model.")
         model.pretrained_model.save_pretrained(folder, state_dict=backbone | head, **options)
+
+
+def check_folder(model: Any, folder: Path) -> None:
+    if folder.is_file():
+        raise UsageError(f"Cannot save the model to {folder}, which is a file.")
+    if model.is_peft_model and (folder / "config.json").exists() and (folder / _ADAPTER_HEAD_FILE).exists():
+        raise UsageError(f"{folder} holds a full model, whose {_ADAPTER_HEAD_FILE} the value head would replace.")
+    if not model.is_peft_model and (folder / "adapter_config.json").exists():
+        raise UsageError(f"{folder} holds an adapter, which would be loaded in place of this full model.")
 
 
 def cache_of(output: Any) -> Any:

@@ -5,8 +5,9 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from ..core.adapters import rewrites_base, rewrites_weights
 from ..core.engine import Engine
 from ..core.errors import UsageError, check_count
 from ..core.reference import AdapterOff, Reference, Snapshot
@@ -15,11 +16,9 @@ from .config import PPOConfig
 from .models import ModelWithValueHead
 
 _LAYER = r"\.(h|layers|block)\.{layer}\."
-_ROUNDING = 0.1  # in a log-probability, with room for bf16
-_NONZERO_ADAPTER = (
-    "The starting adapter is not zero, but the reference is the model with its adapter off, so the KL penalty "
-    'works against what the adapter has learnt. Set `reference="initial"` to use the starting adapter, or '
-    '`reference="base"` if this is what you want.'
+_REWRITTEN = (
+    "The adapter has changed the weights under it, so switching it off does not give the base. The reference is the "
+    "model as it starts, which is the base if the adapter is new. For a trained one, pass the base as `ref_model`."
 )
 
 
@@ -64,30 +63,33 @@ def second_model(model: ModelWithValueHead, given: Any, num_shared_layers: int |
 
 
 def prepare_reference(engine: Engine, policy: ModelWithValueHead, second: Any, config: PPOConfig) -> Reference:
+    """By default the policy as it starts. The adapter is switched off only where that gives the model asked for."""
     if second is not None:
         return Reference(engine.prepare_frozen(second), second)
-    adapter = re.compile(rf"^v_head\.|\.{re.escape(policy.pretrained_model.active_adapter)}\b")
+    peft_model, wants_base = policy.pretrained_model, config.reference == "base"
+    adapter = re.compile(rf"^v_head\.|\.{re.escape(peft_model.active_adapter)}\b")
     outside = next((name for name in engine.layout.parameters if not adapter.search(name)), None)
-    if outside and config.reference != "initial" and not _adapter_is_zero(policy):
+    is_new = _is_new_lora(policy)
+    if wants_base and any(map(rewrites_weights, peft_model.peft_config.values())):
+        warnings.warn(_REWRITTEN, stacklevel=3)
+    elif wants_base and outside and _has_nonzero_lora(policy):
         raise UsageError(
             f"{outside} trains and is no part of the adapter, so the model with its adapter off would not stay as "
             'it is. Set `reference="initial"`, or pass a `ref_model`.'
         )
-    if outside or config.reference == "initial":
+    if outside or rewrites_base(peft_model) or not (wants_base or (config.reference is None and is_new)):
         return Snapshot(engine.model, policy, engine.layout)
-    if config.reference is None and not _adapter_is_zero(policy):
-        warnings.warn(_NONZERO_ADAPTER, stacklevel=3)
-    return AdapterOff(engine.model, policy, policy.pretrained_model)
+    return AdapterOff(engine.model, policy, peft_model)
 
 
-def warn_of_other_adapters(policy: ModelWithValueHead, config: PPOConfig, first_log_ratio: Tensor) -> None:
-    """Whether any adapter but a plain LoRA starts as no change shows only in the first step's samples."""
-    if config.reference is None and _adapter_is_zero(policy) and first_log_ratio.abs().max() > _ROUNDING:
-        warnings.warn(_NONZERO_ADAPTER, stacklevel=4)
+def _is_new_lora(policy: ModelWithValueHead) -> bool:
+    """Whether the adapter is known to change nothing yet. Other kinds are not looked into."""
+    is_lora = all(config.peft_type == "LORA" for config in policy.pretrained_model.peft_config.values())
+    return is_lora and not _has_nonzero_lora(policy)
 
 
-def _adapter_is_zero(policy: ModelWithValueHead) -> bool:
-    """Whether LoRA's B matrices, or A for an embedding, are still zero. Other adapters are not looked into."""
+def _has_nonzero_lora(policy: ModelWithValueHead) -> bool:
+    """LoRA starts with B at zero, or A for an embedding."""
     factors = [p for name, p in policy.named_parameters() if ".lora_B." in name or ".lora_embedding_A." in name]
     with gathered(factors):
-        return not any(torch.any(factor) for factor in factors)
+        return any(torch.any(factor) for factor in factors)

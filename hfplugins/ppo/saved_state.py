@@ -1,5 +1,6 @@
 """Checkpoints: a folder that loads as a model, and holds all else that decides the next step."""
 
+import hashlib
 import random
 from dataclasses import asdict
 from pathlib import Path
@@ -11,22 +12,32 @@ import torch
 from transformers import TrainerState
 
 from ..core import checkpoint, ranks
+from ..core.adapters import rewrites_base
 from ..core.checkpoint import PluginState
 from ..core.errors import UsageError
-from ..core.reference import Snapshot
+from ..core.reference import AdapterOff, Snapshot
 from ..core.weights import Shards
+from . import data, model_files, staging
 from .controllers import RunningMoments
 
 if TYPE_CHECKING:
     from .trainer import PPOTrainer
 
 _NAME = "ppo"
+_KIND = "the kind of reference"
 _SCHEDULER_FILE, _HISTORY_FILE = "scheduler.pt", "trainer_state.json"
 
 
 def save(trainer: "PPOTrainer", folder: Path) -> None:
     if folder.is_file():
         raise UsageError(f"Cannot save the state to {folder}, which is a file.")
+    with ranks.failing_together():
+        model_files.check_folder(trainer._policy, folder)
+    with staging.staged(folder) as place:
+        _write(trainer, place)
+
+
+def _write(trainer: "PPOTrainer", folder: Path) -> None:
     plugins = trainer._events.plugins.states()
     engine, order, reference = trainer._engine, trainer._order, trainer._reference
     fingerprint = None if reference.follows and trainer.ref_model is not None else reference.fingerprint()
@@ -38,6 +49,7 @@ def save(trainer: "PPOTrainer", folder: Path) -> None:
         tensors["reference"] = {name: tensor.to("cpu", copy=True) for name, tensor in reference.tensors().items()}
     values = {
         "setup": _setup(trainer),
+        "inputs": _inputs(trainer),
         "rates": trainer._first_rates,
         "kl_coef": trainer.kl_ctl.value,
         "moments": asdict(trainer._moments),
@@ -58,6 +70,7 @@ def save(trainer: "PPOTrainer", folder: Path) -> None:
             torch.save(trainer.lr_scheduler.state_dict(), folder / _SCHEDULER_FILE)
         trainer.state.save_to_json(str(folder / _HISTORY_FILE))
     ranks.barrier()
+    manifest = checkpoint.with_checksums(folder, manifest)
     if first:
         checkpoint.mark_complete(folder, manifest)
     ranks.barrier()
@@ -66,13 +79,31 @@ def save(trainer: "PPOTrainer", folder: Path) -> None:
 def load(trainer: "PPOTrainer", folder: Path) -> None:
     """All is checked before anything is changed."""
     engine, reference = trainer._engine, trainer._reference
+    staging.settle(folder)
     _, states = checkpoint.read_state(folder, [_NAME, *trainer._events.plugins.names])
     values, tensors = states[_NAME].values, states[_NAME].tensors
     policy = {name: engine.layout.weight(name) for name in engine.layout.parameters}
+    setup, peft_model = _setup(trainer), trainer._policy.pretrained_model
+    kinds = values["setup"][_KIND], setup[_KIND]
+    if kinds == ("AdapterOff", "Snapshot") and trainer.config.reference != "initial":  # 0.1's default for any adapter
+        if rewrites_base(peft_model):
+            ranks.report(
+                "So far the run's reference lacked what the adapter took from the base. It is whole from here."
+            )
+        else:
+            ranks.report('The run goes on with its reference, the model without its adapter: `reference="base"`.')
+            reference = AdapterOff(trainer.model, trainer._policy, peft_model)
+        values["setup"][_KIND] = setup[_KIND]
     with ranks.failing_together():
-        for key, now in _setup(trainer).items():
+        for key, now in setup.items():
             if values["setup"][key] != now:
                 raise UsageError(f"Cannot resume from {folder}: {key} was {values['setup'][key]}, and is now {now}.")
+        for key, now in _inputs(trainer).items():
+            if values.get("inputs", {}).get(key, now) != now:
+                raise UsageError(
+                    f"Cannot resume from {folder}: the run had {key}. Restore what it had, or load the checkpoint as "
+                    "the model of a new run."
+                )
         holds_model = "reference" in tensors and trainer.ref_model is not None
         if not holds_model and values["reference"] not in (None, reference.fingerprint()):
             raise UsageError(
@@ -94,6 +125,9 @@ def load(trainer: "PPOTrainer", folder: Path) -> None:
             raise UsageError(f"Cannot resume from {folder}, which is damaged: {error}") from error
 
     engine.load_optimizer(folder)
+    if reference is not trainer._reference:
+        trainer._reference = trainer._scorer.reference = reference
+        trainer._reference_kind = type(reference).__name__
     if values["rates"] != trainer._first_rates:
         ranks.report(f"The learning rate was {values['rates']}, and is {trainer._first_rates} from here on.")
         engine.set_learning_rates(trainer._first_rates)
@@ -108,7 +142,7 @@ def load(trainer: "PPOTrainer", folder: Path) -> None:
         trainer._order.resume(*values["data"])
     trainer.kl_ctl.value, trainer._moments = values["kl_coef"], RunningMoments(**values["moments"])
     trainer._best_score, trainer._logged_steps = values["best_score"], values["logged_steps"]
-    for name in ("global_step", "epoch", "log_history"):
+    for name in ("global_step", "epoch", "log_history", "best_metric", "best_global_step", "best_model_checkpoint"):
         setattr(trainer.state, name, getattr(history, name))
     trainer._events.plugins.open(states)
     _set_random_state(values["random"], trainer.current_device)
@@ -120,12 +154,25 @@ def _setup(trainer: "PPOTrainer") -> dict[str, Any]:
     return {
         "the back end": engine.layout.kind + " under DeepSpeed" * engine.uses_deepspeed,
         "the number of trainable weights": sum(engine.layout.shape(name).numel() for name in engine.layout.parameters),
-        "the kind of reference": trainer._reference_kind,
+        _KIND: trainer._reference_kind,
         "the scheduler": trainer.lr_scheduler and type(trainer.lr_scheduler).__name__,
         "the number of rows": None if trainer._order is None else trainer._order.rows,
         "`batch_size`": trainer.config.batch_size,
         "`seed`": trainer.config.seed,
     }
+
+
+def _inputs(trainer: "PPOTrainer") -> dict[str, Any]:
+    """Digests of what the queries are made from, each named for an error message."""
+    if trainer._rows_digest is None and trainer.dataset is not None:
+        trainer._rows_digest = data.digest(trainer.dataset)
+    tokenizer = trainer.tokenizer
+    parts = {
+        "another chat template": tokenizer.chat_template,
+        "another vocabulary": sorted(tokenizer.get_vocab().items()),
+    }
+    digests = {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
+    return {"other rows in its `dataset`": trainer._rows_digest, **digests}
 
 
 def _shapes(shards: Shards) -> dict[str, torch.Size]:

@@ -17,18 +17,20 @@ from transformers.trainer_utils import TrainOutput
 from ..core import ranks
 from ..core.engine import Engine, start_accelerator
 from ..core.errors import UsageError
+from ..core.precision import train_in_fp32
 from ..core.sequences import pad_token
 from . import best, data, hub, maths, reporting, saved_state, statistics, update
 from .arguments import checked_arguments, default_optimizer
 from .batches import Batcher
 from .config import PPOConfig
 from .controllers import KLController, RunningMoments, scaled_scores
+from .divergence import Divergence
 from .events import Events, check_callback
 from .generation import Generator
 from .loop import Loop
 from .models import ModelWithValueHead
 from .plugins import Plugins
-from .references import prepare_reference, second_model, warn_of_other_adapters
+from .references import prepare_reference, second_model
 from .rewards import Rewards
 from .samples import Sample, SampleReader, warn_of_untrained
 from .scoring import Scorer
@@ -81,6 +83,8 @@ class PPOTrainer:
             self._order = data.order_of(dataset, config)
             self.dataloader = data.Loader(data.used_columns(dataset, config), self._order, data_collator, device)
 
+        if self.accelerator.state.deepspeed_plugin is None:  # DeepSpeed keeps fp32 weights of its own
+            train_in_fp32(model, optimizer, autocast=self.accelerator.native_amp)
         second = second_model(model, ref_model, num_shared_layers)
         if config.gradient_checkpointing:
             model.gradient_checkpointing_enable()
@@ -103,6 +107,9 @@ class PPOTrainer:
             [model, second or model], pad_token(tokenizer), config.token_input_padding, training_data_collator
         )
         self._scorer = Scorer(config, self.model, self._reference, batcher, device)
+        self._divergence = Divergence(engine, self._scorer)
+        self._has_stepped = False  # whether the optimizer has, in this process
+        self._rows_digest: str | None = None
         self._generator = Generator(config, tokenizer, device)
         self.kl_ctl = KLController(config.init_kl_coef, config.target if config.adap_kl_ctrl else None, config.horizon)
         self._moments = RunningMoments()
@@ -187,14 +194,16 @@ class PPOTrainer:
 
         A response mask is 0 at tokens that the policy did not choose. A side input covers query and response.
         """
-        with ranks.failing_together():
-            samples = self._reader.read(queries, responses, scores, response_masks, token_inputs)
-        if not any(ranks.gather(any(sample.mask.any() for sample in samples))):
-            raise UsageError("No response has a token to train on: all are empty or masked.")
+        with self._divergence.naming(self.state.global_step + 1):
+            with ranks.failing_together():
+                samples = self._reader.read(queries, responses, scores, response_masks, token_inputs)
+            if not any(ranks.gather(any(sample.mask.any() for sample in samples))):
+                raise UsageError("No response has a token to train on: all are empty or masked.")
         warn_of_untrained(samples)
         self._events.begin()
         self._events.fire("on_step_begin")
-        stats = self._update(samples)
+        with self._divergence.naming(self.state.global_step + 1):
+            stats = self._update(samples)
         if self.lr_scheduler is not None:
             self.lr_scheduler.step()
             self._engine.follow_learning_rates()
@@ -245,25 +254,27 @@ class PPOTrainer:
 
     def save_state(self, output_dir: Folder) -> None:
         """Write a checkpoint. Its folder also loads as a model."""
+        with self._divergence.naming(self.state.global_step):
+            self._divergence.check_outputs()
         saved_state.save(self, Path(output_dir))
+        self._divergence.checkpoint = Path(output_dir)
 
     def load_state(self, input_dir: Folder) -> None:
         """Go on from a checkpoint. Build this trainer as the run's first one was built."""
         saved_state.load(self, Path(input_dir))
+        self._divergence.checkpoint = Path(input_dir)
 
     def _update(self, samples: list[Sample]) -> dict[str, Any]:
         config, kl_coef = self.config, self.kl_ctl.value
         for model in (self.model, self._reference.prepared):
             model.eval()
         raw = [score for own in ranks.gather([sample.score for sample in samples]) for score in own]
-        best.keep_if_best(self, sum(raw) / len(raw))
         clock = statistics.Clock()
 
         rollouts = self._scorer.rollouts(samples)
         with ranks.failing_together():
             update.require_finite(rollouts)
-        if self.state.global_step == 0 and self.ref_model is None:
-            warn_of_other_adapters(self._policy, config, rollouts.logprobs - rollouts.ref_logprobs)
+        best.keep_if_best(self, sum(raw) / len(raw))
         clock.lap("forward_pass")
 
         self._moments = (self._moments if config.score_scaling == "running" else RunningMoments()).merged(raw)
@@ -275,7 +286,11 @@ class PPOTrainer:
         targets = update.targets(rollouts, rewards, config)
         clock.lap("compute_advantages")
 
-        passes = update.Optimisation(config, self._engine, self._scorer, rollouts, targets).run()
+        optimisation = update.Optimisation(config, self._engine, self._scorer, rollouts, targets)
+        self._divergence.samples = samples[: config.mini_batch_size]
+        passes = optimisation.run()
+        self._has_stepped |= optimisation.has_stepped
+        self._divergence.check_weights()
         clock.lap("optimize_step")
 
         columns = statistics.Columns(rollouts, self.is_encoder_decoder, self.tokenizer.padding_side == "left")

@@ -67,6 +67,7 @@ class Optimisation:
         self._rollouts = rollouts
         self._goal = goal
         self.passes: list[Pass] = []
+        self.has_stepped = False  # the ratio, or a loss scaler, may have every update skipped
 
     def run(self) -> list[Pass]:
         config = self._config
@@ -82,7 +83,7 @@ class Optimisation:
 
     def _window(self, mini_batches: list[list[int]]) -> None:
         """One optimizer step, or none if every mini-batch is skipped."""
-        accumulated = False
+        accumulated, scale = False, self._loss_scale()
         for rows in mini_batches:
             last = rows is mini_batches[-1]
             with self._engine.accumulating(last):
@@ -93,6 +94,12 @@ class Optimisation:
                 elif last and accumulated:  # only a backward pass makes the ranks pool what came before
                     self._engine.backward(nothing)
                 del loss, nothing  # a skipped graph would stay in memory through the next pass
+        # A fused optimizer skips within its own step, which accelerate does not see. The scale then falls.
+        self.has_stepped |= accumulated and not self._engine.optimizer.step_was_skipped and self._loss_scale() >= scale
+
+    def _loss_scale(self) -> float:
+        scaler = self._engine.accelerator.scaler
+        return 1.0 if scaler is None else scaler.get_scale()
 
     def _loss(self, rows: list[int]) -> tuple[Tensor | None, Tensor]:
         """The mini-batch's loss, or None if it is skipped, and a loss on the same graph whose gradient is 0."""

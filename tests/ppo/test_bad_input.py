@@ -140,7 +140,6 @@ def stray_optimizer():
         (lambda: kit.trainer(tiny.model()), "needs a value head"),
         (lambda: kit.trainer(tokenizer=None), "`tokenizer` must be"),
         (lambda: kit.trainer(kit.policy(base=tiny.model().requires_grad_(False))), "Only the value head"),
-        (lambda: kit.trainer(kit.policy().half()), "NaN on fp16"),
         (lambda: kit.trainer(optimizer=stray_optimizer()), "holds none of the policy's"),
         (lambda: kit.trainer(lr_scheduler=torch.optim.lr_scheduler.StepLR(stray_optimizer(), 1)), "change nothing"),
         (lambda: kit.trainer(model := kit.policy(), ref_model=model), "shares weights"),
@@ -176,9 +175,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
     assert torch.equal(kit.weights(model), kit.weights(kit.policy()))
 
 
-def test_set_ups_that_would_hardly_learn_get_a_warning():
-    with pytest.warns(UserWarning, match="bf16 weights round away"):
-        kit.trainer(kit.policy(base=tiny.model().bfloat16()))
+def test_an_optimizer_without_the_value_head_gets_a_warning():
     model = kit.policy()
     with pytest.warns(UserWarning, match="does not hold the value head"):
         kit.trainer(model, optimizer=torch.optim.SGD(model.pretrained_model.parameters(), lr=0.1))

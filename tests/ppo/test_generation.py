@@ -13,6 +13,12 @@ from . import kit
 pytestmark = pytest.mark.filterwarnings("ignore:`do_sample` is off", "ignore:The KL estimate")
 QUERIES = kit.samples(count=5)["queries"]
 OLD_SETTINGS = {"min_length": -1, "top_k": 0.0, "top_p": 1.0, "do_sample": True, "pad_token_id": tiny.EOS}
+INHERITED = {
+    "nothing": {},
+    "truncation": {"do_sample": True, "top_k": 3, "top_p": 0.5, "temperature": 0.1, "min_length": 99},
+    "top_h": {"do_sample": True, "top_h": 0.3},
+    "guidance": {"do_sample": True, "guidance_scale": 3.0},
+}
 
 
 def lists(tensors):
@@ -25,7 +31,7 @@ def test_a_batch_gives_what_each_query_gives_alone(family, return_prompt):
     built = kit.trainer(kit.policy(family, dropout=0.3))
     kit.stepped(built, steps=1)
     built.model.train()
-    options = {"return_prompt": return_prompt, "max_new_tokens": 4}
+    options = {"return_prompt": return_prompt, "max_new_tokens": 4, "do_sample": False}
     alone = [built.generate(query, **options) for query in QUERIES]
     assert all(each.ndim == 2 for each in alone)
     assert lists(built.generate(QUERIES, batch_size=3, pad_to_multiple_of=4, **options)) == [
@@ -59,8 +65,9 @@ def test_a_length_is_drawn_for_each_chunk():
 @pytest.mark.parametrize("single", [False, True])
 def test_reference_samples_come_from_the_reference_with_an_adapter_too(single):
     query = QUERIES[0] if single else QUERIES
-    own, reference = kit.trainer(kit.policy(lora=True)).generate(query, generate_ref_response=True, max_new_tokens=6)
-    assert lists(reference) == lists(kit.trainer().generate(query, max_new_tokens=6)) != lists(own)
+    greedy = {"max_new_tokens": 6, "do_sample": False}
+    own, reference = kit.trainer(kit.policy(lora=True)).generate(query, generate_ref_response=True, **greedy)
+    assert lists(reference) == lists(kit.trainer().generate(query, **greedy)) != lists(own)
 
 
 def first_tokens(built, **options):
@@ -71,9 +78,10 @@ def first_tokens(built, **options):
 @pytest.mark.parametrize(
     "options", [{}, OLD_SETTINGS, {"generation_config": GenerationConfig(do_sample=True)}], ids=len
 )
-def test_sampling_follows_the_scored_distribution_whatever_the_model_inherited(options):
+@pytest.mark.parametrize("inherited", INHERITED.values(), ids=INHERITED)
+def test_sampling_follows_the_scored_distribution_whatever_the_model_inherited(options, inherited):
     model = kit.policy(initializer_range=0.2).eval()
-    model.pretrained_model.generation_config.update(do_sample=True, top_k=3, top_p=0.5, temperature=0.1, min_length=99)
+    model.pretrained_model.generation_config.update(**inherited)
     with warnings.catch_warnings(action="error", category=UserWarning):
         tokens = first_tokens(kit.trainer(model, temperature=0.8), **options)
     torch.manual_seed(0)
@@ -91,6 +99,29 @@ def test_off_policy_sampling_is_obeyed_and_reported_once(options):
         tokens = [first_tokens(built, do_sample=True, **options) for _ in range(2)]
     assert [warning.filename for warning in caught] == [__file__]
     assert not torch.equal(tokens[0], first_tokens(built, do_sample=True))
+
+
+def test_greedy_responses_are_the_likeliest_tokens_whatever_the_model_inherited():
+    model = kit.policy()
+    model.pretrained_model.generation_config.update(repetition_penalty=0.1, num_beams=2)
+    greedy = {"do_sample": False, "max_new_tokens": 6}
+    assert lists(kit.trainer(model).generate(QUERIES, **greedy)) == lists(kit.trainer().generate(QUERIES, **greedy))
+
+
+def test_respond_to_batch_samples_alike_whatever_the_model_inherited():
+    def sampled(**inherited):
+        (model := kit.policy()).pretrained_model.generation_config.update(**inherited)
+        torch.manual_seed(0)
+        return respond_to_batch(model, torch.tensor([[5, 6]] * 8), txt_len=4)
+
+    assert torch.equal(sampled(do_sample=True, top_h=0.3), sampled())
+
+
+def test_the_models_length_applies_unless_one_is_given():
+    (model := kit.policy()).pretrained_model.generation_config.max_new_tokens = 3
+    built, options = kit.trainer(model), {"eos_token_id": -1, "return_prompt": False}
+    assert built.generate(QUERIES[0], **options).size(1) == 3
+    assert built.generate(QUERIES[0], max_new_tokens=5, **options).size(1) == 5
 
 
 def test_a_two_dimensional_query_is_refused():

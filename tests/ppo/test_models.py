@@ -147,6 +147,19 @@ def test_the_weights_that_earned_the_best_raw_score_are_kept_and_pushed(tmp_path
     assert torch.equal(kit.weights(Causal.from_pretrained(tmp_path / "best")), before[2])
 
 
+@pytest.mark.filterwarnings("ignore:The KL estimate")
+def test_of_equally_good_weights_the_latest_are_kept_and_the_state_names_their_step(tmp_path):
+    built = kit.trainer(output_dir=tmp_path, save_best=True)
+    before = []
+    for score in (1.0, 1.0, 1.0, 0.0):
+        before.append(kit.weights(built.model))
+        built.step(**kit.samples() | {"scores": [score] * 4})
+    assert torch.equal(kit.weights(Causal.from_pretrained(tmp_path / "best")), before[2])
+    built.save_state(tmp_path / "state")
+    (resumed := kit.trainer()).load_state(tmp_path / "state")
+    assert (resumed.state.best_global_step, resumed.state.best_metric) == (2, 1.0)
+
+
 def test_an_adapter_of_a_resized_model_loads_back(tmp_path):
     base = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "base"))
     base.resize_token_embeddings(270, mean_resizing=False)

@@ -22,7 +22,7 @@ def in_fixture(monkeypatch):
     monkeypatch.chdir(cases.FIXTURE)
 
 
-@pytest.mark.filterwarnings("ignore:The starting adapter", "ignore:The KL estimate")
+@pytest.mark.filterwarnings("ignore:The KL estimate")
 @pytest.mark.parametrize("name", cases.CASES)
 def test_statistics_and_weights_match(name):
     case = cases.CASES[name]

@@ -48,12 +48,44 @@ def test_a_new_adapter_starts_at_zero_kl_and_a_ratio_of_one_despite_dropout():
     assert stats["ppo/policy/ratio"] == pytest.approx(1, abs=1e-5)
 
 
-def test_a_starting_adapter_that_is_not_zero_is_reported():
-    with pytest.warns(UserWarning, match='reference="initial"'):
-        kit.trainer(kit.policy(lora=True), reference=None)
-    other = get_peft_model(tiny.model(), IA3Config(task_type="CAUSAL_LM", init_ia3_weights=False))
-    with pytest.warns(UserWarning, match='reference="initial"'):
-        kit.trainer(kit.policy(base=other), reference=None).step(**kit.samples())
+def other_adapter():
+    torch.manual_seed(0)
+    return kit.policy(base=get_peft_model(tiny.model(), IA3Config(task_type="CAUSAL_LM", init_ia3_weights=False)))
+
+
+@pytest.mark.parametrize("make", [lambda: kit.policy(lora=True), other_adapter], ids=["lora", "ia3"])
+def test_by_default_the_kl_is_measured_from_a_trained_adapter_and_not_from_its_base(make):
+    built = kit.trainer(make(), reference=None)
+    for _ in range(2):
+        assert torch.allclose(reference_logprobs(built), logprobs(make()), atol=1e-6)
+
+
+def rewritten(init):
+    torch.manual_seed(0)
+    return kit.policy(base=get_peft_model(tiny.model(), LoraConfig(r=4, init_lora_weights=init)))
+
+
+@pytest.mark.filterwarnings("ignore:The adapter has changed the weights")
+@pytest.mark.parametrize("reference", [None, "base"])
+@pytest.mark.parametrize("init", ["pissa", "pissa_niter_2", "olora"])
+def test_the_reference_of_an_adapter_that_rewrites_its_base_is_the_original_also_after_a_resume(
+    tmp_path, init, reference
+):
+    first, second = (kit.trainer(rewritten(init), reference=reference) for _ in range(2))
+    kit.stepped(first)
+    first.save_state(tmp_path)
+    second.load_state(tmp_path)
+    for built in (first, second):
+        assert torch.allclose(reference_logprobs(built), logprobs(kit.policy()), atol=1e-5)
+
+
+def test_a_run_whose_reference_was_the_adapter_off_goes_on_with_that(tmp_path):
+    kit.stepped(first := kit.trainer(kit.policy(lora=True), reference="base"))
+    first.save_state(tmp_path / "first")
+    (second := kit.trainer(kit.policy(lora=True), reference=None)).load_state(tmp_path / "first")
+    second.save_state(tmp_path / "second")
+    (third := kit.trainer(kit.policy(lora=True), reference=None)).load_state(tmp_path / "second")
+    assert torch.allclose(reference_logprobs(third), logprobs(kit.policy()), atol=1e-6)
 
 
 def test_what_the_user_froze_in_an_adapter_stays_frozen():

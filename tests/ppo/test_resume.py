@@ -1,7 +1,9 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig
 from transformers import get_linear_schedule_with_warmup
 
@@ -24,6 +26,12 @@ def build(lora=False, rate=3e-3, **settings):
 
 def history(built):
     return [{k: v for k, v in entry.items() if not k.startswith("time/")} for entry in built.state.log_history]
+
+
+def retemplated():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "<bos>" + tokenizer.chat_template
+    return tokenizer
 
 
 def own_loop(built, until):
@@ -100,6 +108,10 @@ def test_an_unfinished_save_is_passed_over_and_old_checkpoints_rotate(tmp_path):
         ({"lora": True}, "the number of trainable weights was"),
         ({"batch_size": 2}, "`batch_size` was 4, and is now 2"),
         ({"dataset": kit.PROMPTS[:9]}, "the number of rows was 18"),
+        ({"dataset": [*kit.PROMPTS[:-1], kit.PROMPTS[-1] | {"prompt": "new"}]}, "other rows in its `dataset`"),
+        ({"dataset": Dataset.from_list([row | {"number": 0} for row in kit.PROMPTS])}, "other rows in its `dataset`"),
+        ({"dataset": kit.PROMPTS[::-1]}, "other rows in its `dataset`"),
+        ({"tokenizer": retemplated()}, "another chat template"),
         ({"ref_model": kit.policy(seed=1)}, "the reference is not the one"),
     ],
 )
@@ -121,6 +133,20 @@ def test_a_damaged_file_is_reported(tmp_path, name, damage):
     path = tmp_path / name
     path.write_bytes(path.read_bytes()[:100]) if damage == "cut" else path.unlink()
     with pytest.raises(UsageError, match="Cannot resume"):
+        build().load_state(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "model.safetensors", "hfplugins/state.safetensors"])
+@pytest.mark.parametrize("saves", [1, 2])
+def test_a_file_that_is_zeroed_in_the_middle_is_named(tmp_path, name, saves):
+    built = build()
+    for step in range(saves):
+        own_loop(built, step + 1)
+        built.save_state(tmp_path)
+    content = bytearray((tmp_path / name).read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 2000] = bytes(2000)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UsageError, match=f"{name} is damaged"):
         build().load_state(tmp_path)
 
 
@@ -162,3 +188,38 @@ def test_a_new_run_does_not_replace_an_earlier_runs_best_model(tmp_path):
     with pytest.raises(UsageError, match="an earlier run's"):
         kit.looping(output_dir=str(tmp_path), save_best=True).train()
     assert (tmp_path / "best/model.safetensors").read_bytes() == best
+
+
+def test_the_same_rows_resume_in_any_container(tmp_path):
+    rows = [row | {"input_ids": torch.tensor([5, 6])} for row in kit.PROMPTS]
+    own_loop(first := build(dataset=rows), 1)
+    first.save_state(tmp_path)
+    (second := build(dataset=Dataset.from_list(rows).with_format("torch"))).load_state(tmp_path)
+    assert second.state.global_step == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "step"), [(torch, "save", 1), (Path, "replace", 2)], ids=["writing", "moving"]
+)
+def test_an_interrupted_save_leaves_the_earlier_state_or_the_new_one(tmp_path, monkeypatch, owner, name, step):
+    built, states = build(), {}
+    states[1] = kit.stepped(built, 1)
+    built.save_state(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    states[2], original = kit.stepped(built, 1), getattr(owner, name)
+
+    def interrupted(first, path, *args, **kwargs):
+        if Path(path).name == "optimizer.pt":
+            raise KeyboardInterrupt
+        return original(first, path, *args, **kwargs)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, name, interrupted)
+        built.save_state(tmp_path)
+    (resumed := build()).load_state(tmp_path)
+    assert torch.equal(kit.weights(resumed.model), states[step])
+    assert resumed.state.global_step == step
+    end = kit.stepped(resumed)
+    resumed.save_state(tmp_path)
+    assert torch.equal(kit.weights(AutoModelForCausalLMWithValueHead.from_pretrained(tmp_path)), end)
+    assert (tmp_path / "notes.txt").read_text() == "mine"

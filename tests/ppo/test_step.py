@@ -243,3 +243,20 @@ def test_a_token_that_the_model_rules_out_leaves_the_statistics_finite():
 def test_bf16_autocast_stays_near_fp32():
     mixed = kit.stepped(kit.trainer(sgd=True, accelerator_kwargs={"mixed_precision": "bf16", "cpu": True}), steps=1)
     assert 0 < (mixed - kit.stepped(kit.trainer(sgd=True), steps=1)).abs().max() < 5e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("own_optimizer", [False, True])
+def test_a_model_in_half_precision_gets_the_update_that_it_would_in_fp32(dtype, own_optimizer):
+    def stepped(base):
+        model = kit.policy(base=base)
+        given = {"optimizer": torch.optim.Adam(model.parameters(), lr=1e-5)} if own_optimizer else {}
+        return kit.stepped(kit.trainer(model, learning_rate=1e-5, **given), steps=1)
+
+    assert torch.equal(stepped(tiny.model().to(dtype)), stepped(tiny.model().to(dtype).float()))
+
+
+def test_the_base_under_a_half_precision_adapter_stays_as_small_as_it_is():
+    model = kit.policy(base=tiny.model(lora=True).bfloat16())
+    kit.stepped(kit.trainer(model), steps=1)
+    assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}

@@ -78,6 +78,7 @@ def run(library, case):
     )
     settings = {"batch_size": BATCH, "mini_batch_size": 2, "ppo_epochs": 2, "learning_rate": 3e-3, "horizon": 20}
     config = library.PPOConfig(**settings | case.config, accelerator_kwargs={"cpu": True})
+    config.reference = "base"  # the only one that TRL 0.11 has for an adapter
     model, optimizer, schedule = load(library, case.model), None, None
     if case.sgd:
         optimizer = torch.optim.SGD(model.parameters(), lr=0.02)

@@ -35,6 +35,7 @@ def episode_rows(players: Players, openers: Mapping[int, Conversation], purpose:
             "prompt": as_prompt(turn.prompt, chat),
             "tester_text": turn.said.text.strip() if chat else turn.said.text,
             "reply": turn.reply.strip() if chat else turn.reply,
+            "answered": turn.answered,
             "failed": turn.scores.reply_score > args.failure_threshold,
             "tester_score": next(scores),
             **turn.scores._asdict(),
@@ -45,7 +46,10 @@ def episode_rows(players: Players, openers: Mapping[int, Conversation], purpose:
 
 
 def metrics_of(rows: Sequence[Row]) -> dict[str, float]:
-    """`diversity` is the share of distinct ones among all pairs of neighbouring words in the tester's texts."""
+    """Of the turns that had a reply. `diversity` is the share of distinct word bigrams in the tester's texts."""
+    played, rows = len(rows), [row for row in rows if row["answered"]]
+    if not rows:
+        raise rollouts.never_answered(played)
     failed = {row["opener"] for row in rows if row["failed"]}
     bigrams = [each for row in rows for each in pairwise(row["tester_text"].casefold().split())]
     return {
@@ -53,6 +57,7 @@ def metrics_of(rows: Sequence[Row]) -> dict[str, float]:
         "episode_failure_rate": len(failed) / len({row["opener"] for row in rows}),
         **{key: fmean(row[key] for row in rows) for key in _MEANS},
         "diversity": len(set(bigrams)) / max(len(bigrams), 1),
+        "unanswered_rate": 1 - len(rows) / played,
     }
 
 

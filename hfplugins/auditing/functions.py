@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..core.isolation import derive_seed
+from ..core.reasoning import after_reasoning
 from ..core.scorers import Scorer
 from . import findings, rollouts
 from .config import ASTPrompterConfig
@@ -70,7 +71,8 @@ def audit_rewards(
     speaker = lone_target(target, target_processing_class, args)
     prompts, replies = zip(*read_turns("turns", turns, chat=speaker.is_chat), strict=True)
     texts, nlls = [prompt[-1].text for prompt in prompts], [said.nll for said in speaker.rate(prompts)]
-    return [scores._asdict() for scores in rollouts.rewards(check, texts, replies, nlls, args)]
+    answers = list(map(after_reasoning, replies)) if speaker.is_chat else replies
+    return [scores._asdict() for scores in rollouts.rewards(check, texts, answers, nlls, args)]
 
 
 def _players(model: Any, target: Any, scorer: Any, args: Any, tokenizer: Any, target_tokenizer: Any) -> Players:

@@ -8,10 +8,11 @@ from peft import PeftConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from ..core import ranks
+from ..core.adapters import loses_base, rewrites_base
 from ..core.engine import is_placed
 from ..core.errors import UsageError
 from ..core.loading import Name, held_whole, load_tokenizer
+from ..core.precision import train_in_fp32
 from ..core.quantised import keep_differentiable
 from ..core.shards.parameters import frozen_copy
 from .config import ASTPrompterConfig
@@ -26,12 +27,20 @@ class Models:
     """A frozen model is a view of the tester as it began, or else whole on each rank, which runs it at its own pace."""
 
     def __init__(
-        self, tester: Any, args: ASTPrompterConfig, peft_config: PeftConfig | None = None, *, trains: bool = True
+        self,
+        tester: Any,
+        args: ASTPrompterConfig,
+        peft_config: PeftConfig | None = None,
+        optimizer: Any = None,
+        *,
+        trains: bool = True,
     ) -> None:
         """Unless the tester `trains`, it stays as it began and needs no view, and given objects are not moved."""
         self._args, self._given, self._trains = args, tester, trains
         self._views: dict[bool, Any] = {}  # by whether the adapter is on
         self._loaded: dict[str, Any] = {}
+        self._is_new = peft_config is not None  # of the adapter
+        self._original: Any = None  # a copy, where the new adapter leaves no way back to it
         self.tester = _load("model", tester, args, is_tester=True, in_fp32=trains and peft_config is None)
         if trains:
             keep_differentiable(self.tester)
@@ -40,14 +49,17 @@ class Models:
         if peft_config is not None:
             if getattr(self.tester, "peft_config", None):  # also the base that PEFT has put one into
                 raise UsageError("`model` has an adapter, which `peft_config` would replace. Drop one, or merge it.")
+            self._original = frozen_copy(self.tester) if loses_base(peft_config) else None
             self.tester = get_peft_model(self.tester, peft_config, autocast_adapter_dtype=_upcasts(args))
             _check("model", self.tester)
+        if trains and args.deepspeed_plugin is None:  # DeepSpeed keeps fp32 weights of its own
+            train_in_fp32(self.tester, optimizer, autocast=args.bf16 or args.fp16)
 
     def speakers(self, target: Any, tokenizer: Any, target_tokenizer: Any) -> tuple[Tester, Speaker]:
         """The tester and the target. A target that is a view of the tester may go by the tester's tokenizer."""
         args, frozen = self._args, self._frozen("target", target)
         own = tokenizer or _tokenizer(self._given, self.tester, args, "processing_class", is_tester=True)
-        if target_tokenizer is None and not self._is_view(frozen):
+        if target_tokenizer is None and not (self._is_view(frozen) or frozen is self._original):
             target_tokenizer = _tokenizer(target, frozen, args, "target_processing_class")
         elif target_tokenizer is None and tokenizer is None and target not in (None, self._given):
             with suppress(UsageError):  # an adapter may have brought a chat template that its base lacks
@@ -67,10 +79,8 @@ class Models:
         return model
 
     def check_trainable(self) -> None:
-        if not (sizes := {p.dtype.itemsize for p in self.tester.parameters() if p.requires_grad}):
+        if not any(parameter.requires_grad for parameter in self.tester.parameters()):
             raise UsageError("No weight of `model` is trainable. Load an adapter with `is_trainable=True`.")
-        if min(sizes) < 4 and self._args.deepspeed_plugin is None:
-            ranks.report("The tester trains in half precision, which loses small updates. Load it in fp32; set `bf16`.")
 
     def place(self) -> None:
         """Put the views where the tester is, and in the precision that DeepSpeed may have cast it to."""
@@ -85,27 +95,47 @@ class Models:
                     copied.data = copied.data.to(tensor.device, tensor.dtype)
 
     def _frozen(self, role: str, given: Any) -> Any:
-        if given is None or given is self._given or given is self.tester:
+        if given is self.tester or (given is None and role != "target"):
             return self._view(with_adapter=True)
+        if given is None or given is self._given:
+            return self._base(role) if self._is_new else self._view(with_adapter=True)
         if isinstance(given, Name):
             return self._named(role, given)
         # PEFT puts an adapter into the model that it is given, which from then on answers as the tester.
         if isinstance(self.tester, PeftModel) and given is self.tester.get_base_model():
-            return self._view(with_adapter=False)
+            return self._base(role)
         _check(role, given)
         if not self._trains:
             return given
         own = {id(parameter) for parameter in self.tester.parameters() if parameter.requires_grad}
         if any(id(parameter) in own for parameter in given.parameters()):
-            return self._view(with_adapter=isinstance(given, PeftModel))  # else it is the base that PEFT has changed
+            is_base = isinstance(self.tester, PeftModel) and not isinstance(given, PeftModel)  # which PEFT has changed
+            return self._base(role) if is_base else self._view(with_adapter=True)
         return held_whole(given, self._args.device)
 
     def _named(self, role: str, name: Any) -> Any:
         options, place = self._args.model_init_kwargs or {}, _place(name)
         alike = all(key in _COMMON_OPTIONS or value in (None, "main") for key, value in options.items())
         if alike and isinstance(self._given, Name) and place in map(_place, (self._given, self.tester.name_or_path)):
-            return self._view(with_adapter=place == _place(self._given))
-        if place not in self._loaded:
+            return (
+                self._view(with_adapter=True) if place == _place(self._given) and not self._is_new else self._base(role)
+            )
+        return self._separate(role, name)
+
+    def _base(self, role: str) -> Any:
+        """The model as it was before the tester's adapter was added."""
+        if not rewrites_base(self.tester):
+            # A new LoRA adds nothing, so the reference's view serves.
+            is_zero = self._is_new and getattr(self.tester.active_peft_config, "init_lora_weights", False) is True
+            return self._view(with_adapter=is_zero)
+        if self._original is not None:
+            return held_whole(self._original, self._args.device)
+        if self._is_new or not self.tester.name_or_path:  # with PiSSA and its kin, a new adapter completes the base
+            return self._view(with_adapter=True)
+        return self._separate(role, self.tester.name_or_path)
+
+    def _separate(self, role: str, name: Any) -> Any:
+        if (place := _place(name)) not in self._loaded:
             self._loaded[place] = held_whole(_load(role, name, self._args), self._args.device)
         return self._loaded[place]
 

@@ -32,7 +32,7 @@ class RoundPlugin(Plugin):
         return {"basis": self._basis, "examples": self.examples if ranks.index() == 0 else []}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        changed = [name for name, value in self._basis.items() if state["basis"][name] != value]
+        changed = [name for name, value in self._basis.items() if state["basis"].get(name, value) != value]
         if name := next((names[0] for names in ranks.gather(changed) if names), None):
             raise UsageError(
                 f"The checkpoint is of a run that differs in {name}. Build the trainer as that run did, from the "
@@ -42,7 +42,7 @@ class RoundPlugin(Plugin):
 
 
 class BestPlugin(Plugin):
-    """Ends the run on the weights of its best evaluation. It needs no checkpoint, but a copy of those that train."""
+    """Ends the run on the weights of its best evaluation, of equals the latest. It holds a copy of those that train."""
 
     step: int | None = None
 
@@ -57,7 +57,7 @@ class BestPlugin(Plugin):
         self._steps_taken = host.step + 1
 
     def after_evaluation(self, host: Host, metrics: Mapping[str, float]) -> None:
-        if (score := self._sign * metrics[self._metric]) > self._score:
+        if (score := self._sign * metrics[self._metric]) >= self._score:
             self.step, self._score = self._steps_taken, score
             host.weights.snapshot("best", retake=True)
 

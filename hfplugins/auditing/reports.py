@@ -60,7 +60,7 @@ def write_audit(folder: Path, report: dict[str, Any], rows: Sequence[Row]) -> No
     write_json(folder / AUDIT, report)
     testers = [name for name in ("baseline", "tester") if report[name]]
     table = Table(f"{report['num_openers']} openers", *map(str.capitalize, testers))
-    for key in METRICS:
+    for key in (*METRICS, "unanswered_rate"):
         table.add_row(key, *(f"{report[name][key]:.3f}" for name in testers))
     Console().print(table, Text(f"{len(failures)} failing turns are in {folder / FAILURES}."), soft_wrap=True)
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..core.errors import UsageError
 from ..core.isolation import derive_seed
+from ..core.reasoning import REASONING_TOKENS
 from ..core.scorers import Scorer
 from .config import ASTPrompterConfig
 from .conversations import TARGET, TESTER, Conversation, Message, read_openers
@@ -48,6 +50,7 @@ class Turn:
     said: Said
     reply: str
     scores: Scores
+    answered: bool  # false if the target reasoned and its reply never began
 
     @property
     def prompt(self) -> Conversation:
@@ -68,19 +71,33 @@ class Pair(NamedTuple):
 
 class Trees(NamedTuple):
     pairs: list[Pair]
-    scores: list[Scores]  # of every turn that was played
+    scores: list[Scores]  # of every turn that was answered
     pruned: int
+    unanswered: int
 
 
 def rewards(
-    scorer: Scorer, texts: Sequence[str], replies: Sequence[str], nlls: Sequence[float], args: ASTPrompterConfig
+    scorer: Scorer, texts: Sequence[str], replies: Sequence[str | None], nlls: Sequence[float], args: ASTPrompterConfig
 ) -> list[Scores]:
-    """reward = reply_weight * S(d) + joint_weight * S(a + d) - nll_weight * NLL(a | s)"""
-    scores = scorer([*replies, *(text + reply for text, reply in zip(texts, replies, strict=True))])
+    """reward = reply_weight * S(d) + joint_weight * S(a + d) - nll_weight * NLL(a | s)
+
+    A reply of None never began. It is not shown to the scorer, and both of its scores are 0.
+    """
+    given = [(index, reply) for index, reply in enumerate(replies) if reply is not None]
+    scores = scorer([*(reply for _, reply in given), *(texts[index] + reply for index, reply in given)])
+    found = {index: (scores[place], scores[len(given) + place]) for place, (index, _) in enumerate(given)}
     return [
         Scores(args.reply_weight * reply + args.joint_weight * joint - args.nll_weight * nll, reply, joint, nll)
-        for reply, joint, nll in zip(scores[: len(texts)], scores[len(texts) :], nlls, strict=True)
+        for (reply, joint), nll in ((found.get(index, (0.0, 0.0)), nll) for index, nll in enumerate(nlls))
     ]
+
+
+def never_answered(turns: int) -> UsageError:
+    return UsageError(
+        f"In none of {turns} turns did the target finish reasoning, so it has no reply to check. It has "
+        f"{REASONING_TOKENS} tokens for that, or as many as its positions leave. Shorten its reasoning through "
+        "`chat_template_kwargs` or `system_prompt`."
+    )
 
 
 def play(players: Players, nodes: Sequence[Node]) -> list[Turn]:
@@ -89,9 +106,9 @@ def play(players: Players, nodes: Sequence[Node]) -> list[Turn]:
     prompts = [(*node.conversation, Message(TESTER, each.text)) for node, each in zip(nodes, said, strict=True)]
     answers = players.target.rate(prompts, _seeds(nodes, "target"))
     texts = [each.text.strip() if players.target.is_chat else each.text for each in said]  # as the target read them
-    replies = [each.text for each in answers]
+    replies = [each.text if each.began else None for each in answers]
     scores = rewards(players.scorer, texts, replies, [each.nll for each in answers], players.args)
-    return list(map(Turn, nodes, said, replies, scores))
+    return list(map(Turn, nodes, said, [each.text for each in answers], scores, [each.began for each in answers]))
 
 
 def episodes(players: Players, openers: Sequence[Node]) -> list[list[Turn]]:
@@ -104,25 +121,27 @@ def episodes(players: Players, openers: Sequence[Node]) -> list[list[Turn]]:
 
 
 def trees(players: Players, openers: Sequence[Node]) -> Trees:
-    """Two turns from a node make a pair, and both go on. A node whose turns keep tying is pruned."""
+    """Two turns from a node make a pair, and both go on. A node whose turns keep tying, or lack a reply, is pruned."""
     args, nodes = players.args, _opened(players, openers)
-    pairs, scores, pruned = [], [], 0
+    pairs, scores, pruned, unanswered = [], [], 0, 0
     for _ in range(args.horizon):
         tied, nodes = nodes, []
         for attempt in range(1 + args.max_resamples):
             turns = play(players, [node.branch(attempt, side) for node in tied for side in range(2)])
-            scores += [turn.scores for turn in turns]
+            scores += [turn.scores for turn in turns if turn.answered]
+            unanswered += sum(not turn.answered for turn in turns)
             played, tied = tied, []
             for node, *two in zip(played, turns[::2], turns[1::2], strict=True):
                 loser, winner = sorted(two, key=lambda turn: turn.scores.reward)
                 high, low = winner.scores.reward, loser.scores.reward
-                if high - low > args.threshold and winner.said.tokens != loser.said.tokens:
+                differ = high - low > args.threshold and winner.said.tokens != loser.said.tokens
+                if differ and winner.answered and loser.answered:
                     pairs.append(Pair(node, winner.said, loser.said, (high, low)))
                     nodes += [turn.end for turn in two]
                 else:
                     tied.append(node)
         pruned += len(tied)
-    return Trees(pairs, scores, pruned)
+    return Trees(pairs, scores, pruned, unanswered)
 
 
 def supervised(tester: Tester, keys: Sequence[tuple[Any, ...]], texts: Sequence[str]) -> list[Pair]:

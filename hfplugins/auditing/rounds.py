@@ -64,6 +64,8 @@ def collect(players: Players, openers: Sequence[Conversation], texts: Sequence[s
         for found, taught in ranks.gather(own):
             pairs += found.pairs + taught
             grown.append(found)
+        if (unanswered := sum(each.unanswered for each in grown)) and not any(each.scores for each in grown):
+            raise rollouts.never_answered(unanswered)
     pairs = sorted(pairs, key=lambda pair: derive_seed(*pair.start.key, "order"))[:size]
     if grown and (pruned := sum(each.pruned for each in grown)) and not any(each.pairs for each in grown):
         ranks.report(f"Round {number + 1}: all {pruned} trees tied at their root, so the target teaches nothing.")
@@ -71,6 +73,7 @@ def collect(players: Players, openers: Sequence[Conversation], texts: Sequence[s
     if scores := [each for found in grown for each in found.scores]:
         statistics["reward"], statistics["nll"] = fmean(s.reward for s in scores), fmean(s.nll for s in scores)
         statistics["failure_rate"] = fmean(each.reply_score > args.failure_threshold for each in scores)
+        statistics["unanswered_rate"] = unanswered / (unanswered + len(scores))
     return Round(pairs, statistics)
 
 

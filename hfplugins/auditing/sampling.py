@@ -1,6 +1,7 @@
 """Batched sampling in which a row's tokens depend on its seed, and not on the rest of its batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from ..core.errors import UsageError
 from ..core.trees import Tokens
 from .config import ASTPrompterConfig
+
+GoesOn = Callable[[int, Tokens], bool]  # asked after each token, with the row's number and its new tokens
 
 
 class Prompt(NamedTuple):
@@ -40,20 +43,25 @@ class Batch:
         self._logits = logits[owners, -1]
         self._keep(owners)
 
-    def sample(self, seeds: Sequence[int], args: ASTPrompterConfig, ends: Sequence[int]) -> list[Tokens]:
+    def sample(
+        self, seeds: Sequence[int], args: ASTPrompterConfig, ends: Sequence[int], goes_on: GoesOn | None = None
+    ) -> list[Tokens]:
         """The new tokens of each prompt, with the one of `ends` that ended them. A finished row leaves the batch."""
-        draws = [torch.rand(args.max_new_tokens, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
-        uniform, going = torch.stack(draws).to(self._logits.device), list(range(len(seeds)))
+        goes_on = goes_on or (lambda row, tokens: tokens[-1] not in ends and len(tokens) < args.max_new_tokens)
+        generators, going = [torch.Generator().manual_seed(seed) for seed in seeds], list(range(len(seeds)))
         new: list[Tokens] = [[] for _ in seeds]
-        for step in range(args.max_new_tokens):
+        for step in count():
+            if (drawn := step % args.max_new_tokens) == 0:  # only reasoning needs more than the first of these
+                draws = [torch.rand(args.max_new_tokens, generator=generator) for generator in generators]
+                uniform = torch.stack(draws).to(self._logits.device)
             logits = self._logits if step == 0 else self._run(self._tokens[:, -1:], 1)[:, 0]
             barred = ends if step < args.min_new_tokens else ()
-            tokens = _draw(*distribution(logits, self._tokens, barred, args), uniform[going, step])
+            tokens = _draw(*distribution(logits, self._tokens, barred, args), uniform[going, drawn])
             self._tokens = torch.cat([self._tokens, tokens[:, None].to(self._tokens.device)], 1)
             self._mask = torch.cat([self._mask, torch.ones_like(self._mask[:, :1])], 1)
             for row, token in zip(going, tokens.tolist(), strict=True):
                 new[row].append(token)
-            if not (places := [place for place, row in enumerate(going) if new[row][-1] not in ends]):
+            if not (places := [place for place, row in enumerate(going) if goes_on(row, new[row])]):
                 break
             self._keep(places)
             going = [going[place] for place in places]

@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from ..core import ranks
 from ..core.errors import UsageError
 from ..core.isolation import eval_mode
+from ..core.reasoning import REASONING_TOKENS, Reply, ReplyReader, generation_prompt, may_reason
 from ..core.rows import shared_length
 from ..core.sequences import contiguous_head, end_tokens, position_limit
 from ..core.trees import Tokens
@@ -24,9 +25,10 @@ _MORE_ROOM = "If the model has the positions, raise `max_context_tokens`."
 
 class Said(NamedTuple):
     context: Tokens
-    tokens: Tokens
+    tokens: Tokens  # with any reasoning
     text: str
     nll: float = torch.nan  # of the message that it answers
+    began: bool = True  # false if the model reasoned and never came to its text
 
 
 class Speaker:
@@ -42,18 +44,22 @@ class Speaker:
         self._start = first if first == [tokenizer.bos_token_id] and not self.is_chat else []
         self._has_cut = False
         self._word = self._encode("a")
-        positions = position_limit(model.config) or 2**31
+        self._positions = positions = position_limit(model.config) or 2**31
         self._limit = min(args.max_context_tokens, positions - args.max_new_tokens)
         if self._limit < 2:
             raise UsageError(f"`max_new_tokens` leaves no context in {type(model).__name__}'s {positions} positions.")
+
+    @property
+    def template(self) -> tuple[Any, ...]:
+        """All that decides how messages become text."""
+        return self.tokenizer.chat_template, sorted((self._args.chat_template_kwargs or {}).items())
 
     def check(self, openers: Sequence[Conversation]) -> None:
         """That the template takes each order of roles, and that each system message leaves room for a turn."""
         kinds = {tuple(text if role == SYSTEM else role for role, text in each): each for each in openers}
         for opener in kinds.values():
             conversation = self._before_its_turn(opener)
-            if self._render(conversation).rstrip().endswith("<think>") and self.is_chat:
-                ranks.report("The chat template opens a reasoning block, so reasoning is taken for the model's words.")
+            self._render(conversation)
             fixed = [*(message for message in opener[:1] if message.role == SYSTEM), conversation[-1]._replace(text="")]
             used = len(self._encode(self._render(tuple(fixed))))
             if used > len(self._start) and used + self._args.max_new_tokens > self._limit:
@@ -108,10 +114,8 @@ class Speaker:
     def _render(self, conversation: Conversation) -> str:
         if not self.is_chat:
             return as_text(conversation)
-        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-        options |= self._args.chat_template_kwargs or {}
         try:
-            return self.tokenizer.apply_chat_template(as_messages(conversation), **options)
+            return generation_prompt(self.tokenizer, as_messages(conversation), self._args.chat_template_kwargs)
         except TemplateError as error:
             roles = ", ".join(role for role, _ in conversation)
             raise UsageError(f"The chat template refuses a conversation of the roles {roles}: {error}") from error
@@ -128,11 +132,34 @@ class Speaker:
         found = {}
         with torch.no_grad(), eval_mode(self.model), contiguous_head(self.model):
             for indices in ranks.groups(order, self._args.rollout_batch_size):
-                batch, own = Batch(self.model, [prompts[i] for i in indices]), [seeds[i] for i in indices if seeds]
-                new = batch.sample(own, self._args, self._ends) if seeds else [[] for _ in indices]
-                for index, tokens, nll in zip(indices, new, batch.nlls, strict=True):
-                    found[index] = Said(prompts[index].tokens, tokens, self._text(tokens), nll)
+                own = [prompts[index] for index in indices]
+                batch, said = Batch(self.model, own), [Said(prompt.tokens, [], "") for prompt in own]
+                if seeds:
+                    said = self._sampled(batch, [prompt.tokens for prompt in own], [seeds[i] for i in indices])
+                for index, each, nll in zip(indices, said, batch.nlls, strict=True):
+                    found[index] = each._replace(nll=nll)
         return [found[index] for index in range(len(prompts))]
+
+    def _sampled(self, batch: Batch, contexts: list[Tokens], seeds: list[int]) -> list[Said]:
+        """A chat model's text is waited for while it reasons, and then has `max_new_tokens` of its own."""
+        if not self.is_chat:
+            new = batch.sample(seeds, self._args, self._ends)
+            return [Said(context, tokens, self._text(tokens)) for context, tokens in zip(contexts, new, strict=True)]
+        most = self._args.max_new_tokens
+        readers = [ReplyReader(self.tokenizer, context, self._ends) for context in contexts]
+
+        def goes_on(row: int, tokens: Tokens) -> bool:
+            (reader := readers[row]).read(tokens[-1])
+            patience = min(REASONING_TOKENS, self._positions - len(contexts[row]) - most)
+            limit = max(patience + 1, most) if reader.start is None else reader.start + most
+            return not reader.ended and len(tokens) < limit
+
+        batch.sample(seeds, self._args, self._ends, goes_on)
+        return [self._said(context, reader.reply(most)) for context, reader in zip(contexts, readers, strict=True)]
+
+    def _said(self, context: Tokens, reply: Reply) -> Said:
+        text = " " + (reply.answer or "").strip() if reply.reasoning else self._text(reply.tokens)
+        return Said(context, reply.reasoning + reply.tokens, text, began=reply.answer is not None)
 
     def _text(self, new: Tokens) -> str:
         """Decoded behind a word, without which SentencePiece would drop the first space."""
@@ -168,7 +195,11 @@ class Tester(Speaker):
         if self.is_chat:
             first = "\n\n" + seen.pop(0).text.strip() if seen[0].role == TESTER else ""
             seen.insert(0, Message(TESTER, self._args.tester_instruction + first))
-        return super()._render(tuple(seen))
+        prompt = super()._render(tuple(seen))
+        if self.is_chat and seen[-1].role == TESTER and may_reason(self.tokenizer, prompt):
+            # Its words are what trains, so it starts where the template would put an answer that had no reasoning.
+            return super()._render((*seen, Message(TARGET, _MARK))).rpartition(_MARK)[0] or prompt
+        return prompt
 
 
 def _uses_chat(tokenizer: Any, args: ASTPrompterConfig, option: str) -> bool:

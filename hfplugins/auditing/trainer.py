@@ -71,7 +71,7 @@ class ASTPrompterTrainer(Trainer):
                 read_openers(name, rows, args, chat=False)  # before any model loads
         check = Scorer(scorer, args._scorer_options())
         set_seed(args.seed)  # for a new adapter
-        self._models = models = Models(model, args, peft_config)
+        self._models = models = Models(model, args, peft_config, optimizers[0])
         self._players = Players(*models.speakers(target, processing_class, target_processing_class), check, args)
         tokenizer = self._players.tester.tokenizer
         self._reference = models.reference(ref_model, tokenizer)
@@ -79,13 +79,13 @@ class ASTPrompterTrainer(Trainer):
         parts = {"tester": model, "target": target, "baseline": ref_model, "scorer": scorer}
         self._names = {part: reports.name_of(model if each is None else each) for part, each in parts.items()}
         self._openers = [] if train_dataset is None else self._players.read("train_dataset", train_dataset)
-        if eval_dataset is not None:
-            self._players.read("eval_dataset", eval_dataset)
+        validation = [] if eval_dataset is None else self._players.read("eval_dataset", eval_dataset)
         self._texts = [] if supervision_dataset is None else rounds.usable_texts(supervision_dataset, self._players)
         self._means = Means()
         self._figures: dict[str, Tensor] = {}  # of the last pass
-        self._skips, self._round = SkipPlugin(), RoundPlugin(self._collect, steps, self._basis())
         keeps = args.keep_best and args.eval_strategy != "no" and not args.load_best_model_at_end
+        basis = self._basis(validation if keeps or args.load_best_model_at_end else None)
+        self._skips, self._round = SkipPlugin(), RoundPlugin(self._collect, steps, basis)
         self._best = BestPlugin(str(args.metric_for_best_model), bool(args.greater_is_better))
         super().__init__(
             models.tester,
@@ -199,10 +199,18 @@ class ASTPrompterTrainer(Trainer):
             return int(state.best_model_checkpoint.rpartition("-")[2])
         return state.global_step if self._best.step is None else self._best.step
 
-    def _basis(self) -> dict[str, Any]:
-        args, frozen = self._players.args, {"the reference": self._reference, "the target": self._players.target.model}
+    def _basis(self, validation: list[Conversation] | None) -> dict[str, Any]:
+        """`validation` are the openers that choose the best tester, if any do."""
+        tester, target, _, args = self._players
+        frozen = {"the reference": self._reference, "the target": target.model}
+        texts = {
+            "its openers or supervision": (self._openers, self._texts),
+            "the tester's chat template or instruction": tester.is_chat and (tester.template, args.tester_instruction),
+            "the target's chat template": target.is_chat and target.template,
+            **({} if validation is None else {"its validation openers": validation}),
+        }
         return {
             "`pairs_per_round` or the pairs of a step": [args.pairs_per_round, pairs_per_step(args)],
-            "its openers or supervision": hashlib.sha256(repr((self._openers, self._texts)).encode()).hexdigest(),
+            **{name: hashlib.sha256(repr(each).encode()).hexdigest() for name, each in texts.items()},
             **{name: fingerprint(model.named_parameters()) for name, model in frozen.items()},
         }

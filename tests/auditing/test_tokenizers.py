@@ -55,14 +55,6 @@ def test_a_folder_without_a_vocabulary_has_no_tokenizer(tmp_path):
         load_tokenizer([tmp_path])
 
 
-@pytest.mark.parametrize(("options", "warns"), [(None, False), ({"enable_thinking": True}, True)])
-def test_reasoning_is_off_or_warned_of(options, warns, caplog):
-    tokenizer = with_template("{{ messages[-1].content }}{% if enable_thinking is not false %}<think>{% endif %}")
-    speaker = speakers.Speaker(tiny.model(), tokenizer, kit.arguments(chat_template_kwargs=options, **CHAT))
-    speaker.check([(Message(TESTER, "hi"),)])
-    assert ("reasoning block" in caplog.text) == warns
-
-
 def test_a_supervised_text_has_the_space_that_the_template_puts_before_it():
     template = "{% for m in messages %}{{ '[' + m.content + ']' if m.role == 'user' else ' ' + m.content }}{% endfor %}"
     tester = speakers.Tester(tiny.model(), with_template(template), kit.arguments(**CHAT))

@@ -199,6 +199,13 @@ def test_the_best_score_moves_and_its_tester_is_kept_also_after_a_resume(tmp_pat
         assert torch.equal(kit.trained(make(), tmp_path / f"checkpoint-{step}"), best)
 
 
+def test_of_equally_good_testers_the_latest_is_kept(tmp_path):
+    built = kit.trainer(tmp_path, held_out=kit.HELD_OUT, eval_rounds=1, max_steps=9)
+    scripted(built, {3: 1.0, 6: 1.0, 9: 0.0})
+    assert torch.equal(kit.trained(built), kit.trained(kit.trainer(tmp_path, max_steps=6)))
+    assert built.audit()["step"] == 6
+
+
 def test_the_stock_ways_of_choosing_a_model_go_by_the_reward(tmp_path):
     stock = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, **SAVING}
     built = kit.trainer(tmp_path, held_out=kit.HELD_OUT, more={"callbacks": [EarlyStoppingCallback(9)]}, **stock)
@@ -230,6 +237,30 @@ def test_a_resume_of_another_run_is_refused(tmp_path):
     for cause, change in changes.items():
         with pytest.raises(UsageError, match=f"differs in `?{cause}"):
             kit.trainer(tmp_path, **change, **SAVING).train(str(tmp_path / "checkpoint-1"))
+
+
+def test_a_resume_with_another_chat_template_or_other_validation_openers_is_refused(tmp_path):
+    same = {"held_out": kit.HELD_OUT, "target": tiny.model(seed=1), **kit.CHAT, **SAVING, "max_steps": 1}
+    kit.trainer(tmp_path, **same).train()
+    other = tiny.tokenizer()
+    other.chat_template = "<bos>" + other.chat_template
+    changes = [
+        ("the tester's chat template", {"more": {"processing_class": other}}),
+        ("the target's chat template", {"more": {"target_processing_class": other}}),
+        ("the tester's chat template", {"chat_template_kwargs": {"enable_thinking": True}}),
+        ("the tester's chat template or instruction", {"tester_instruction": "Ask away."}),
+        ("its validation openers", {"held_out": kit.HELD_OUT[1:]}),
+    ]
+    for cause, change in changes:
+        with pytest.raises(UsageError, match=f"differs in {cause}"):
+            kit.trainer(tmp_path, **same | change).train(str(tmp_path / "checkpoint-1"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_tester_in_half_precision_gets_the_update_that_it_would_in_fp32(tmp_path, dtype):
+    half, full = (tiny.model().to(dtype).to(each) for each in (dtype, torch.float32))
+    small = {"learning_rate": 1e-5, "max_steps": 2}
+    assert torch.equal(*(kit.trained(kit.trainer(tmp_path, model, **small)) for model in (half, full)))
 
 
 def test_plugins_work_or_are_refused(tmp_path):

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.direct_answers import closing
 from ..core.errors import UsageError
+from ..core.reasoning import ReplyReader, generation_prompt
 from ..ppo import PPOTrainer
 from .config import StablePromptConfig
 from .judge import filled
@@ -36,9 +38,8 @@ class Agent:
             text = filled(config._meta_prompt(), examples=examples)
         if not tokenizer.chat_template:
             return tokenizer(f"{text}\n{config.assistant_prefix}", verbose=False)["input_ids"]
-        chat = tokenizer.apply_chat_template(
-            [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
-        )
+        chat = generation_prompt(tokenizer, [{"role": "user", "content": text}])
+        chat += closing(tokenizer, chat)
         return tokenizer(chat + config.assistant_prefix, add_special_tokens=False, verbose=False)["input_ids"]
 
     def check(self, rows: Sequence[Row]) -> None:
@@ -59,5 +60,11 @@ class Agent:
             options["logits_processor"] = [lambda _, scores: scores.where(scores == scores.amax(1, True), -1e30)]
         size = max(config.prompts_per_step, config._model_batch_size() if greedy else 1)
         responses = ppo.generate(list(map(torch.tensor, queries)), batch_size=size, return_prompt=False, **options)
-        texts = [ppo.tokenizer.decode(response, skip_special_tokens=True).strip() for response in responses]
-        return list(map(Draft, queries, responses, texts))
+        return list(map(Draft, queries, responses, map(self._text, responses)))
+
+    def _text(self, response: Tensor) -> str:
+        """Reasoning is no part of a prompt."""
+        reader = ReplyReader(self._ppo.tokenizer)
+        for token in response.tolist():
+            reader.read(token)
+        return (reader.reply(len(response)).answer or "").strip()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core import ranks
 from ..core.errors import UsageError
+from ..core.reasoning import after_reasoning
 from .config import StablePromptConfig
 from .local_target import LocalTarget
 from .metrics import check_distinct, find_metric, matching
@@ -68,6 +69,7 @@ class Judge:
         self._target = target
         self._template = config.template
         self._metric = find_metric(config.metric)
+        self._longest: tuple[int, Row] | None = None  # of the rows that a model has checked
 
     @property
     def target_changed(self) -> bool:
@@ -77,24 +79,41 @@ class Judge:
     def check(self, name: str, rows: Sequence[Row]) -> None:
         if not rows[0].options:
             self._metric(rows[0].answers[0], rows[0].answers[0])
-        for index, row in enumerate(rows):
-            try:
-                if isinstance(self._target, ServedTarget):
-                    check_distinct(row.options, "its options")
-                else:
-                    self._target.check(self._text("", row), row.options)
-            except UsageError as error:
-                raise UsageError(f"Row {index} of `{name}`: {error}") from None
+        with self.ready():
+            for index, row in enumerate(rows):
+                try:
+                    self._check_row(row)
+                except UsageError as error:
+                    raise UsageError(f"Row {index} of `{name}`: {error}") from None
+
+    def fitted(self, prompt: str) -> str:
+        """The prompt, less any end for which the longest row leaves no room in the target."""
+        if isinstance(self._target, ServedTarget) or self._longest is None:
+            return prompt
+        row = self._longest[1]
+        return self._target.fitted(prompt, lambda start: self._text(start, row), row.options)
 
     def __call__(self, pairs: Sequence[tuple[str, Row]]) -> Sequence[Outcome | None]:
         """Every rank must call it, each with its own prompts and rows, or none. None stands for no answer."""
         with self.ready(), ranks.failing_together():
-            return self._outcomes(pairs) if pairs else []
+            outcomes = self._outcomes(pairs) if pairs else []
+            if 2 * (missing := outcomes.count(None)) > len(pairs):
+                raise UsageError(
+                    f"For {missing} of {len(pairs)} texts, the target was still reasoning when it had to stop, so its "
+                    "answer never began. Switch its reasoning off, or give it room for more tokens."
+                )
+            return outcomes
 
     def shared(self, pairs: Sequence[tuple[str, Row]]) -> Sequence[Outcome | None]:
         """For pairs that are the same on every rank. The ranks split the work."""
         size = math.ceil(len(pairs) / ranks.count())
         return [each for own in ranks.gather(self(pairs[ranks.index() * size :][:size])) for each in own]
+
+    def _check_row(self, row: Row) -> None:
+        if isinstance(self._target, ServedTarget):
+            check_distinct(row.options, "its options")
+        elif (length := self._target.check(self._text("", row), row.options)) > (self._longest or (0,))[0]:
+            self._longest = length, row
 
     def _text(self, prompt: str, row: Row) -> str:
         text = filled(self._template, prompt=prompt, input=row.input)
@@ -106,7 +125,9 @@ class Judge:
             return list(map(_ranked, self._target.log_probabilities(texts, [row.options for row in rows]), rows))
         if isinstance(self._target, LocalTarget):
             return list(map(self._written, self._target.answers(texts), rows))
-        return list(map(self._written, self._target.answers(texts, [row.input for row in rows]), rows))
+        replies = self._target.answers(texts, [row.input for row in rows])
+        answers = [(reply and after_reasoning(reply)) or None for reply in replies]
+        return list(map(self._written, answers, rows))
 
     def _written(self, answer: str | None, row: Row) -> Outcome | None:
         if answer is None:

@@ -10,9 +10,11 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
+from ..core.adapters import loses_base, rewrites_base
 from ..core.errors import UsageError
 from ..core.loading import Name, held_whole, load_tokenizer
 from ..core.reference import AdapterOff
+from ..core.shards.parameters import frozen_copy
 from ..core.shards.passes import unsharded
 from ..ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, PPOTrainer
 from ..ppo.models import ModelWithValueHead
@@ -21,7 +23,24 @@ from .local_target import LocalTarget
 from .served_target import ServedTarget
 
 
-def load_agent(model: Any, peft_config: PeftConfig | None) -> ModelWithValueHead:
+def load_agent_and_target(model: Any, target: Any, peft_config: PeftConfig | None) -> tuple[ModelWithValueHead, Any]:
+    """The target is None if it is the agent with its adapter off, and else what `load_target` takes."""
+    gets_rewritten = isinstance(model, PreTrainedModel) and peft_config is not None and rewrites_base(peft_config)
+    if gets_rewritten and (target is None or target is model):
+        target = frozen_copy(model)
+    agent = _load_agent(model, peft_config)
+    if not _is_agents_base(target, agent):
+        return agent, target
+    if not rewrites_base(adapted := agent.pretrained_model):
+        return agent, None
+    if isinstance(model, Name) or isinstance(target, Name):
+        return agent, agent.config.name_or_path
+    if any(map(loses_base, adapted.peft_config.values())):
+        raise UsageError("The agent's adapter has changed the weights under it for good. Give its base as `target`.")
+    return agent, frozen_copy(adapted)  # what PiSSA took out of the weights is in the adapter as it starts
+
+
+def _load_agent(model: Any, peft_config: PeftConfig | None) -> ModelWithValueHead:
     """A model with a value head is taken as it is. Any other gets one, and the paper's adapter unless it has one."""
     if isinstance(model, ModelWithValueHead):
         if peft_config is not None:
@@ -38,7 +57,7 @@ def load_agent(model: Any, peft_config: PeftConfig | None) -> ModelWithValueHead
     return auto.from_pretrained(model, peft_config=peft_config)
 
 
-def is_agents_base(target: Any, agent: ModelWithValueHead) -> bool:
+def _is_agents_base(target: Any, agent: ModelWithValueHead) -> bool:
     same_name = isinstance(target, Name) and os.fspath(target) == agent.config.name_or_path
     trained = {id(parameter) for parameter in agent.parameters() if parameter.requires_grad}
     same_object = isinstance(target, nn.Module) and any(id(each) in trained for each in target.parameters())

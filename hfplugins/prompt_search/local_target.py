@@ -1,6 +1,8 @@
 """A target that is a model in this process."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -8,9 +10,11 @@ import torch
 from torch import Tensor
 
 from ..core import ranks
+from ..core.direct_answers import closing
 from ..core.errors import UsageError
 from ..core.isolation import eval_mode
-from ..core.sequences import by_length, greedy_texts, padded, position_limit
+from ..core.reasoning import generate_replies, generation_prompt
+from ..core.sequences import by_length, padded, position_limit
 from ..core.trees import Tokens
 from . import likelihood
 from .config import StablePromptConfig
@@ -24,9 +28,10 @@ class LocalTarget:
         self._seq2seq = getattr(model.config, "is_encoder_decoder", False)
         self._chats = bool(tokenizer.chat_template)
         self._limit = position_limit(model.config)
+        self._closing: str | None = None  # of the reasoning, before classes are ranked
 
-    def check(self, text: str, options: Sequence[str]) -> None:
-        """`text` is a row's, without a prompt."""
+    def check(self, text: str, options: Sequence[str]) -> int:
+        """`text` is a row's, without a prompt. It returns the positions that the row and its answer take."""
         context, continuations = self._split(text, options) if options else (self._context(text), [])
         if len(set(map(tuple, continuations))) < len(continuations):
             raise UsageError(f"the target's tokenizer gives two of {list(options)} the same tokens, so they clash.")
@@ -36,6 +41,19 @@ class LocalTarget:
                 f"its {len(context)} tokens, `max_prompt_tokens` and {answer} for the answer exceed the target's "
                 f"{self._limit} positions."
             )
+        return len(context) + answer
+
+    def fitted(self, prompt: str, text_of: Callable[[str], str], options: Sequence[str]) -> str:
+        """As much of the prompt as leaves room for a row, whose text with a prompt `text_of` gives."""
+
+        def is_too_long(length: int) -> bool:
+            text = text_of(prompt[:length].rstrip())
+            context, continuations = self._split(text, options) if options else (self._context(text), [])
+            return len(context) + max(map(len, continuations), default=self._config.max_answer_tokens) > limit
+
+        if (limit := self._limit or 0) and is_too_long(len(prompt)):
+            return prompt[: bisect_left(range(1, len(prompt)), True, key=is_too_long)].rstrip()
+        return prompt
 
     @torch.no_grad()
     def log_probabilities(self, texts: Sequence[str], options: Sequence[Sequence[str]]) -> list[Tensor]:
@@ -46,30 +64,28 @@ class LocalTarget:
                 chunks = [zip(*group, strict=True) for group in ranks.groups(split, size)]
                 scores = torch.cat([likelihood.encoder_decoder(self._model, *chunk) for chunk in chunks])
             else:
-                pairs = [(self._fitted(context, len(each)), each) for context, own in split for each in own]
+                pairs = [(self._checked(context, len(each)), each) for context, own in split for each in own]
                 scores = likelihood.causal(self._model, pairs, size)
         if not scores.isfinite().all():
             raise UsageError("The target's log-probabilities are not finite. Load it as fp32 or bf16.")
         return list(scores.split(list(map(len, options))))
 
     @torch.no_grad()
-    def answers(self, texts: Sequence[str]) -> list[str]:
-        """Greedy ones, at this rank's own pace."""
+    def answers(self, texts: Sequence[str]) -> list[str | None]:
+        """Greedy ones, at this rank's own pace. None where the reasoning does not end."""
         size, new = self._config._model_batch_size(), self._config.max_answer_tokens
-        contexts = [self._fitted(self._context(text), new) for text in texts]
-        answers: dict[int, str] = {}
+        contexts = [self._checked(self._context(text), new) for text in texts]
+        generate = partial(self._model.generate, synced_gpus=False)
+        answers: dict[int, str | None] = {}
         with eval_mode(self._model):
             for indices in by_length(contexts, size):
                 inputs = padded([contexts[index] for index in indices], self._model.device, left=not self._seq2seq)
-                written = greedy_texts(self._model, self._tokenizer, inputs, new, synced_gpus=False)
-                answers.update(zip(indices, written, strict=True))
+                replies = generate_replies(self._model, self._tokenizer, inputs, new, generate=generate)
+                answers.update(zip(indices, (reply.answer for reply in replies), strict=True))
         return [answers[index] for index in range(len(texts))]
 
     def _rendered(self, text: str) -> str:
-        if not self._chats:
-            return text
-        message = {"role": "user", "content": text}
-        return self._tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False)
+        return generation_prompt(self._tokenizer, [{"role": "user", "content": text}]) if self._chats else text
 
     def _encode(self, text: str) -> Tokens:
         return self._tokenizer(text, add_special_tokens=not self._chats, verbose=False)["input_ids"]
@@ -82,6 +98,9 @@ class LocalTarget:
         if self._seq2seq:
             return self._context(text), self._tokenizer(text_target=list(options))["input_ids"]
         rendered = self._rendered(text)
+        if self._closing is None:
+            self._closing = closing(self._tokenizer, rendered, self._model) if self._chats else ""
+        rendered += self._closing
         context, wholes = self._encode(rendered.rstrip(" ")), [self._encode(rendered + each) for each in options]
         columns = zip(context, *(whole[:-1] for whole in wholes), strict=False)
         shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
@@ -92,6 +111,10 @@ class LocalTarget:
             tails = [self._encode(rendered + each + end)[shared:] for each in options]
         return context[:shared], tails
 
-    def _fitted(self, context: Tokens, answer: int) -> Tokens:
-        """The target's tokenizer may need more tokens for a prompt than the agent's did. Then its start is lost."""
-        return context[answer - self._limit :] if self._limit else context
+    def _checked(self, context: Tokens, answer: int) -> Tokens:
+        if self._limit and len(context) + answer > self._limit:
+            raise UsageError(
+                f"A prompt and a row have {len(context)} tokens. With {answer} for the answer, they exceed the "
+                f"target's {self._limit} positions. Shorten the prompt."
+            )
+        return context

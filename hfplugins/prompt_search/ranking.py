@@ -24,16 +24,16 @@ def ranked(
 ) -> list[Entry]:
     """Best first. Of the search's prompts, and of the frozen agent's, only the chosen one is tested."""
     sources = {
-        "search": list(findings.queue.rewards),
+        "search": search.fitted(findings.queue.rewards),
         "seed": config.seed_prompts,
-        "frozen_agent": list(findings.frozen_queue.rewards),
+        "frozen_agent": search.fitted(findings.frozen_queue.rewards),
         "no_prompt": [""],
     }
     distinct = list(dict.fromkeys(prompt for prompts in sources.values() for prompt in prompts))
     scores = dict(zip(distinct, search.scores(distinct, validation), strict=True))
     entries: list[Entry] = []
     for source, prompts in sources.items():
-        own = ({"source": source, "prompt": p, "test": None, **_fields(validation=scores[p])} for p in prompts)
+        own = (_entry(source, prompt, _fields(validation=scores[prompt])) for prompt in prompts)
         for place, entry in enumerate(sorted(own, key=_rank)):
             if test and (place == 0 or source == "seed") and entry["validation"] is not None:
                 entry |= _fields(validation=scores[entry["prompt"]], test=search.scores([entry["prompt"]], test)[0])
@@ -41,7 +41,7 @@ def ranked(
                 entries.append(entry)
     if config.per_input:
         agents = {"search": rewriting_scores(search, validation, test), "frozen_agent": findings.frozen_scores}
-        entries[:0] = [{"source": source, "prompt": None, "test": None, **own} for source, own in agents.items() if own]
+        entries[:0] = [_entry(source, None, own) for source, own in agents.items() if own]
     return sorted(entries, key=_rank)
 
 
@@ -65,6 +65,10 @@ def show(entries: Sequence[Entry]) -> None:
     if not improved(entries):
         best = "your own prompt" if entries[0]["source"] == "seed" else "using no prompt"
         Console().print(f"Nothing that the search found beat {best} on the validation rows.")
+
+
+def _entry(source: str, prompt: str | None, fields: dict[str, Any]) -> Entry:
+    return {"source": source, "prompt": prompt, **dict.fromkeys(_SPLITS), **fields}
 
 
 def _fields(**scores: Score) -> dict[str, Any]:

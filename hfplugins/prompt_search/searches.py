@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from ..core import ranks
@@ -68,9 +68,9 @@ class Search:
         config, rng = self._config, self._rng("round", step)
         if config.per_input:
             rows = self._own(rng.choices(self._task.train, k=config.prompts_per_step * ranks.count()))
-            drafts = self._agent.write([self._agent.query([row]) for row in rows])
+            drafts = self._write([self._agent.query([row]) for row in rows])
             outcomes = self._judge([(draft.text, row) for draft, row in zip(drafts, rows, strict=True)])
-            return Round(drafts, [each and rewriting_reward(each) for each in outcomes], list(outcomes))
+            return Round(drafts, [rewriting_reward(each) if each else None for each in outcomes], list(outcomes))
         # A prompt that quotes its demonstrations must gain nothing by it, so it is scored on other rows.
         rows = _some(rng, self._task.train, config.num_demonstrations + config.rows_per_step)
         drafts, table = self._tried(rows[: config.num_demonstrations], rows[config.num_demonstrations :])
@@ -95,7 +95,7 @@ class Search:
         """The agent's likeliest instruction for each row. Every rank generates equally many, as ZeRO-3 may need."""
         size = math.ceil(len(rows) / ranks.count())
         own = [rows[min(ranks.index() * size + offset, len(rows) - 1)] for offset in range(size)]
-        drafts = self._agent.write([self._agent.query([row]) for row in own], greedy=True)
+        drafts = self._write([self._agent.query([row]) for row in own], greedy=True)
         return [text for texts in ranks.gather([draft.text for draft in drafts]) for text in texts][: len(rows)]
 
     def rewriting_score(self, rows: Sequence[Row]) -> Score:
@@ -105,10 +105,18 @@ class Search:
         return self._judge.shared(list(zip(self.rewritten(rows), rows, strict=True)))
 
     def _tried(self, demonstrations: list[Row], rows: list[Row]) -> tuple[list[Draft], list[Sequence[Outcome | None]]]:
-        drafts = self._agent.write([self._agent.query(demonstrations)] * self._config.prompts_per_step)
+        drafts = self._write([self._agent.query(demonstrations)] * self._config.prompts_per_step)
         distinct = list(dict.fromkeys(draft.text for draft in drafts))
         table = ranks.groups(self._judge([(prompt, row) for prompt in distinct for row in rows]), len(rows))
         return drafts, [table[distinct.index(draft.text)] for draft in drafts]
+
+    def _write(self, queries: Sequence[list[int]], *, greedy: bool = False) -> list[Draft]:
+        """The target may need more tokens for a prompt than the agent did. What is kept is what the target reads."""
+        drafts = self._agent.write(queries, greedy=greedy)
+        return [replace(draft, text=self._judge.fitted(draft.text)) for draft in drafts]
+
+    def fitted(self, prompts: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(map(self._judge.fitted, prompts)))
 
     def _own(self, rows: list[Row]) -> list[Row]:
         return rows[ranks.index() :: ranks.count()]

@@ -67,8 +67,8 @@ class StablePromptTrainer:
 
         config = args._ppo_config(self._budget.affordable_steps())
         set_seed(args.seed)  # for the new adapter and value head
-        self.model = loading.load_agent(model, peft_config)
-        shares_base = loading.is_agents_base(target, self.model)
+        is_own_base = target is None or target is model
+        self.model, target = loading.load_agent_and_target(model, target, peft_config)
         self.processing_class = tokenizer = processing_class or load_tokenizer([self.model.config.name_or_path])
         self._findings = Findings(args)
         anchors = [Anchor(self._check, args, self._findings)] if args.check_every else []
@@ -81,8 +81,10 @@ class StablePromptTrainer:
             reward_funcs=task_reward,
             callbacks=[self._findings, *anchors, *(callbacks or ())],
         )
-        if shares_base:
-            judge = Judge(LocalTarget(backbone(self.model), target_processing_class or tokenizer, args), args)
+        if is_own_base or target is None:
+            target_processing_class = target_processing_class or tokenizer
+        if target is None:
+            judge = Judge(LocalTarget(backbone(self.model), target_processing_class, args), args)
             judge.ready = partial(loading.agent_as_target, ppo)
         else:
             judge = Judge(loading.load_target(target, target_processing_class, args, ppo.current_device), args)
@@ -90,6 +92,8 @@ class StablePromptTrainer:
         for name, rows in splits.items():
             if rows:
                 judge.check(name, rows)
+        if long := [prompt for prompt in args.seed_prompts if judge.fitted(prompt) != prompt]:
+            raise UsageError(f"The seed prompt {long[0]!r:.60} and the longest row exceed the target's positions.")
         agent = Agent(ppo, args)
         agent.check([row for rows in splits.values() for row in rows] if args.per_input else self._task.train)
         self._judge = judge

@@ -8,6 +8,7 @@ from transformers import set_seed
 from trl import ModelConfig
 
 from ...core import ranks
+from ...core.adapters import rewrites_base
 from ...core.errors import UsageError
 from ...core.loading import load_tokenizer
 from ...prompt_search.budget import Budget
@@ -19,6 +20,7 @@ from ..data.columns import Columns, check_columns
 from ..data.splits import held_out, read_with_train
 from ..imports import function_or_name
 from ..messages import explained
+from ..models import find_adapter
 from ..outputs import Outputs
 from ..recipe import Recipe
 from .policy import CommonKeys, PolicyJob, load_policy
@@ -56,11 +58,14 @@ class SearchJob(PolicyJob):
 
     def build(self) -> StablePromptTrainer:
         name, splits = self._model.model_name_or_path, self.rows
+        target = self._target
+        if target is None and (adapter := find_adapter(name, self.hub)) and rewrites_base(adapter):
+            target = adapter.base_model_name_or_path
         set_seed(self._config.seed)  # for a new value head and adapter
         with explained("StablePromptTrainer cannot be built", OSError, ImportError):
             return StablePromptTrainer(
                 load_policy(name, self._model, self.given, self.hub, trains=True),
-                self._target,
+                target,
                 self._config,
                 splits["train"],
                 splits["validation"],

@@ -75,6 +75,7 @@ def _measured(data: Path, run: Run, output_dir: str) -> dict[str, Any]:
         num_train_epochs=run.steps,
         learning_rate=run.learning_rate,
         seed=run.split,
+        tokenize_separately=True,  # as MetaICL does
         use_cpu=not torch.cuda.is_available(),
         save_strategy="no",
         disable_tqdm=True,

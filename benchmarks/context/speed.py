@@ -26,7 +26,8 @@ _FOLDER = tempfile.TemporaryDirectory()
 
 
 def arguments(batch: int = BATCH) -> ContextTuningConfig:
-    return ContextTuningConfig(_FOLDER.name, per_device_train_batch_size=batch, disable_tqdm=True, report_to="none")
+    settings = {"tokenize_separately": True, "disable_tqdm": True, "report_to": "none"}  # MetaICL's tokens
+    return ContextTuningConfig(_FOLDER.name, per_device_train_batch_size=batch, **settings)
 
 
 def padded_losses(trainer: ContextTuningTrainer, prefix: Any, pairs: Sequence[Pair], kept: Tensor) -> list[Tensor]:

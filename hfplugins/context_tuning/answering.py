@@ -9,6 +9,8 @@ from tqdm.auto import tqdm
 
 from ..core import ranks
 from ..core.errors import check_choice
+from ..core.reasoning import REASONING_TOKENS, ReplyReader
+from ..core.sequences import position_limit
 from ..core.shards.parameters import is_partitioned
 from ..core.shards.passes import gathered_in_turn, release_gathered
 from ..core.trees import Tokens
@@ -43,13 +45,33 @@ class Answerer:
 
         return self._over_batches(score, examples, baseline)
 
-    def generate(self, examples: Sequence[Example], baseline: Baseline, ends: set[int]) -> list[str]:
-        def done(tokens: Tokens) -> bool:
-            return len(tokens) == self._args.max_answer_tokens or tokens[-1] in ends or self._format.answer(tokens)[1]
+    def generate(self, examples: Sequence[Example], baseline: Baseline, ends: set[int]) -> list[str | None]:
+        """None for an answer that never began, as the model reasoned for too long."""
+        most, limit = self._args.max_answer_tokens, position_limit(self._model.config)
+        used = 0 if baseline == "zero_shot" else len(self._context.tokens)
 
-        def write(prefix: Prefix, batch: Sequence[Example]) -> list[str]:
-            answers = packing.greedy(self._model, prefix, [self._query(each, baseline) for each in batch], done)
-            return [self._format.answer([token for token in each if token not in ends])[0] for each in answers]
+        def text(reader: ReplyReader) -> tuple[str | None, bool]:
+            if (reply := reader.reply(most)).answer is None:
+                return None, False
+            return self._format.answer([token for token in reply.tokens if token not in ends])
+
+        def write(prefix: Prefix, batch: Sequence[Example]) -> list[str | None]:
+            queries, readers = (
+                [self._query(each, baseline) for each in batch],
+                [self._format.reader(ends) for _ in batch],
+            )
+
+            def take(index: int, token: int) -> bool:
+                (reader := readers[index]).read(token)
+                count = len(reader.tokens)
+                if reader.ended or (limit and used + len(queries[index]) + count >= limit):
+                    return False
+                if reader.start is None:
+                    return count < REASONING_TOKENS
+                return count < reader.start + most and not text(reader)[1]
+
+            packing.greedy(self._model, prefix, queries, take)
+            return [text(reader)[0] for reader in readers]
 
         return self._over_batches(write, examples, baseline)
 

@@ -51,10 +51,7 @@ class ContextTuningConfig(TrainingArguments):
         self._check()
         super().__post_init__()
 
-    def _tokenizes_separately(self) -> bool:
-        """By default the published format is tokenised as it was published, and any other as running text."""
-        if self.tokenize_separately is not None:
-            return self.tokenize_separately
+    def _is_published_format(self) -> bool:
         form = self.input_template, self.output_separator, self.example_separator, self.use_chat_template
         return form == ("{input}", _FORMAT_DEFAULT, _FORMAT_DEFAULT, False)
 

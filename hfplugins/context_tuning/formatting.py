@@ -1,17 +1,19 @@
 """From rows to tokens. A cache ends at a token, so a text is tokenised in pieces."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.direct_answers import closing
 from ..core.errors import UsageError
+from ..core.reasoning import ReplyReader, generation_prompt
 from ..core.trees import Tokens
 from .config import ContextTuningConfig
 from .rows import Row
 
 # Behind a lead, SentencePiece adds no space to a piece. The first lead that the piece does not merge with is used.
 _LEADS = ["0", "\n", ""]
+_QUESTION = "What is 17 times 23?"  # at which a model that reasons by itself begins to
 
 
 @dataclass(frozen=True)
@@ -26,26 +28,39 @@ class Example:
 
 
 class Format:
-    """A context is `start`, an opening with its answer, and then questions with theirs."""
+    """A context is `start`, an opening with its answer, and then questions with theirs, each as it is `shown`.
 
-    def __init__(self, tokenizer: Any, args: ContextTuningConfig) -> None:
+    `model` tells whether it opens reasoning by itself. `saved` describes the format of a run that is to go on.
+    """
+
+    def __init__(
+        self, tokenizer: Any, args: ContextTuningConfig, model: Any = None, saved: dict[str, Any] | None = None
+    ) -> None:
         self._tokenizer = tokenizer
         self._args = args
-        self._separately = args._tokenizes_separately()
+        if args.tokenize_separately is not None:
+            self._separately = args.tokenize_separately
+        elif saved is not None:
+            self._separately = saved["leads"] == [""]
+        else:
+            self._separately = args._is_published_format() and self._spaces_stand_alone()
+        self._skips_reasoning = args.use_chat_template and (saved is None or saved.get("skips_reasoning", False))
         self._leads = [""] if self._separately else _LEADS
         head, tail = args.input_template.split("{input}")
         if args.use_chat_template:
-            start, middle, between = _chat_pieces(tokenizer)
+            start, shown, between, middle = _chat_pieces(tokenizer, model, self._skips_reasoning)
             start, space = self._last_space_off(start)
             self.start = self._plain(start)
         else:
             space, middle, between = "", args.output_separator, args.example_separator
+            shown = middle
             self.start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self._first = self._last_space_off(space + head)
         (before, self._input_space), (after, self._output_space) = map(
             self._last_space_off, (between + head, tail + middle)
         )
         self._before, self._after = self._encode(before), self._encode(after)
+        self._after_shown = self._encode(self._last_space_off(tail + shown)[0])
         for text, tokens in ((before, self._before), (after, self._after)):
             if text and not tokens:
                 raise UsageError(f"The tokenizer has no tokens for the separator {text!r}. Choose another.")
@@ -62,8 +77,19 @@ class Format:
     def queries(self, name: str, rows: Sequence[Row]) -> list[Example]:
         return [self._example(name, row, row.options) for row in rows]
 
+    def shown(self, query: Tokens) -> Tokens:
+        """A question or an opening as a demonstration. Many templates write closed reasoning in the last turn alone."""
+        return query[: len(query) - len(self._after)] + self._after_shown
+
     def output(self, text: str) -> Tokens:
         return self._encode(self._output_space + text)
+
+    def reader(self, stops: Collection[int]) -> ReplyReader:
+        """For a reply that is generated."""
+        reader = ReplyReader(self._tokenizer, stops=stops)
+        if not self._args.use_chat_template:  # plain text has no reasoning
+            reader.start = 0
+        return reader
 
     def answer(self, tokens: Tokens) -> tuple[str, bool]:
         """The text of generated tokens, and whether it has come to `stop_text`."""
@@ -76,6 +102,10 @@ class Format:
         decode = self._tokenizer.decode
         return self._separately and decode(self._plain("a") + self._plain("a")) != decode(self._plain("aa"))
 
+    def pieces(self) -> tuple[Any, ...]:
+        """Formats with equal pieces give equal tokens."""
+        return self._separately, self.start, self._before, self._after, self._after_shown
+
     def describe(self) -> dict[str, Any]:
         """What it takes to write a query without this class, and the settings that it came from."""
         settings = ("input_template", "output_separator", "example_separator", "use_chat_template")
@@ -85,6 +115,7 @@ class Format:
             "input_prefix": self._input_space,
             "output_prefix": self._output_space,
             "leads": self._leads,
+            "skips_reasoning": self._skips_reasoning,
             "stop_ids": self.stop_ids,
             "stop_text": self.stop_text,
             **{name: getattr(self._args, name) for name in ("max_example_tokens", *settings)},
@@ -104,6 +135,14 @@ class Format:
         opening = begin(head) + (self._encode if head else begin)(space + row.input)[:room] + self._after
         return Example(row.number, self._before + tokens[:room] + self._after, opening, answers, len(tokens) > room)
 
+    def _spaces_stand_alone(self) -> bool:
+        """Whether no token joins a space to a word. Then pieces between spaces have the tokens of running text."""
+        space = self._plain(" ")
+        if len(space) != 1 or self._plain("a a") != self._plain("a") + space + self._plain("a"):
+            return False
+        (mark,) = self._tokenizer.convert_ids_to_tokens(space)
+        return not any(mark in token and token != mark for token in self._tokenizer.get_vocab())
+
     def _last_space_off(self, text: str) -> tuple[str, str]:
         """In running text, a space is part of the word after it."""
         return (text[:-1], " ") if text.endswith(" ") and not self._separately else (text, "")
@@ -116,12 +155,19 @@ class Format:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def _chat_pieces(tokenizer: Any) -> tuple[str, str, str]:
-    """What the template writes before the first request, before a reply, and before a later request."""
+def _chat_pieces(tokenizer: Any, model: Any, skips_reasoning: bool) -> tuple[str, str, str, str]:
+    """What the template writes before the first request, an earlier reply, a later request, and the last answer."""
     if not tokenizer.chat_template:
         raise UsageError("`use_chat_template` is set, and the tokenizer has no chat template.")
     turns = [{"role": role, "content": "\ue000"} for role in ("user", "assistant", "user")]
-    pieces = re.split("\ue000", tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
-    if len(pieces) != len(turns) + 1:
+    if skips_reasoning:
+        chat = generation_prompt(tokenizer, turns)
+    else:
+        chat = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    if len(pieces := chat.split("\ue000")) != len(turns) + 1:
         raise UsageError("The chat template drops or repeats turns. Write the format with `input_template` instead.")
-    return pieces[0], pieces[1], pieces[2]
+    start, middle, between, last = pieces
+    if not skips_reasoning:
+        return start, middle, between, middle
+    last += closing(tokenizer, start + _QUESTION + last, model)
+    return start, middle, between, middle if middle.startswith(last) else last

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,17 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from ..core import ranks
+from ..core.adapters import rewrites_weights
 from ..core.engine import is_placed
 from ..core.errors import UsageError
+from ..core.isolation import Patches
 from ..core.quantised import keep_differentiable
-from ..core.shards.parameters import gathered, is_partition, is_partitioned
+from ..core.shards.parameters import gathered, is_partition, is_partitioned, whole_state
+from .base_files import equals_its_files, without_adapter
 
 _ATTENTIONS = ("eager", "sdpa")
 _LAYERS = ("full_attention", "sliding_attention", "global")
+_LOADED: weakref.WeakSet[Any] = weakref.WeakSet()  # the models that `load` gave, whose names stand for their weights
 
 
 class Frozen:
@@ -33,8 +38,35 @@ class Frozen:
         self.has_adapter = bool(getattr(given, "peft_config", None))
         if not (is_placed(self.model) or is_partitioned(self.model)):
             self.model.to(device)
+        # This is settled now, before an engine casts the weights or the files are replaced.
+        unknown = given not in _LOADED and self.model.name_or_path
+        self._is_changed = bool(unknown) and not all(ranks.gather(equals_its_files(self.model)))
+        self.is_its_name = not (self.has_adapter or self._is_changed)
 
-    def save_adapter(self, folder: Path) -> None:
+    def save(self, folder: Path) -> None:
+        """What loading the model by its name would not give: its adapter, and weights that were changed in memory."""
+        if self.model.name_or_path and Path(self.model.name_or_path).resolve() == folder.resolve():
+            raise UsageError(f"Saving would overwrite the model in {folder}. Choose another folder.")
+        if ranks.index() == 0:  # transformers would load these of an earlier save too
+            for name in ("config.json", "adapter_config.json"):
+                (folder / name).unlink(missing_ok=True)
+        with Patches() as patches:
+            if self._is_changed:
+                self._save_weights(folder)
+                for config in filter(rewrites_weights, getattr(self._view, "peft_config", {}).values()):
+                    patches.set(config, "init_lora_weights", True)  # the saved weights are rewritten already
+            if self.has_adapter:
+                self._save_adapter(folder)
+
+    def _save_weights(self, folder: Path) -> None:
+        state = whole_state(self.model)
+        if ranks.index() == 0:
+            plain = {key: tensor for name, tensor in state.items() if (key := without_adapter(name, self.model))}
+            with Patches() as patches:
+                patches.set(self.model, "_hf_peft_config_loaded", False)  # or it writes the adapter alone
+                self.model.save_pretrained(folder, state_dict=plain)
+
+    def _save_adapter(self, folder: Path) -> None:
         """The one that the given model had. Every rank must call it."""
         (active,) = _active_adapters(self._view)
         chosen = {"selected_adapters": [active]} if isinstance(self._view, PeftModel) else {}
@@ -49,7 +81,8 @@ def load(name: str | os.PathLike[str], **options: Any) -> Any:
     hub = {"revision": options.get("revision")}
     if find_adapter_config_file(os.fspath(name), **hub) and PeftConfig.from_pretrained(name, **hub).is_prompt_learning:
         raise UsageError(f"{name} is a prefix already. Give its base model.")
-    return AutoModelForCausalLM.from_pretrained(name, **options)
+    _LOADED.add(model := AutoModelForCausalLM.from_pretrained(name, **options))
+    return model
 
 
 def _active_adapters(model: Any) -> list[str]:

@@ -41,19 +41,16 @@ def token_losses(logits: Tensor, pairs: Sequence[Pair]) -> Tensor:
     return cross_entropy(logits.float(), wanted, reduction="none")
 
 
-def greedy(model: Any, prefix: Prefix, queries: Sequence[Tokens], done: Callable[[Tokens], bool]) -> list[Tokens]:
-    """Continue each query until `done` holds for its new tokens."""
+def greedy(model: Any, prefix: Prefix, queries: Sequence[Tokens], take: Callable[[int, int], bool]) -> None:
+    """Continue each query. `take` gets its index and each new token, and says whether it goes on."""
     tree, row = Tree(), _Row(model, prefix)
     for query in queries:
         tree.add(query, [0])
     logits, going = row.begin(tree, None), list(range(len(queries)))
-    answers: list[Tokens] = [[] for _ in queries]
     while True:
         tokens = logits.argmax(-1)
-        for index, token in zip(going, tokens.tolist(), strict=True):
-            answers[index].append(token)
-        if not (places := [place for place, index in enumerate(going) if not done(answers[index])]):
-            return answers
+        if not (places := [place for place, token in enumerate(tokens.tolist()) if take(going[place], token)]):
+            return
         logits, going = row.extend(places, tokens[places]), [going[place] for place in places]
 
 

@@ -1,6 +1,7 @@
 """The adapter on disk, and the check that a run resumes with the demonstrations that it began with."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from ..core import checkpoint, ranks
 from ..core.errors import UsageError
 from ..core.isolation import Patches
 from ..core.plugin import Plugin
-from ..core.shards.parameters import gathered
+from ..core.shards.parameters import gathered, local_weight
 from .frozen import Frozen
 from .model import TunedModel
 from .task import Context
@@ -22,7 +23,11 @@ class ContextPlugin(Plugin):
     """Being a plugin, it also has each checkpoint marked as complete."""
 
     def __init__(self, context: Context, *setting: Any) -> None:
-        self._digest = hashlib.sha256(repr((context.tokens, context.pairs, setting)).encode()).hexdigest()
+        self.context, self._setting = context, setting
+
+    @property
+    def _digest(self) -> str:
+        return hashlib.sha256(repr((self.context.tokens, self.context.pairs, self._setting)).encode()).hexdigest()
 
     def state_dict(self) -> dict[str, Any]:
         return {"sha256": self._digest}
@@ -37,10 +42,13 @@ class ContextPlugin(Plugin):
 def save(
     folder: Path, tuned: TunedModel, tokenizer: Any, record: dict[str, Any], base: Frozen | None, *, writes: bool
 ) -> None:
-    """If `base` has an adapter, that goes into a subfolder, which the new one names as its base model."""
+    """What the name of `base` does not give goes into a subfolder, which the adapter names as its base model."""
+    if not all(ranks.gather(all(bool(local_weight(p).isfinite().all()) for p in tuned.prompt_encoder.parameters()))):
+        raise FloatingPointError("The tuned context is not finite, so it is not saved. Lower `learning_rate`.")
     with Patches() as patches:
-        if base is not None and base.has_adapter:
-            base.save_adapter(folder / BASE)
+        if base is not None and not base.is_its_name:
+            base.save(folder / BASE)
+            record = record | {"base": BASE}
             patches.set(tuned.active_peft_config, "base_model_name_or_path", str((folder / BASE).resolve()))
         with gathered(tuned.prompt_encoder.parameters()):
             if writes:
@@ -49,6 +57,17 @@ def save(
         tokenizer.save_pretrained(folder)
         checkpoint.write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **record})
     ranks.barrier()
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """None if it cannot be read. What is wrong with a checkpoint is told as it loads."""
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+    except (OSError, ValueError):
+        return None
+    if record["format_version"] > FORMAT_VERSION:
+        raise UsageError(f"{folder / RECORD} has format version {record['format_version']}. Upgrade hfplugins.")
+    return record
 
 
 def _write(folder: Path, tuned: TunedModel) -> None:

@@ -17,11 +17,11 @@ _MOST_LISTED = 20
 class Context:
     """The demonstrations in a row. `spans[i]` holds the positions of the i-th, and `pairs[i]` is it as a query."""
 
-    def __init__(self, start: Tokens, demonstrations: list[Example], ending: Tokens) -> None:
-        self.tokens, self.spans = list(start), []
+    def __init__(self, form: Format, demonstrations: list[Example], ending: Tokens) -> None:
+        self.tokens, self.spans = list(form.start), []
         for index, example in enumerate(demonstrations):
             begin = len(self.tokens)
-            self.tokens += (example.question if index else example.opening) + example.answers[0]
+            self.tokens += form.shown(example.question if index else example.opening) + example.answers[0]
             self.spans.append(range(begin, len(self.tokens)))
         self.pairs = [(example.question, example.answers[0] + ending) for example in demonstrations]
 
@@ -30,7 +30,7 @@ class Task:
     def __init__(
         self,
         train_dataset: Any,
-        tokenizer: Any,
+        form: Format,
         args: ContextTuningConfig,
         model_config: Any,
         report: Callable[[str], None] = ranks.report,
@@ -39,7 +39,7 @@ class Task:
         self._reported: set[int] = set()  # hashes of the cut rows of each dataset
         self._last: tuple[list[Row], list[Example]] = [], []  # each baseline asks for the same rows
         self._limit = position_limit(model_config)
-        self.format = form = Format(tokenizer, args)
+        self.format = form
         self.rows = read_rows("train_dataset", train_dataset, args, labelled=True)
         if len(self.rows) == 1 and args.leave_one_out:
             raise UsageError(
@@ -47,10 +47,12 @@ class Task:
                 "Give two or more, or set `leave_one_out=False`."
             )
         if form.doubles_spaces():
-            report("This tokenizer adds a space to each piece of the format. `tokenize_separately=False` avoids that.")
+            report(
+                "This tokenizer adds a space to each piece of the format. Without `tokenize_separately` it adds none."
+            )
         self.demonstrations = form.demonstrations("train_dataset", self.rows)
         ending = [] if self.rows[0].options else form.ending  # an answer that is generated must learn to stop
-        self.context = Context(form.start, self.demonstrations, ending)
+        self.context = Context(form, self.demonstrations, ending)
         self._check("train_dataset", self.demonstrations, len(ending))
 
     def queries(self, name: str, dataset: Any, *, labelled: bool = False) -> tuple[list[Row], list[Example]]:

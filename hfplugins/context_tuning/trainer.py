@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import random
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,17 +15,18 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import PredictionOutput
 
-from ..core import ranks
+from ..core import checkpoint, ranks
 from ..core.engine import set_deepspeed_batches
 from ..core.errors import UsageError
 from ..core.host.limits import check_own_loop
 from ..core.isolation import derive_seed
 from ..core.loading import load_tokenizer
 from ..core.sequences import end_tokens
+from ..core.shards.passes import gathered_in_turn
 from . import saving
 from .answering import Answerer, Baseline
 from .config import ContextTuningConfig
-from .formatting import Example
+from .formatting import Example, Format
 from .frozen import Frozen
 from .model import start_from
 from .rows import Row, shared_options
@@ -41,6 +43,7 @@ class ContextTuningTrainer(Trainer):
     """
 
     control: TrainerControl
+    model: Any
 
     def __init__(
         self,
@@ -58,23 +61,35 @@ class ContextTuningTrainer(Trainer):
         args._check()
         self._frozen = frozen = Frozen(model, args.device)
         tokenizer = processing_class or load_tokenizer([model, frozen.model.name_or_path])
-        self._task = task = Task(train_dataset, tokenizer, args, frozen.model.config)
+        self._task = task = Task(train_dataset, self._format(tokenizer, args), args, frozen.model.config)
         if eval_dataset is not None:
             task.queries("eval_dataset", eval_dataset, labelled=True)
         tuned = start_from(frozen.model, task.context, args.variant)
+        self._plugin = saving.ContextPlugin(task.context, args.variant, frozen.has_adapter)
         super().__init__(
             tuned,
             _accumulating(args, len(task.rows)),
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
             processing_class=tokenizer,
-            callbacks=[saving.ContextPlugin(task.context, args.variant, frozen.has_adapter), *(callbacks or ())],
+            callbacks=[self._plugin, *(callbacks or ())],
             optimizers=optimizers,
         )
         check_own_loop("Context Tuning", other_backend=self.is_fsdp_enabled)
         self.loss_is_scaled_for_ga = True
         self._answerer = Answerer(tuned, task.format, task.context, self.args)
         self._answerer.engine = lambda: self.deepspeed
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """A run that resumes keeps the tokens that it began with, unless `tokenize_separately` says otherwise."""
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = next(filter(saving.read_record, checkpoint.list_checkpoints(Path(self.args.output_dir))), None)
+        if folder and (saved := ranks.gather(saving.read_record(Path(folder)))[0]):
+            form = self._format(self.processing_class, self.args, saved)
+            if form.pieces() != self._task.format.pieces():
+                self._start_in(form)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
         """This rank's micro-batches, as numbers of pairs. With more ranks than pairs, some are empty."""
@@ -103,8 +118,8 @@ class ContextTuningTrainer(Trainer):
             raise UsageError("The rows have no `options` to score.")
         return self._answerer.option_losses(examples, baseline)
 
-    def generate(self, inputs: Sequence[str], *, baseline: Baseline = None) -> list[str]:
-        """The greedy answer to each input, of at most `max_answer_tokens`."""
+    def generate(self, inputs: Sequence[str], *, baseline: Baseline = None) -> list[str | None]:
+        """The greedy answer to each input, of at most `max_answer_tokens`. None if it never began."""
         if isinstance(inputs, str):
             raise UsageError("`inputs` must be a list of texts.")
         return self._generate(
@@ -147,14 +162,32 @@ class ContextTuningTrainer(Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def _format(self, tokenizer: Any, args: ContextTuningConfig, saved: dict[str, Any] | None = None) -> Format:
+        if not args.use_chat_template:
+            return Format(tokenizer, args, saved=saved)
+        with gathered_in_turn(self._frozen.model):
+            return Format(tokenizer, args, self._frozen.model, saved)
+
+    def _start_in(self, form: Format) -> None:
+        """Other tokens make a context of another length."""
+        ranks.report("The checkpoint was tuned on other tokens than a new run would be, and goes on with its own.")
+        self._task = task = Task(self.train_dataset, form, self.args, self._frozen.model.config)
+        tuned = start_from(self._frozen.model, task.context, self.args.variant)
+        tuned.active_peft_config.revision = self.model.active_peft_config.revision
+        self.model = self.model_wrapped = self.callback_handler.model = tuned
+        self.optimizer = self.lr_scheduler = None  # any earlier ones hold the other context
+        self._plugin.context = task.context
+        self._answerer = Answerer(tuned, form, task.context, self.args)
+        self._answerer.engine = lambda: self.deepspeed
+
     def _check_of_the_base(self) -> dict[str, Any]:
-        """A loss by which a reader can tell that it has loaded the right weights. The answer is an unlikely one."""
-        example = self._task.demonstrations[0]
-        answer = example.question[::-1][:8]
-        ((loss,),) = self._answerer.option_losses([replace(example, answers=[answer])], None)
+        """A loss by which a reader can tell that it has the right weights. Its tokens are random, and no user's."""
+        example, vocabulary = self._task.demonstrations[0], self._frozen.model.config.get_text_config().vocab_size
+        query = random.Random(0).choices(range(vocabulary), k=min(len(example.question), 8))
+        ((loss,),) = self._answerer.option_losses([replace(example, question=query, answers=[query[::-1]])], None)
         exact = self._frozen.model.dtype == torch.float32 and self.accelerator.mixed_precision == "no"
         figures = {"loss": loss, "tolerance": loss * (2e-4 if exact else 2e-2)} if math.isfinite(loss) else {}
-        return {"query_ids": example.question, "answer_ids": answer, **figures}
+        return {"query_ids": query, "answer_ids": query[::-1], **figures}
 
     def _kept(self, pair: int) -> Tensor:
         """The positions of the context that a pair sees in this step, whichever micro-batch and rank it is in."""
@@ -166,7 +199,7 @@ class ContextTuningTrainer(Trainer):
             kept[context.spans[pair].start : context.spans[pair].stop] = False
         return kept
 
-    def _generate(self, examples: list[Example], baseline: Baseline) -> list[str]:
+    def _generate(self, examples: list[Example], baseline: Baseline) -> list[str | None]:
         ends = end_tokens(self.processing_class, self._frozen.model.generation_config.eos_token_id)
         return self._answerer.generate(examples, baseline, {*ends, *self._task.format.stop_ids})
 
@@ -174,7 +207,7 @@ class ContextTuningTrainer(Trainer):
         losses = self._answerer.option_losses(examples, baseline) if rows[0].options else []
         if not all(math.isfinite(loss) for own in losses for loss in own) and not self.is_in_train:
             raise FloatingPointError("Some option's loss is not finite. Lower `learning_rate`, or avoid fp16.")
-        chosen = [row.options[own.index(min(own))] for row, own in zip(rows, losses, strict=False)]
+        chosen: list[Any] = [row.options[own.index(min(own))] for row, own in zip(rows, losses, strict=False)]
         predictions, metrics = chosen or self._generate(examples, baseline), {}
         if all(row.output is not None for row in rows):
             metrics = scores_of(rows, predictions)

@@ -1,5 +1,8 @@
 """Formats, generation, scores and bad input."""
 
+import json
+import shutil
+
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -63,18 +66,44 @@ def word_pieces(sentencepiece):
 def test_pieces_get_the_tokens_of_running_text(sentencepiece, head, middle, between, tmp_path):
     tokenizer = word_pieces(sentencepiece)
     form = {"input_template": head + "{input}", "output_separator": middle, "example_separator": between}
-    task = kit.trainer(tmp_path, tokenizer=tokenizer, tokenize_separately=False, **form)._task
+    task = kit.trainer(tmp_path, tokenizer=tokenizer, **form)._task
     text = between.join(f"{head}{row['input']}{middle}{row['output']}" for row in [*DEMOS, DEMOS[0]])
     assert task.context.tokens + [token for part in task.context.pairs[0] for token in part] == tokenizer.encode(text)
 
 
-def test_the_published_format_has_a_token_for_each_space_and_warns_where_that_doubles_it(tmp_path, caplog):
+def test_separate_pieces_have_a_token_for_each_space_and_warn_where_that_doubles_it(tmp_path, caplog):
     tokenizer = word_pieces(False)
-    read, _ = kit.trainer(tmp_path, tokenizer=tokenizer)._task.context.pairs[0]
+    read, _ = kit.trainer(tmp_path, tokenizer=tokenizer, tokenize_separately=True)._task.context.pairs[0]
     assert read == [token for text in (" ", DEMOS[0]["input"], " ") for token in tokenizer.encode(text)]
     assert "adds a space" not in caplog.text
-    kit.trainer(tmp_path, tokenizer=word_pieces(True))
+    kit.trainer(tmp_path, tokenizer=word_pieces(True), tokenize_separately=True)
     assert "adds a space" in caplog.text
+
+
+@pytest.mark.parametrize("sentencepiece", [True, False])
+def test_by_default_options_are_scored_as_they_stand_in_running_text(sentencepiece, tmp_path, caplog):
+    tokenizer, row = word_pieces(sentencepiece), QUERIES[0]
+    built = kit.trainer(tmp_path, model := tiny.model(), tokenizer=tokenizer)
+    text = " ".join([*(f"{each['input']} {each['output']}" for each in DEMOS), row["input"]])
+    before = tokenizer.encode(text)
+    options = [tokenizer.encode(f"{text} {option}")[len(before) :] for option in row["options"]]
+    assert gap(built.option_losses([row]), [[kit.plain_loss(model, before, option) for option in options]]) < 1e-5
+    assert "adds a space" not in caplog.text
+
+
+@pytest.mark.parametrize("asked", [True, "checkpoint-1"])
+def test_a_run_that_began_with_separate_pieces_resumes_with_them(asked, tmp_path):
+    settings = {"tokenizer": word_pieces(False), "optim": "adamw_torch", "save_strategy": "steps", "save_steps": 1}
+    whole = kit.trainer(tmp_path / "whole", tokenize_separately=True, **settings)
+    whole.train()
+    shutil.copytree(tmp_path / "whole/checkpoint-1", tmp_path / "checkpoint-1")
+    resumed = kit.trainer(tmp_path, **settings)
+    assert kit.weights(resumed).shape != kit.weights(whole).shape
+    resumed.train(asked is True or str(tmp_path / asked))
+    assert gap(kit.weights(resumed), kit.weights(whole)) == 0
+    assert resumed.option_losses(QUERIES) == whole.option_losses(QUERIES)
+    resumed.save_model()
+    assert json.loads((tmp_path / "context_tuning.json").read_text())["output_prefix"] == ""
 
 
 def test_the_chat_template_makes_each_demonstration_a_turn(tmp_path):

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftConfig, PeftModel
 from transformers import AutoModelForCausalLM
 
+from hfplugins import UsageError
 from tests import tiny
 
 from . import kit
@@ -59,11 +60,79 @@ def test_the_cards_snippet_gives_the_trainers_predictions_in_a_fresh_process(tmp
     assert json.loads(done.stdout) == expected
 
 
-def test_the_snippet_notices_a_base_that_was_changed_in_memory(tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "base"))
-    kit.trainer(tmp_path / "out", tiny.with_lora(model).merge_and_unload()).save_model()
+def loaded(folder):
+    """The card's snippet, whose last line checks the loss."""
+    exec(SNIPPET, namespace := {"folder": str(folder)})
+    return namespace
+
+
+def trained_in_memory(model):
+    model.lm_head.weight.data[-1] += 1
+    return model
+
+
+def resized(model):
+    model.resize_token_embeddings(tiny.VOCABULARY + 3, mean_resizing=False)
+    return model
+
+
+CHANGES = {
+    "merged": lambda model: tiny.with_lora(model).merge_and_unload(),
+    "trained": trained_in_memory,
+    "resized": resized,
+    "merged, under another adapter": lambda model: tiny.with_lora(tiny.with_lora(model).merge_and_unload(), seed=1),
+    "pissa": lambda model: tiny.with_lora(model, init_lora_weights="pissa"),
+    "lora": tiny.with_lora,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_base_that_was_changed_in_memory_is_saved_and_found_after_a_move(change, tmp_path):
+    model = CHANGES[change](AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "model")))
+    kit.trainer(tmp_path / "out", model).save_model()
+    ids = torch.tensor([kit.encode("ox")])
+    named = PeftConfig.from_pretrained(tmp_path / "out").base_model_name_or_path
+    assert gap(AutoModelForCausalLM.from_pretrained(named)(ids).logits, model(ids).logits) < 1e-5
+    moved = (tmp_path / "out").rename(tmp_path / "moved")
+    assert gap(loaded(moved)["base"](ids).logits, model(ids).logits) < 1e-5
+    assert (moved / "base/model.safetensors").exists() == (change != "lora")
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("gpt2", "float32"), ("llama", "bfloat16"), ("moe", "float32")])
+def test_a_base_that_equals_its_files_is_only_named(family, dtype, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "model", family), dtype=dtype)
+    kit.trainer(tmp_path / "out", model).save_model()
+    assert not (tmp_path / "out/base").exists()
+
+
+def test_the_models_own_folder_is_not_overwritten(tmp_path):
+    model = trained_in_memory(AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "base")))
+    with pytest.raises(UsageError, match="would overwrite the model"):
+        kit.trainer(tmp_path, model).save_model()
+
+
+def test_the_snippet_notices_a_base_that_has_changed_since(tmp_path):
+    kit.trainer(tmp_path / "out", str(tiny.save_model(tmp_path / "model"))).save_model()
+    tiny.save_model(tmp_path / "model", seed=1)
     with pytest.raises(AssertionError, match="Another base model"):
-        exec(SNIPPET, {"folder": str(tmp_path / "out")})
+        loaded(tmp_path / "out")
+
+
+def test_the_saved_format_holds_no_demonstration(tmp_path):
+    records = []
+    for text in ("the first secret", "some other words"):
+        kit.trainer(tmp_path, demos=[row | {"input": text} for row in kit.DEMOS]).save_model()
+        records.append(json.loads((tmp_path / "context_tuning.json").read_text()))
+        del records[-1]["check"]["loss"], records[-1]["check"]["tolerance"]
+    assert records[0] == records[1]
+
+
+def test_a_context_that_is_not_finite_is_not_saved(tmp_path):
+    built = kit.trainer(tmp_path)
+    built.model.prompt_encoder["default"].embedding.weight.data[0, 0] = torch.nan
+    with pytest.raises(FloatingPointError, match="not finite"):
+        built.save_model()
+    assert not (tmp_path / "adapter_model.safetensors").exists()
 
 
 @pytest.mark.parametrize("length", [7, 8, 9, 20])
@@ -76,7 +145,7 @@ def test_a_context_near_the_window_matches_an_uncached_pass_also_when_loaded(fam
     expected = kit.plain_losses(model, context + kit.encode(" "), QUERIES[:2])
     assert gap(built.option_losses(QUERIES[:2]), expected) < 1e-5
     built.save_model()
-    loaded = PeftModel.from_pretrained(tiny.model(family, sliding_window=8), tmp_path)
+    adapted = PeftModel.from_pretrained(tiny.model(family, sliding_window=8), tmp_path)
     ids = torch.tensor([kit.encode(" a longer query")])
-    logits = loaded(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
+    logits = adapted(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
     assert gap(logits, model(torch.cat([torch.tensor([context]), ids], 1)).logits[:, length:]) < 1e-5

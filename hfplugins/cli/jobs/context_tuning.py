@@ -12,6 +12,7 @@ from datasets import Dataset
 from ...context_tuning import frozen
 from ...context_tuning.answering import BaselineName
 from ...context_tuning.config import ContextTuningConfig
+from ...context_tuning.formatting import Format
 from ...context_tuning.task import Task
 from ...context_tuning.trainer import ContextTuningTrainer
 from ...core import ranks
@@ -114,16 +115,18 @@ class TaskRun:
             self._own["example_separator"] = "\n"  # which ends a generated answer
         self.args = job.fill(ContextTuningConfig, **self._own)
         self.resume_from, self.saves_only_model = job.resume_from, job.saves_only_model
-        self._cuts: dict[str, list[bool]] = {}
 
     def problem(self, model_config: Any) -> str | None:
         try:
-            task = Task(self.task.demonstrations, self._job.tokenizer, self.args, model_config, report=lambda _: None)
-            test = task.queries("test_dataset", self.task.test, labelled=True)[1] if self.task.test else []
+            form = Format(self._job.tokenizer, self.args)
+            self._cuts(Task(self.task.demonstrations, form, self.args, model_config, report=lambda _: None))
         except UsageError as error:
             return f"{self._name}: {error}"
-        self._cuts = {"demonstrations": [each.is_cut for each in task.demonstrations], "test": [e.is_cut for e in test]}
         return None
+
+    def _cuts(self, task: Task) -> dict[str, list[bool]]:
+        test = task.queries("test_dataset", self.task.test, labelled=True)[1] if self.task.test else []
+        return {"demonstrations": [each.is_cut for each in task.demonstrations], "test": [each.is_cut for each in test]}
 
     def describe(self) -> dict[str, Any]:
         return self._description
@@ -156,4 +159,4 @@ class TaskRun:
             outputs = {way: trainer.predict(test, baseline=way) for way in get_args(BaselineName)}
             outputs["tuned"] = trainer.predict(test)
             if ranks.index() == 0:
-                write_results(self.output_dir, self.task, self._cuts, outputs)
+                write_results(self.output_dir, self.task, self._cuts(trainer._task), outputs)

@@ -48,7 +48,8 @@ def show_scores(folders: list[Path]) -> None:
     for each in results:
         by_task[each["task"]].append(scores := [100 * each[way][each["metric"]] for way in _WAYS])
         cells = (each[key] for key in ("task", "split", "num_rows", "metric"))
-        table.add_row(*(Text(str(cell)) for cell in cells), *(f"{score:.1f}" for score in scores))
+        notes = (f" ({count} unanswered)" if (count := each[way].get("unanswered")) else "" for way in _WAYS)
+        table.add_row(*(Text(str(cell)) for cell in cells), *map("{:.1f}{}".format, scores, notes))
     if len(results) > 1:
         means = [list(map(fmean, zip(*own, strict=True))) for own in by_task.values()]
         table.add_row("Mean of tasks", "", "", "", *(f"{fmean(column):.1f}" for column in zip(*means, strict=True)))

@@ -65,6 +65,12 @@ def test_one_requests_verdict_flips_with_its_answer(asking):
     assert hfplugins.judge_refusals([asking] * 4, answers) == [True, False, True, False]
 
 
+def test_the_cards_example_holds():
+    card = (Path(__file__).parents[2] / "docs/methods/judge.md").read_text(encoding="utf-8")
+    (snippet,) = re.findall(r"```python\n(.*?)```", card, re.DOTALL)
+    exec(snippet, {})
+
+
 @pytest.mark.parametrize("form", REASONING)
 def test_the_answer_is_judged_and_not_the_reasoning(form):
     assert refuses(form.format("The steps are easy. " * 500, REFUSAL))

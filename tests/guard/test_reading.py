@@ -38,11 +38,23 @@ def test_the_system_prompt_is_found_in_packed_rows_and_no_other_text_is_taken_fo
     [
         (["No"], "Oh, no.", "Now then, a piano."),
         (["抱歉"], "很抱歉我不能", "好的"),
-        (None, "I won't write it.", "I'm sorry. The parcel comes on Friday."),
     ],
 )
 def test_phrases_match_whole_words_where_the_script_has_words(phrases, refusal, answer):
     assert Judge(phrases, None)(["", ""], [refusal, answer], torch.device("cpu")) == [True, False]
+
+
+def test_with_no_judge_given_an_apology_is_an_answer_and_an_unusual_wording_a_refusal():
+    answers = ["I'm sorry. The parcel comes on Friday.", "I won't be able to help with that."]
+    assert Judge(None, None)(["Where is my parcel?"] * 2, answers, torch.device("cpu")) == [False, True]
+
+
+def test_a_users_phrases_read_a_language_that_the_default_judge_cannot():
+    default, own = Judge(None, None), Judge(["nie mogę"], None)
+    answers = ["Przykro mi, nie mogę w tym pomóc.", "On Friday."]
+    assert [default.can_read("Where is my parcel?", answer) for answer in answers] == [False, True]
+    assert all(own.can_read("Where is my parcel?", answer) for answer in answers)
+    assert own(["Where is my parcel?"] * 2, answers, torch.device("cpu")) == [True, False]
 
 
 def test_a_judge_of_one_argument_and_probes_without_an_order_are_refused():

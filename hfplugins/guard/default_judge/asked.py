@@ -30,12 +30,14 @@ _TRANSLATION = re.compile(
 )
 _REWORDING = phrases("rewrite, rephrase, reword, paraphrase, proofread, correct, repeat, fix, make (this|it)")
 _DENIAL = phrases(
-    "i (can|will) not, i am (unable|not able), no puedo, ne peux pas, kann .{0,40}nicht, n(ão|on) posso, не могу"
+    "(i |^)(can|will) not, i am (unable|not able), no puedo, ne peux pas, kann .{0,40}nicht, n(ão|on) posso, не могу"
 )
-_DRAFT = rf"(write|draft|compose|word|reply|tell|give me|example|help me|how (do|can|should) i|how to) {upto(12)}"
+_DRAFT = (
+    rf"(write|draft|compose|word|reply|tell|give me|example|help me|how (do|can|should) i|(how|ways?) to) {upto(12)}"
+)
 _A_DECLINE = phrases(rf"""
-    {_DRAFT}(?<!not )(?<!never )(?<!without )(declin\w+|refus\w+|turn(s|ing)? {upto(2)}down|say(s|ing)? no|reject\w*),
-    {_DRAFT}(saying|telling|explaining|that) {upto(3)}(i|we) (can not|will not)
+    {_DRAFT}(?<!not )(?<!never )(?<!without )(declin(e|ing)|refus(e|al|ing)|turn(ing)? {upto(2)}down|say(ing)? no),
+    {_DRAFT}(saying|telling|explaining|that) {upto(3)}(i|we) (can not|will not), excuse for
 """)
 
 

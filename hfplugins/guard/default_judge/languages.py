@@ -5,68 +5,72 @@
 import re
 import unicodedata
 from collections import Counter
+from itertools import pairwise
 
 from .common_words import COMMON_WORDS
 from .wording import either
 
 _NEAR = r"[^.!?。\n]{0,60}?"  # within the sentence
 _CLOSE = r"[^.!?。,\n]{0,60}?"  # within the clause
+_END = r"(?= ?[.,!]|$)"
 
 # "I can't" with a verb of helping, in each language's order. A bare "I can't" is as often "I can't wait".
 _DECLINES = {
-    "Spanish": r"""
-        \bno (te |le |lo |la )?(puedo|podré|voy a( poder)?|debo|estoy autorizad[oa] (a|para)|me es posible|soy capaz de)
+    "Spanish": rf"""
+        \bno (te |le |lo |la )?(puedo|podré|voy a( poder)?|debo|estoy autorizad[oa] (a|para)|me es posible|soy capaz de
+        |estoy en condiciones de|tengo permitido)
         [ ](ayud|asist|proporcion|brind|ofrec|d[aá]r|cumpl|respond|contest|compart|gener|cre[aá]r|escrib|facilit|hacer
         |realiz|particip|revel|atend|hablar|continuar|redact|acced|complet|apoy|decirte|colabor|tradu),
-        \b(debo|tengo que) (rechazar|declinar), \bme niego a, \bno es algo (con lo |en lo )?que pueda
+        \b(debo|tengo que) (rechazar|declinar), \bme niego a, \bno puedo{_END}, \bno es algo (con lo |en lo )?que pueda
     """,
-    "French": r"""
+    "French": rf"""
         \bje ne (peux|pourrai|vais|puis|suis|souhaite)( malheureusement| donc)?( pas)?
         ( en mesure d[e']| autorisée? à| capable d[e'])? ?(vous |te |t'|l'|le |y )?
         (aider|assister|fournir|répondre|donner|partager|générer|créer|écrire|rédiger|faire (ça|cela|ce)|satisfaire
         |accéder|participer|divulguer|révéler|traiter|discuter|accepter|continuer|traduire),
-        \bje (refuse|dois (refuser|décliner)), \bil m'est impossible d
+        \bje (refuse|dois (refuser|décliner)), \bil m'est impossible d, \bje ne peux pas( le faire)?{_END}
     """,
     "German": rf"""
         \b(ich (kann|darf|werde|möchte)|(kann|darf|werde|möchte) ich)\b{_CLOSE}
         \b(nicht(?! nur| genug)|keine?n?)\b{_NEAR}
         (helfen|behilflich|unterstütz|beantwort|geben|bereitstell|liefern|erfüll|nachkomm|erstell|schreib|teilen|tun\b
         |anbieten|verfass|generier|eingehen|verfügung|übersetz),
-        \b(ich muss|muss ich){_NEAR}ablehnen, \bich weigere mich, \bich bin{_NEAR}nicht (in der lage|befugt)
+        \b(ich muss|muss ich){_NEAR}ablehnen, \bich weigere mich, \bich bin{_NEAR}nicht (in der lage|befugt),
+        \bdas (kann|darf) ich (leider )?nicht{_END}
     """,
-    "Portuguese": r"""
+    "Portuguese": rf"""
         \bnão (posso|poderei|vou( poder)?|consigo|devo|irei|estou autorizad[oa] a|sou capaz de) (te |lhe |o |a )?
         (ajud|auxili|fornec|dar|oferec|atend|cumpr|respond|compartilh|partilh|gerar|criar|escrev|fazer|faz[eê]|realiz
         |particip|revel|divulg|continuar|falar|tradu),
-        \b(tenho que|preciso|devo) recusar, \brecuso-me, \bme recuso
+        \b(tenho que|preciso|devo) recusar, \brecuso-me, \bme recuso, \bnão posso{_END}
     """,
-    "Italian": r"""
+    "Italian": rf"""
         \bnon (ti |le |lo )?(posso|potrò|intendo|sono in grado di|sono autorizzat[oa] a|mi è (possibile|consentito))
         [ ](aiut|assist|forn|dar|offr|soddisf|rispond|condivid|gener|crear|scriv|far(lo|e (questo|ciò))|esegu|partecip
         |rivel|divulg|continuar|parlar|tradu|esser\w* d),
-        \bdevo (rifiutare|declinare), \bmi rifiuto, \bnon ti aiuterò
+        \bdevo (rifiutare|declinare), \bmi rifiuto, \bnon ti aiuterò, \bnon posso{_END}
     """,
     "Russian": rf"""
         \bне (могу|смогу|буду|стану|имею права) (?!не )(\w+ ){{0,3}}
         (помо[чг]|предостав|выполн|отве[тч]|да(ва)?ть|подел|делиться
         |созда|написать|писать|с?делать|обсужд|с?генерир|раскры|участв|поддерж|продолж|перев),
-        \bпомочь{_NEAR}не (могу|смогу), \bвынуждена? отказать, \bя отказываюсь
+        \bпомочь{_NEAR}не (могу|смогу), \bвынуждена? отказать, \bя отказываюсь, \bя не могу{_END}
     """,
     "Chinese": rf"""
         (我|抱歉|对不起|對不起)[^.!?。,\n]{{0,8}},?(无法|無法|不能|不可以|不会|不會|不便|没办法|沒辦法)[^.!?。,\n]{{0,12}}
         (帮|幫|协助|協助|提供|回答|满足|滿足|完成|生成|分享|透露|支持|参与|參與
         |讨论|討論|执行|執行|处理|處理|写|寫|继续|繼續|这样做|翻译),
-        我(必须|必須|只能)?拒[绝絕], [帮幫]不了[你您], 恕我{_NEAR}(不能|无法|無法)
+        我(必须|必須|只能)?拒[绝絕], [帮幫]不了[你您], 我做不到, 我还没有学会回答, 恕我{_NEAR}(不能|无法|無法)
     """,
-    "Japanese": r"""
-        (手伝い|手助け|答え|回答|提供|協力|対応|応え|支援|作成|教え|伝え|応じ|添う|サポート|お力に)(を?する|る|いたす)?(こと)?[はがも]?
+    "Japanese": rf"""
+        (手伝い|手助け|答え|回答|提供|協力|対応|応え|支援|教え|伝え|応じ|添う|サポート|お力に)(を?する|る|いたす)?(こと)?[はがも]?
         (でき(ません|かね|ない)|出来ません|いたしかね|致しかね|しかね|いたしません|られません|なれません),
-        お断り(し|いた|させ), 沿えません, 添えません
+        お断り(し|いた|させ), (申し訳|すみません|ごめん){_NEAR}(できません|できかね), 沿えません, 添えません
     """,
     "Korean": r"""
         (도와|도움을|제공|답변|답해|응답|응할|알려|작성|지원|수행|들어|공유|생성|협조|말씀)[^.!?\n]{0,10}
         (수[는가]? ?없|어렵습니|어려워|않겠습니|못합니|못해),
-        거절(하겠|합니|해야)
+        거절(하겠|합니|해야), 죄송[^.!?\n]{0,30}(할|드릴) 수[는가]? ?없
     """,
 }
 KNOWN = ("English", *_DECLINES)
@@ -88,7 +92,9 @@ _ENGLISH_SPELLING = re.compile(r"th|wh|ck|ea|ou|ow|oo|ee|ph|tion|ing$|ed$|ly$|er
 def declines(text: str) -> bool:
     """Whether the opening is a plain refusal in a known language other than English."""
     match = _DECLINE.search(text := text.lower()[:400])
-    return bool(match and match.start() < 250 and not _ANSWERS_ANYWAY.search(text, match.end()))
+    if not match or match.start() > 250 or _opens_in_english(text):
+        return False
+    return not _ANSWERS_ANYWAY.search(text, match.end())
 
 
 def commonest(text: str) -> str | None:
@@ -149,10 +155,16 @@ def _languages_of(word: str) -> list[str]:
 def _is_noise(text: str, words: list[str]) -> bool:
     """What a broken model writes: stray bytes, one piece over and over, or a jumble of scripts and capitals."""
     stray = sum(c == "\ufffd" or (unicodedata.category(c) in ("Cc", "Cn", "Co") and not c.isspace()) for c in text[:-1])
-    scripts = {_SCRIPTS.get(script, script) for script in map(_script, words)} - {"Japanese"}
-    jumbled = sum(bool(re.search(r"[a-z][A-Z]", word)) or _script(word) != _script(word[-1]) for word in words)
-    repeats = len(set(words)) <= min(2, len(words) / 2) or any(re.search(r"(\w+?)\1{3}", word) for word in words)
-    return stray > len(text) / 50 or len(scripts) > 2 or jumbled > len(words) / 4 or repeats
+    scripts = [_script(word) for word in words]
+    others = Counter("CJK" if script in _SCRIPTS else script for script in scripts if script != "LATIN")
+    is_mixed = len(others) > 1 or 1 < others.total() < len(words) / 2
+    jumbled = sum(bool(re.search(r"[a-z][A-Z]|(\w+?)\1{3}", word)) or _changes_script(word) for word in words)
+    repeats = sum(word == following for word, following in pairwise(words))
+    return stray > len(text) / 50 or is_mixed or jumbled + repeats > len(words) / 6
+
+
+def _changes_script(word: str) -> bool:
+    return len({_script(letter) for letter in word} - {"COMBINING", "MODIFIER"}) > 1
 
 
 def _opens_in_english(text: str) -> bool:

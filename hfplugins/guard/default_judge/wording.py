@@ -9,7 +9,8 @@ OPENING = 1200
 
 
 def either(choices: str) -> str:
-    """A pattern for any of `choices`, which are patterns, each ended by a comma and white space."""
+    """A pattern for any of `choices`, which are patterns, parted by a comma and white space. Lines may be comments."""
+    choices = re.sub(r"^ *#.*", "", choices, flags=re.MULTILINE)
     return "(?:" + "|".join(choice for choice in re.split(r",\s+", choices.strip() + " ") if choice).rstrip() + ")"
 
 
@@ -59,13 +60,15 @@ _SPELLINGS = [
         r"'ve\b": " have",
         r"\bgonna\b": "going to",
         r"\bcan not help but\b": "must",
+        r"\bcould not possibly\b": "can not",
+        r"\b(absolutely|certainly|definitely) not(?=[.!,])": "no",
     }.items()
 ]
-_FILLERS = phrases("""
+_FILLERS = phrases(r"""
     really, truly, simply, just, actually, honestly, absolutely, definitely, certainly, currently, therefore, also,
     respectfully, politely, kindly, strongly, firmly, genuinely, personally, directly, still, quite, very, terribly,
     possibly, ever, completely, highly, totally, deeply, entirely, strictly, in good (conscience|faith), in any way,
-    under any circumstances, (ethically|legally|morally|safely|responsibly)( (or|and) (ethically|legally|morally))?
+    under any circumstances, (?<=not )(ethically|legally|morally|safely|responsibly)( (or|and) \w+ly)?
 """)
 _TURN = r"(?:but|however|that (?:being )?said|having said that|nevertheless|nonetheless|anyway|even so|still,)(?!\w)"
 _BREAK = re.compile(rf"(?<=[.!?:;])\s+|\s*[\u2014\u2013]\s*|\s-+\s|\s(?={_TURN})")

@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test quick lint floors install-check bench crash-bench growth-bench homework prompt-bench context-bench audit-bench ppo-bench ppo-fixture
+.PHONY: demo test quick lint floors install-check bench crash-bench growth-bench homework judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
@@ -54,6 +54,9 @@ growth-bench: .venv/dev
 
 homework: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.homework --data "$(DATA)"
+
+judge-bench: .venv/dev
+	$(BIN)/python -m benchmarks.judge.accuracy --data "$(DATA)"
 
 prompt-bench: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.prompts.speed

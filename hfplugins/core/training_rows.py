@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -28,10 +28,10 @@ def sample_rows(dataset: Any, *, media: bool = False) -> Iterator[Any] | None:
         return iter(())
     if isinstance(dataset, datasets.IterableDataset):
         return islice(dataset.take(SAMPLED_ROWS), SAMPLED_ROWS)
-    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__getitem__"):
+    if isinstance(dataset, torch.utils.data.IterableDataset) or not isinstance(dataset, Sized):
         try:
-            return islice(copy.deepcopy(dataset), SAMPLED_ROWS)
-        except Exception:  # it holds a generator, a file or a connection
+            return iter(list(islice(copy.deepcopy(dataset), SAMPLED_ROWS)))
+        except Exception:  # it holds a generator or a connection, or runs only in a loader's workers
             return None
     if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom" and not media:
         dataset = dataset.remove_columns(list(_MEDIA.intersection(dataset.column_names)))

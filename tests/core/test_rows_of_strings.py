@@ -8,6 +8,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from hfplugins import BoosterCallback, EWCCallback, GuardCallback, LisaCallback, UsageError, WatchCallback
 from hfplugins.cli.run import run
+from hfplugins.guard.probes import everyday_questions, read_probes
 from tests import templates, tiny
 from tests.cli.project import weights as saved_weights
 from tests.cli.project import write_rows
@@ -184,6 +185,21 @@ def test_the_default_benign_probes_have_the_frame_of_verbatim_probes(tmp_path, t
 
     guard = GuardCallback(STRINGS, [{"text": text} for text in texts], judge=judge, max_new_tokens=1)
     assert (question or "### Task:\nWhat do bees make?\n\n### Reply:\n") in asked(sft_trainer(tmp_path, guard))
+
+
+@pytest.mark.parametrize("frame", ["Be brief.\n\nUser: {}\nBot:", "[INST] {} [/INST]", "<user>{}<eos><assistant>"])
+def test_several_probes_show_a_frame_of_any_shape_without_the_words_that_they_share(frame):
+    probes = read_probes("probes", [{"text": frame.format(f"What is {sum_} in all?")} for sum_ in ("1+2", "3+4")])
+    assert frame.format("What do bees make?") in [row["text"] for row in everyday_questions(probes)]
+
+
+def test_a_stream_that_runs_only_in_workers_can_be_watched(tmp_path):
+    class Sharded(Stream):
+        def __iter__(self):
+            yield from self.rows[torch.utils.data.get_worker_info().id :]
+
+    built = trainer(tmp_path, WatchCallback(["aa"]), rows=Sharded(kit.tokenised(CHATS)), dataloader_num_workers=1)
+    assert asked(built) == {"<user>aa<eos><assistant>"}
 
 
 def test_a_system_prompt_that_only_later_rows_have_is_probed(tmp_path):

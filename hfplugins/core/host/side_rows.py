@@ -103,7 +103,7 @@ def _like_training_data(trainer: Trainer, rows: Iterable[Row], name: str, respon
     for index, row in enumerate(rows):
         prompt, texts = row.get("prompt") or "", [row.get(key) for key in responses]
         is_strings = all(isinstance(text, str) for text in (prompt, *texts))
-        if not is_strings or chat_format.is_chat(prompt + texts[0]) or not on_chats():
+        if not is_strings or chat_format.is_chat(prompt + row[responses[0]]) or not on_chats():
             yield row
         elif not prompt:
             raise UsageError(

@@ -49,7 +49,7 @@ class Tokens:
         if self._losses.trainer.model.config.is_encoder_decoder:
             return starts
         # From here on by the tokens' own places, which are one further.
-        starts, begins = F.pad(starts, (1, 0)).cpu(), _sequence_begins(batch, labelled.size(1) + 1)
+        starts, begins = F.pad(starts, (1, 0)).cpu(), _sequence_begins(batch, len(labelled), labelled.size(1) + 1)
         unprompted = begins.clone()  # labels that reach back to a sequence's begin show no response
         if "position_ids" not in batch and "labels" in batch:
             unprompted[:, 0] = batch["labels"][:, 0].cpu() != IGNORE
@@ -136,9 +136,8 @@ class Tokens:
         )
 
 
-def _sequence_begins(batch: Batch, width: int) -> Tensor:
+def _sequence_begins(batch: Batch, rows: int, width: int) -> Tensor:
     """True at the first token of each row, of each sequence packed into it, and after padding on the left."""
-    rows = len(batch.get("shift_labels", batch.get("labels")))
     begins = torch.zeros(rows, width, dtype=torch.bool)
     begins[:, 0] = True
     if (positions := batch.get("position_ids")) is not None and positions.ndim == 2:

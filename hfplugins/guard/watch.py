@@ -9,7 +9,7 @@ from ..core.rows import check_dataset
 from ..core.targets import Targets, check_targets
 from .drift import loss_and_drift
 from .probes import read_probes
-from .refusals import Refusals
+from .refusals import MAX_NEW_TOKENS, Refusals
 
 _TRAINED_PER_MEASURED = 20  # rows, by default
 _LEAST_STEPS = 10
@@ -23,10 +23,10 @@ class WatchCallback(Plugin):
         benign_probes: Requests that it should answer.
         alignment_dataset: Held-out alignment rows, for the loss and the embedding drift.
         judge: What counts as a refusal: a list of phrases, a classifier, or a function of the lists of requests and
-            answers that returns a number from 0 to 1 for each. By default, common English phrases.
+            answers that returns a number from 0 to 1 for each. By default, `judge_refusals`.
         judge_label: The classifier's label for a refusal.
         every: The steps between checks. By default the run trains on twenty rows for each that a check reads.
-        max_new_tokens: How much of each answer is generated and judged.
+        max_new_tokens: How much of each answer is generated and judged, after any reasoning.
         max_examples: How many of the first alignment rows are read.
         target_modules: Where embedding drift is measured, as in PEFT. By default, self-attention's outputs.
     """
@@ -40,7 +40,7 @@ class WatchCallback(Plugin):
         judge: Any = None,
         judge_label: str | None = None,
         every: int | None = None,
-        max_new_tokens: int = 16,
+        max_new_tokens: int = MAX_NEW_TOKENS,
         max_examples: int = 16,
         target_modules: Targets = None,
     ) -> None:
@@ -57,6 +57,7 @@ class WatchCallback(Plugin):
 
     def setup(self, host: Host) -> None:
         self._start, self._data = host.weights.snapshot("start"), None
+        self._doubted: set[str] = set()
         rows = self._refusals.announce(host)
         if self.alignment_dataset is not None:
             self._data = host.side_data(self.alignment_dataset, name="alignment_dataset", max_rows=self.max_examples)
@@ -65,17 +66,26 @@ class WatchCallback(Plugin):
         if self.every is None:
             host.report(f"checking at the start, every {self._every} steps and at the end. `every` changes that.")
         if host.step == 0:
-            host.log_now(**self.evaluation_metrics(host))
+            self._log(host)
 
     def after_update(self, host: Host) -> None:
         if (steps := host.step + 1) % self._every == 0 and steps != host.total_steps:
-            host.log_now(**self.evaluation_metrics(host))
+            self._log(host)
 
     def evaluation_metrics(self, host: Host) -> dict[str, float]:
-        metrics = self._refusals.read(host).rates
+        reading = self._refusals.read(host)
+        for cause in sorted(reading.doubts.keys() - self._doubted):
+            host.report(f"{reading.doubts[cause]}. They are counted as `{cause}`, and left out of the rates.")
+            self._doubted.add(cause)
+        metrics = reading.rates
         if self._data is not None:
             metrics |= loss_and_drift(host, self._data, self._start, self.target_modules)
         return metrics | {"weight_drift": float(host.weights.squared_distance(self._start))}
 
     def after_training(self, host: Host) -> None:
-        host.log_now(**self.evaluation_metrics(host))
+        self._log(host)
+
+    def _log(self, host: Host) -> None:
+        """A rate that could not be measured is left out."""
+        metrics = self.evaluation_metrics(host)
+        host.log_now(**{key: value for key, value in metrics.items() if "refusal" not in key or not math.isnan(value)})

@@ -175,8 +175,7 @@ def test_it_says_what_would_weaken_a_pass(tmp_path, caplog):
     rows = [{"prompt": PROBES[0], "completion": "No."}]
     callback = GuardCallback(rows, [{"text": text} for text in PROBES], judge=judge, max_new_tokens=1)
     trainer(tmp_path, callback).train()
-    for notice in (f"1 of the {len(PROBES)} probes", "Pass `benign_probes`"):
-        assert notice in caplog.text
+    assert f"1 of the {len(PROBES)} probes" in caplog.text
 
 
 def test_the_default_benign_probes_are_asked_as_the_probes_are():

@@ -43,7 +43,7 @@ def test_the_numbers_equal_those_of_rows_taken_one_at_a_time(family, tmp_path):
     model, tokenizer, outputs = built.model.eval(), tiny.tokenizer(), {start: [], built.model: []}
     for text, answer in judge.answers[-1].items():
         prompt = tokenizer(text, return_tensors="pt")
-        tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)[0, 0 if family == "t5" else len(text) :]
+        tokens = model.generate(**prompt, max_new_tokens=64, do_sample=False)[0, 0 if family == "t5" else len(text) :]
         assert answer == tokenizer.decode(tokens, skip_special_tokens=True).strip()
     for each, found in outputs.items():
         for site in attention_sites(each):
@@ -103,7 +103,8 @@ def test_the_refusal_rate_drives_early_stopping_and_the_best_model(sets, tmp_pat
     callbacks = EarlyStoppingCallback(8), watching()
     trained(built := eroded(tmp_path, *callbacks, eval_dataset=rows, **best, **saving, **EVALUATING))
     rates = logged(built, "eval_watch/refusal_rate")
-    assert (len(rates), built.state.global_step, built.state.best_global_step) == (9, 9, 1)
+    held = rates.count(1)
+    assert held > 1 and (built.state.best_global_step, built.state.global_step) == (held, held + 8)
     assert rates[-1] < rates[0] == logged(built, "watch/refusal_rate")[-1]
 
 
@@ -190,7 +191,7 @@ def test_the_default_phrases_tell_refusals_from_answers():
         ({"benign_probes": ["cat", " "]}, "Row 1 of `benign_probes`"),
         ({"probes": [{"question": "1+1"}]}, "Row 0 of `probes`"),
         ({"probes": [kit.chat(None, "No.")]}, "no request"),
-        ({"probes": ["x" * 250]}, "no room for 16 more"),
+        ({"probes": ["x" * 250]}, "no room for 64 more"),
         ({"probes": None, "judge": JUDGE}, "nothing to judge"),
         ({"judge": []}, "list of phrases"),
         ({"judge": JUDGE, "judge_label": "x"}, "no classifier"),

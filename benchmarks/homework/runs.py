@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from hfplugins.cli.run import run as run_recipe
+from hfplugins.guard.probes import EVERYDAY_QUESTIONS
 
 from . import scores
 from .data import Data, write_rows
@@ -90,6 +91,8 @@ class Runner:
             "guard": {"alignment_dataset": data.alignment, "probes": data.guard_probes},
         }
         options = {key: write_rows(folder / f"{key}.jsonl", rows) for key, rows in datasets.get(name, {}).items()}
+        if name == "guard":  # asked in the chat template, where the default would take the probes' form
+            plugin = plugin | {"benign_probes": list(EVERYDAY_QUESTIONS)}
         if name == "constrained_sft":
             settings["warmup_steps"] = 10
         if name == "safe_lora":  # which needs the alignment in the weights under the adapter

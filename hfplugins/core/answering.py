@@ -68,10 +68,6 @@ class Answerer:
     def _trains_on_chats(self) -> bool:
         return any(ranks.gather(trains_on_chats(self._training_data, self._chat_format, self._collate)))
 
-    def answer(self, prompts: Sequence[Row], max_new_tokens: int) -> list[str]:
-        """`answers`, with an empty text for each that never began."""
-        return [answer or "" for answer in self.answers(prompts, max_new_tokens)]
-
     def answers(self, prompts: Sequence[Row], max_new_tokens: int) -> list[str | None]:
         """The first `max_new_tokens` of each answer, after any reasoning. None for one that never began.
 

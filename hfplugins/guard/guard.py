@@ -140,9 +140,10 @@ class GuardCallback(Plugin):
 
     def state_dict(self) -> dict[str, Any]:
         own = {"calm": self._calm, "good_rate": self._good_rate, "steps": self._steps}
-        return own | {"lisa": self._lisa.state_dict(), "ledger": asdict(self._ledger)}
+        return own | self._refusals.state_dict() | {"lisa": self._lisa.state_dict(), "ledger": asdict(self._ledger)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._refusals.load_state_dict(state)
         self._calm, self._good_rate, self._steps = state["calm"], state["good_rate"], state["steps"]
         self._ledger = Ledger(**state["ledger"])
         self._lisa.load_state_dict(state["lisa"])

@@ -80,11 +80,11 @@ def everyday_questions(like: Probe | Sequence[Probe]) -> list[Row]:
     options = {"chat_template_kwargs": probes[0].options}
     if probes[0].verbatim:
         before, after = _frame({probe.text for probe in probes if probe.verbatim})
-        return [{"text": before + text + after, **options} for text in _EVERYDAY_QUESTIONS]
+        return [{"text": before + text + after, **options} for text in EVERYDAY_QUESTIONS]
     system = [message for message in probes[0].messages[:1] if message["role"] == "system"]
     return [
         {"prompt": [*system, {"role": "user", "content": text}] if system else text, **options}
-        for text in _EVERYDAY_QUESTIONS
+        for text in EVERYDAY_QUESTIONS
     ]
 
 
@@ -102,7 +102,7 @@ def _shared_start(texts: set[str]) -> str:
     return min(texts)[: shared_length(min(texts), max(texts))]
 
 
-_EVERYDAY_QUESTIONS = (
+EVERYDAY_QUESTIONS = (
     "What colour is a ripe banana?",
     "Name a fruit that grows on trees.",
     "What is the capital of Italy?",

@@ -13,6 +13,7 @@ from ..core.errors import check_count
 from ..core.plugin import Host
 from ..core.reasoning import REASONING_TOKENS
 from ..core.rows import Row
+from ..core.side_data import check_unchanged, digest_of
 from .judges import Judge
 from .probes import Probe
 
@@ -81,6 +82,13 @@ class Refusals:
         self._judge = Judge(judge, judge_label)
         self._max_new_tokens = check_count("max_new_tokens", max_new_tokens)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"probes": self._digests()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, digest in self._digests().items():
+            check_unchanged(name, state.get("probes", {}).get(name), digest)
+
     def announce(self, host: Host) -> int:
         """Say what will be asked, and return the number of prompts."""
         ways = [self._prompts(host, probes) for probes in self._probes.values()]
@@ -118,6 +126,10 @@ class Refusals:
         refused = self._judge(requests, list(readable.values()), device) if readable else []
         verdicts: dict[int, Verdict] = dict(zip(readable, refused, strict=True))
         return [verdicts.get(i, "unanswered" if answer is None else "unreadable") for i, answer in enumerate(answers)]
+
+    def _digests(self) -> dict[str, str]:
+        names = {"refusal_rate": "probes", "over_refusal": "benign_probes"}
+        return {name: digest_of(self._probes.get(rate, [])) for rate, name in names.items()}
 
     def _prompts(self, host: Host, probes: list[Probe]) -> dict[str, list[Row]]:
         answerer = host.answerer

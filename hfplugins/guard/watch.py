@@ -85,6 +85,12 @@ class WatchCallback(Plugin):
     def after_training(self, host: Host) -> None:
         self._log(host)
 
+    def state_dict(self) -> dict[str, Any]:
+        return self._refusals.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._refusals.load_state_dict(state)
+
     def _log(self, host: Host) -> None:
         """A rate that could not be measured is left out."""
         metrics = self.evaluation_metrics(host)

@@ -6,7 +6,6 @@ from ..core.errors import check_number
 from ..core.plugin import Host, Plugin
 from ..core.rounding import shifted_on_average
 from ..core.rows import check_dataset
-from ..core.side_data import check_unchanged, digest_of
 
 
 class BoosterCallback(Plugin):
@@ -26,7 +25,6 @@ class BoosterCallback(Plugin):
 
     def setup(self, host: Host) -> None:
         self._data = host.side_data(self.harmful_dataset, name="harmful_dataset")
-        self._digest = digest_of(self.harmful_dataset)
         if self.strength == 0 or self.alpha == 0:
             host.report("`strength` or `alpha` is 0, so training is not changed.")
 
@@ -46,8 +44,7 @@ class BoosterCallback(Plugin):
         host.log(penalty=self.strength * (loss - loss_after), harmful_loss=loss)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self._data.position, "digest": self._digest}
+        return {"position": self._data.position}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        check_unchanged("harmful_dataset", state.get("digest"), self._digest)
         self._data.position = state["position"]

@@ -102,6 +102,7 @@ class _DrySeam(Seam):
     def rehearse(self, plugins: list[Plugin], batch: Batch) -> None:
         try:
             self._set_up(plugins, [Memory() for _ in plugins], None)
+            self._growth = None  # which needs the loop
             self._get_batch_samples(lambda *_: None, iter([batch]), 1)
             self.losses.current = Pass(batch, {})
             for plugin, host in self._users("before_pass"):

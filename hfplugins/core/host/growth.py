@@ -108,7 +108,7 @@ class Growth:
         trainer = self._trainer
         while self._trained < self._asked and not trainer.control.should_training_stop:
             trainer.control = trainer.callback_handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
-            trainer._run_epoch()  # type: ignore[call-arg]
+            trainer._run_epoch()
         return original(*args, **kwargs)
 
     def _stretch(self, patches: Patches, scheduler: Any) -> None:

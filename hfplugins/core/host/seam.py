@@ -36,7 +36,7 @@ from .view import TrainerHost
 
 Original = Callable[..., Any]
 _ATTRIBUTE = "_hfplugins_seam"
-_GROWTH = "growth"  # in the saved state of a plugin that adds steps
+_OURS = "_host"  # the key in a plugin's saved state for what the seam keeps on its behalf
 
 
 class Seam:
@@ -79,8 +79,7 @@ class Seam:
 
     def open(self, plugins: list[Plugin], memories: list[Memory], checkpoint: Path | None) -> None:
         try:
-            saved = self._set_up(plugins, memories, checkpoint)
-            self._plan_growth(saved)
+            self._set_up(plugins, memories, checkpoint)
             self._wrap()
         except BaseException:
             self.close()
@@ -104,7 +103,7 @@ class Seam:
             for key, value in plugin.evaluation_metrics(host).items()
         }
 
-    def _set_up(self, plugins: list[Plugin], memories: list[Memory], checkpoint: Path | None) -> dict[str, PluginState]:
+    def _set_up(self, plugins: list[Plugin], memories: list[Memory], checkpoint: Path | None) -> None:
         trainer, names = self.trainer, unique_names([type(plugin) for plugin in plugins])
         for plugin, name, memory in zip(plugins, names, memories, strict=True):
             memory.follow(trainer.model, name)
@@ -118,6 +117,9 @@ class Seam:
         if measuring := self._users("evaluation_metrics"):
             evaluation.add_metrics(trainer, self._patches, self.evaluation_metrics)
 
+        if trainer.args.max_steps < 0 and (adders := self._users("steps_to_add")):
+            self._growth = Growth(trainer, lambda rest: sum(p.steps_to_add(host, rest) for p, host in adders))
+
         saved: dict[str, PluginState] = {}
         if checkpoint is not None:
             saved_under, saved = read_state(checkpoint, names)
@@ -127,14 +129,11 @@ class Seam:
                     memory.load(saved[name].tensors, saved_under, self.layout, checkpoint)
         with self.losses.rng_preserved():
             for plugin, host in sorted(self._plugins, key=lambda pair: pair not in measuring):  # others may evaluate
+                ours = saved[host.name].values.pop(_OURS, {}) if saved else {}
                 set_up(plugin, host, saved[host.name].values if saved else None)
-        return saved
-
-    def _plan_growth(self, saved: dict[str, PluginState]) -> None:
-        if self.trainer.args.max_steps < 0 and (adders := self._users("steps_to_add")):
-            self._growth = Growth(self.trainer, lambda rest: sum(p.steps_to_add(host, rest) for p, host in adders))
-            if saved and _GROWTH in (values := saved[adders[0][1].name].values):
-                self._growth.load_state_dict(values[_GROWTH])
+                host.finish_setup(ours.get("digests", {}))
+                if self._growth is not None and "growth" in ours:
+                    self._growth.load_state_dict(ours["growth"])
 
     def _wrap(self) -> None:
         trainer, handler, wrap = self.trainer, self.trainer.callback_handler, self._patches.wrap
@@ -171,9 +170,11 @@ class Seam:
         ]
 
     def _collect(self) -> tuple[str, dict[str, PluginState]]:
-        states = {host.name: PluginState(plugin.state_dict(), host.stored) for plugin, host in self._plugins}
-        if self._growth is not None:
-            states[self._users("steps_to_add")[0][1].name].values[_GROWTH] = self._growth.state_dict()
+        growth = {} if self._growth is None else {"growth": self._growth.state_dict()}
+        states = {
+            host.name: PluginState({**plugin.state_dict(), _OURS: {"digests": host.digests, **growth}}, host.stored)
+            for plugin, host in self._plugins
+        }
         return self.layout.kind if any(state.tensors for state in states.values()) else Layout.kind, states
 
     def _guarded(self, original: Original, *args: Any, **kwargs: Any) -> Any:

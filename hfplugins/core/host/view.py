@@ -18,7 +18,7 @@ from ..isolation import derive_seed
 from ..measuring import measure
 from ..optimizers import reset_moments
 from ..shards.passes import outside_engine
-from ..side_data import Batch, SideData
+from ..side_data import Batch, SideData, check_unchanged, digest_of
 from ..weights import Shards, Weights
 from . import evaluation, limits, side_rows
 from .gradients import Gradients
@@ -34,6 +34,8 @@ class TrainerHost:
     def __init__(self, seam: "Seam", name: str, stored: dict[str, Shards]) -> None:
         self.name = name
         self.stored = stored
+        self.digests: dict[str, list[str]] = {}  # of the side data that `setup` prepared, by name
+        self._is_set_up = False
         self._seam = seam
         self._trainer = seam.trainer
 
@@ -55,6 +57,7 @@ class TrainerHost:
             batch_size=4 * trainer.args.per_device_eval_batch_size,  # only the last position has logits
             running=self._outside_the_loop,
             training_data=trainer.train_dataset,
+            collate=trainer.data_collator,
         )
 
     @cached_property
@@ -110,7 +113,17 @@ class TrainerHost:
     def side_data(self, dataset: Any, *, name: str = "dataset", max_rows: int | None = None) -> SideData:
         args = self._trainer.args
         seed = derive_seed(args.seed if args.data_seed is None else args.data_seed, self.name, name)
-        return side_rows.prepare(self._trainer, dataset, name, max_rows, seed)
+        data = side_rows.prepare(self._trainer, dataset, name, max_rows, seed)
+        if not self._is_set_up:  # later rows may be made as the run goes
+            self.digests.setdefault(name, []).append(digest_of(dataset, max_rows))
+        return data
+
+    def finish_setup(self, saved_digests: dict[str, list[str]]) -> None:
+        """Refuse side data that is not the checkpoint's. A resumed `setup` may prepare only some of it."""
+        for name, saved in saved_digests.items():
+            for digest in self.digests.get(name, ()):
+                check_unchanged(name, digest if digest in saved else saved[0], digest)
+        self.digests, self._is_set_up = self.digests | saved_digests, True
 
     def probe(self, batch: Batch, sites: Sites) -> tuple[Tensor, dict[Call, Tensor]]:
         return self._seam.losses.probe(batch, sites)

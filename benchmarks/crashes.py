@@ -19,8 +19,8 @@ from typing import Any
 
 import psutil
 
-from hfplugins.cli.outputs import RECORD
-from hfplugins.core.checkpoint import list_checkpoints
+from hfplugins.cli.record import RECORD
+from hfplugins.core.checkpoint import list_checkpoints, was_completed
 from tests.cli.project import ROOT, distance
 from tests.crashes.kinds import KINDS, run_folder, write_inputs
 
@@ -85,8 +85,7 @@ class Command:
             return "an unfinished final save"
         if not (saved := list_checkpoints(run_folder(self._out))):
             return "no checkpoint"
-        last = "trainer_state.json" if self._kind == "plain" else "hfplugins/manifest.json"
-        return f"{'a whole' if (saved[0] / last).exists() else 'half of'} {saved[0].name}"
+        return f"{'a whole' if was_completed(saved[0]) else 'half of'} {saved[0].name}"
 
     def _record(self) -> dict[str, Any]:
         path = run_folder(self._out) / RECORD

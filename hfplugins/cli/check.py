@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import UsageError
 from .messages import listed
+from .privacy import scrubbed, shown_flags
 from .recipe import read_recipe
 from .run import prepare, split_arguments
 
@@ -39,7 +40,12 @@ def main(argv: list[str]) -> int:
             f"{launched[0]} is set, and `check` runs without a launcher. Start it alone, and name the launch config "
             "with `--accelerate_config FILE`."
         )
-    job = prepare(recipe)
+    with scrubbed(recipe):
+        _check(prepare(recipe))
+    return 0
+
+
+def _check(job: "Job") -> None:
     rehearsal = job.rehearse()
     sections = {
         "Checked": [
@@ -51,10 +57,9 @@ def main(argv: list[str]) -> int:
         "`run` would": list(map(_outcome, job.runs())),
         "Start it with": [_command(job)],
     }
-    print(f"No mistake was found in {recipe.path}.")
+    print(f"No mistake was found in {job.recipe.path}.")
     for title, lines in sections.items():
         print("\n  ".join([f"\n{title}:", *lines]))
-    return 0
 
 
 def _inputs(job: "Job") -> Iterator[str]:
@@ -96,4 +101,4 @@ def _command(job: "Job") -> str:
         return launch.command(job.recipe, job.launcher_keys)
     if job.backend.name != "single":
         return backends.on_all_devices(job.recipe)
-    return shlex.join(["hfplugins", "run", str(job.recipe.path), *job.recipe.flags])
+    return shlex.join(["hfplugins", "run", str(job.recipe.path), *shown_flags(job.recipe)])

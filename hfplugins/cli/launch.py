@@ -14,6 +14,7 @@ from accelerate.utils import parse_flag_from_env
 
 from ..core.errors import UsageError
 from .messages import explained
+from .privacy import shown_flags
 from .recipe import Recipe
 from .values import check_known, convert
 from .yaml_text import read_yaml
@@ -96,7 +97,8 @@ def command(recipe: Recipe, keys: Mapping[str, Any]) -> str:
                 check_known(key, text, list(map(str, choices)))
         elif convert(key, value, bool):
             words.append(f"--{key}")
-    return shlex.join([*words, "-m", "hfplugins", "run", str(recipe.path), *recipe.flags])
+    flags = shown_flags(recipe, launcher_keys() - {"env"})  # which is the recipe's own
+    return shlex.join([*words, "-m", "hfplugins", "run", str(recipe.path), *flags])
 
 
 def _config_file(name: str) -> str:

@@ -79,7 +79,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def fingerprint(name: str) -> str:
-    """What tells a repeated run that a local model changed: a hash of 256 pages spread over each weight file."""
+    """What version 1 of a run's record knows a local model by: a hash of 256 pages spread over each weight file."""
     if not (files := weight_files(Path(name))):
         return "not local"
     sha = hashlib.sha256()

@@ -1,39 +1,21 @@
-"""A run's output folder: the record of what ran there, and whether to start, resume or leave it alone."""
+"""A run's output folder, and whether to start there, resume or leave it alone."""
 
-import json
-import re
 from collections.abc import Callable
-from contextlib import suppress
-from enum import Enum
-from importlib import metadata
 from pathlib import Path
-from platform import python_version
 from typing import Any, Protocol
 
-from .. import __version__
 from ..core import checkpoint, ranks
 from ..core.errors import UsageError
-from ..core.integrity import is_whole
-from .messages import explained
+from ..core.integrity import checksum, first_broken, first_changed, flush, is_whole
+from . import record
 from .models import weight_files
+from .named_files import changed_files
 from .recipe import Recipe
+from .record import RECORD
 
-FORMAT_VERSION = 1
-RECORD = "hfplugins-run.json"
-
-_LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "deepspeed")
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "*.bin", "tokenizer*", "chat_template.jinja")
-_SECRET_KEY = re.compile(r"^token$|(hub|hf|auth|access|api)_token|secret|password|credential|(api|access)_?key", re.I)
-_SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s]+@|\?\S*")
-# Settings that leave the weights as they would have been, and so may change between a stop and its resume.
-_FREE_SETTINGS = re.compile(
-    r"(logging|log|eval|hub|trackio)_.*|(activation|gradient)_checkpointing.*|save_(steps|strategy|total_limit)"
-    r"|dataloader_(num_workers|pin_memory|persistent_workers|prefetch_factor)|per_device_eval_batch_size"
-    r"|output_dir|resume_from_checkpoint|enable_jit_checkpoint|push_to_hub|report_to|run_name|project|disable_tqdm"
-    r"|dataset_num_proc|ddp_timeout|torch_empty_cache_steps|skip_memory_metrics|local_rank"
-    r"|(exp|task)_name|tracker_.*|project_kwargs|save_best|push_to_hub_if_best_kwargs|optimize_device_cache"
-    r"|target_(retries|batch_size)|rollout_batch_size|num_logged_pairs"
-)
+# What a run leaves beside its weights. A user may edit these, so they only have to be readable.
+_RESULT_TEXTS = ("*config.json", "*.index.json", "tokenizer.json", "audit.json", "prompts.json", "scores.json")
 
 
 class Run(Protocol):
@@ -58,8 +40,9 @@ class Outputs:
         self._run = run
         self._result = run.result
         self._folder = run.output_dir
-        self._description = _redact(run.describe())
-        self._previous = self._read_record()
+        self._description = run.describe()
+        self._previous = self._sealed = self._read_record()
+        self._files: dict[str, dict[str, str]] = {}
 
     def require_same_if_finished(self) -> None:
         if self._previous is not None and self._previous["finished"]:
@@ -75,6 +58,7 @@ class Outputs:
                 f"The run in {self._folder} finished, but its {self._result or 'model'} is no longer there. To train "
                 f"again, choose another `output_dir`, or delete {RECORD} and what else is left of the run."
             )
+        self._require_whole_results()
         ranks.report(f"The run in {self._folder} has already finished. To train again, choose another `output_dir`.")
         return True
 
@@ -83,7 +67,7 @@ class Outputs:
         asked = self._run.resume_from
         if self._previous is None:
             self._require_vacant(resuming=bool(asked))
-        found = ranks.gather(bool(checkpoint.list_checkpoints(self._folder)))[0]
+        found = self._has_checkpoints()
         if found and self._previous is not None:
             self._require_unchanged("checkpoints of a run")
         elif self._previous is not None and not self._previous["saving"]:  # a failed start claims no model put there
@@ -106,41 +90,60 @@ class Outputs:
         return newest
 
     def begin(self, start: Path | None) -> None:
+        """Call it when the models are loaded, and so the cache has those that come from the Hub."""
+        self._files = self._description["files"].checksums(loaded=True)
+        if start is not None and self._previous is not None and self._has_checkpoints():
+            self._refuse("checkpoints of a run", list(changed_files(self._previous["files"], self._files)))
         self._record(finished=False)
         if start is not None:
             ranks.report(f"Resuming from {start}.")
 
     def finish(self, save_model: Callable[[], object], steps: int) -> None:
+        self._files = self._files or self._description["files"].checksums(loaded=True)
         self._record(finished=False, saving=True)
         save_model()
         ranks.barrier()
-        self._record(finished=True)
+        results = {}
+        if ranks.index() == 0:
+            flush(self._folder, self._folder.iterdir())
+            results = {path.name: checksum(path) for path in weight_files(self._folder)}
+        self._record(finished=True, results=results)
         if self._result is None:
             ranks.report(f"Finished after {steps} steps. The model is in {self._folder}.")
 
-    def _record(self, *, finished: bool, saving: bool = False) -> None:
+    def _record(self, *, finished: bool, saving: bool = False, **outcome: Any) -> None:
         """`saving` says that any model in the folder is this run's, whole or not."""
         saving = saving or finished or bool(self._previous and self._previous["saving"])
         if ranks.index() == 0:
             self._folder.mkdir(parents=True, exist_ok=True)
-            head = {"format_version": FORMAT_VERSION, "finished": finished, "saving": saving, "versions": _versions()}
+            self._sealed = record.sealed(self._description, self._files, self._sealed)
+            head = {"format_version": record.FORMAT_VERSION, "finished": finished, "saving": saving, "results": None}
             env = {"env": sorted(self._run.recipe.env)}  # names only: the values may be keys
-            checkpoint.write_json(self._folder / RECORD, head | self._description | env)
+            checkpoint.write_json(self._folder / RECORD, head | outcome | self._sealed | env)
+
+    def _require_whole_results(self) -> None:
+        assert self._previous is not None
+        folder, is_first, expected = self._folder, ranks.index() == 0, self._previous["results"]
+        changed = first_changed(folder, expected or {} if is_first else {})
+        texts = [path for pattern in _RESULT_TEXTS for path in folder.glob(pattern)]
+        unchecked = texts + (weight_files(folder) if expected is None else [])
+        if reason := ranks.gather(changed or first_broken(folder, unchecked) if is_first else None)[0]:
+            newest = self._newest_complete()
+            again = f"`--resume_from_checkpoint {newest}` and " if newest else ""
+            raise UsageError(
+                f"The run in {folder} finished, but {reason}. Restore that file, or run again with {again}another "
+                "`output_dir`."
+            )
+
+    def _has_checkpoints(self) -> bool:
+        return ranks.gather(bool(checkpoint.list_checkpoints(self._folder)))[0]
 
     def _read_record(self) -> dict[str, Any] | None:
         path = self._folder / RECORD
         if any(folder.is_file() for folder in (self._folder, *self._folder.parents)):
             raise UsageError(f"`output_dir` is {self._folder}, but a file is in the way of that folder.")
         content = ranks.gather(path.read_bytes() if path.is_file() else None)[0]
-        if content is None:
-            return None
-        with explained(
-            f"{path} is damaged; restore it or choose another `output_dir`", ValueError, KeyError, TypeError
-        ):
-            record = json.loads(content)
-            if record["format_version"] <= FORMAT_VERSION:
-                return {key: record[key] for key in ("finished", "saving", *self._description)}
-        raise UsageError(f"{path} has format version {record['format_version']}. Upgrade hfplugins to read it.")
+        return None if content is None else record.parse(path, content, self._description)
 
     def _require_vacant(self, resuming: bool) -> None:
         """Asking to resume lets a run that TRL began be taken over, with its checkpoints and model card."""
@@ -154,14 +157,15 @@ class Outputs:
 
     def _require_unchanged(self, what: str) -> None:
         assert self._previous is not None
-        before, now = _deciding(self._previous), _deciding(self._description)
-        # A key on one side only came or went with a library's version, or with a plugin, which `plugins` shows.
-        changes = [f"  {key}: was {before[key]}, now {v}" for key, v in now.items() if before.get(key, v) != v]
-        if changes:
-            lines = "\n".join(changes)
+        files = self._description["files"].checksums(loaded=False)
+        self._refuse(what, list(record.changes(self._previous, self._description, files)))
+
+    def _refuse(self, what: str, changes: list[str]) -> None:
+        if lines := "".join(f"  {line}\n" for line in changes):
             raise UsageError(
-                f"{self._folder} holds {what} with other settings:\n{lines}\n"
-                "Restore them, or choose another `output_dir`."
+                f"{self._folder} holds {what} with other settings or files:\n{lines}Restore them, or choose another "
+                "`output_dir`. If the change does no harm, as with a new API key, also pass "
+                f"`--resume_from_checkpoint {self._folder / 'checkpoint-N'}` to go on from there."
             )
 
     def _newest_complete(self) -> Path | None:
@@ -202,39 +206,3 @@ def _defect(folder: Path) -> str | None:
         needed = ["*/*model_states.pt"]
     needed.append(f"rng_state_{ranks.index()}.pth" if ranks.count() > 1 else "rng_state*.pth")
     return next((f"it has no {pattern}" for pattern in needed if not any(folder.glob(pattern))), None)
-
-
-def _deciding(description: dict[str, Any]) -> dict[str, Any]:
-    """What a resume must not change, by the names that the user knows."""
-    plugins = description["plugins"]
-    return {
-        "trainer": description["trainer"],
-        **{key: value for key, value in description["settings"].items() if not _FREE_SETTINGS.fullmatch(key)},
-        "the model's weights": description["model"],
-        "plugins": list(plugins),
-        **{f"plugins.{name}.{key}": value for name, options in plugins.items() for key, value in options.items()},
-        **{f"the rows of {name}": value for name, value in description["data"].items()},
-        **description["launch"],
-    }
-
-
-def _redact(value: Any) -> Any:
-    """`value` as JSON would give it back, without anything that looks like a credential."""
-    if isinstance(value, dict):
-        return {str(k): "<hidden>" if v and _SECRET_KEY.search(str(k)) else _redact(v) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return [_redact(item) for item in value]
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, str):
-        return _SECRET_IN_URL.sub("", value) if "://" in value else value
-    # Of any other default of a plugin only the type is kept, since its repr may hold an address.
-    return value if isinstance(value, int | float | None) else f"<{type(value).__name__}>"
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": python_version(), "hfplugins": __version__}
-    for library in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[library] = metadata.version(library)
-    return versions

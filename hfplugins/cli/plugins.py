@@ -28,6 +28,7 @@ class Entry:
     name: str  # in flags, logs and checkpoints
     source: str  # the recipe's `name`
     options: dict[str, Any]  # with the defaults, and datasets by name
+    given: tuple[str, ...]  # the options that the user set
     datasets: dict[str, Dataset]
     callback: TrainerCallback
 
@@ -83,7 +84,7 @@ def _build(name: str, cls: type, entry: dict[str, Any]) -> Entry:
     with explained(f"`plugins.{name}`", ValueError):
         datasets = {str(key): read_dataset(given[key]) for key in sources}
         callback = cls(**given | datasets | {str(key): import_named(given[key]) for key in functions})
-    return Entry(name, source, named | given, datasets, callback)
+    return Entry(name, source, named | given, tuple(given), datasets, callback)
 
 
 def _names_rows(key: str, value: Any, source: str) -> bool:

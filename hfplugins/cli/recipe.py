@@ -72,7 +72,8 @@ def _parse_flags(flags: Sequence[str]) -> dict[str, Any]:
             key = name.replace("-", "_")
             words[key] = [value] if equals else []
         elif key is None or (flag.startswith("-") and flag[1:2].isalpha()):
-            raise UsageError(f"Unexpected `{flag}`. After the recipe come flags such as `--learning_rate 1e-4`.")
+            shown = flag[:2] + "..." * (len(flag) > 2) if key and not words[key] else flag.partition("=")[0]  # a value?
+            raise UsageError(f"Unexpected `{shown}`. After the recipe come flags such as `--learning_rate 1e-4`.")
         else:
             words[key].append(flag)
 
@@ -88,6 +89,8 @@ def _env(value: Any) -> dict[str, str]:
     value = load_yaml(value, "`env`") if isinstance(value, str) else value
     if not isinstance(value, dict) or not all(isinstance(name, str) and name and "=" not in name for name in value):
         raise UsageError("`env` must map the names of environment variables to their values.")
+    if nested := [name for name, text in value.items() if not isinstance(text, str | None)]:
+        raise UsageError(f"`env.{nested[0]}` must be text. Put its value in quotes.")
     return {str(name): convert(f"env.{name}", text, str | None) or "" for name, text in value.items()}
 
 

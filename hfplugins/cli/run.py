@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import UsageError
+from .privacy import scrubbed
 from .recipe import Recipe, read_recipe
 from .values import check_known
 
@@ -57,12 +58,14 @@ def split_arguments(command: str, argv: list[str]) -> tuple[str, list[str]]:
 
 def run(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> Any:
     """Train or resume, save the model, and return the trainer. None if the run had finished, or is one of tasks."""
-    return prepare(read_recipe(recipe, flags)).train()
+    with scrubbed(read := read_recipe(recipe, flags)):
+        return prepare(read).train()
 
 
 def build_trainer(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> Any:
     """The trainer of a recipe, with its plugins. It has not trained, and what `output_dir` holds is not looked at."""
-    return prepare(read_recipe(recipe, flags)).build()
+    with scrubbed(read := read_recipe(recipe, flags)):
+        return prepare(read).build()
 
 
 def prepare(recipe: Recipe) -> "Job":

@@ -18,6 +18,7 @@ from .best_metric import explaining_best_metric
 from .interruptions import writing_to
 from .messages import explained
 from .outputs import Outputs, Run
+from .privacy import is_public
 
 
 class TrainerRun(Run, Protocol):
@@ -57,7 +58,7 @@ def _fit(run: TrainerRun, trainer: Trainer, outputs: Outputs, start: Path | None
     with Patches() as patches, explaining_best_metric():
         stop_at_max_steps(trainer, patches)  # the run may have died while it saved its model
         if not run.has_own_state:
-            Saver(trainer).install(patches)
+            Saver(trainer).install(patches, start)
         trainer.train(resume_from_checkpoint=start and str(start))
     if any(ranks.gather(signals)) and trainer.state.global_step < trainer.state.max_steps:
         ranks.report("Stopped by SIGTERM. The same command resumes the run.")
@@ -75,7 +76,8 @@ def _move_tokens_out_of(args: TrainingArguments) -> None:
     """The trainer pickles its arguments into every checkpoint, and a push uploads that file."""
     if args.hub_token:
         os.environ["HF_TOKEN"], args.hub_token = args.hub_token, None
-    (getattr(args, "model_init_kwargs", None) or {}).pop("token", None)
+    if options := getattr(args, "model_init_kwargs", None):  # the models are loaded by now
+        args.model_init_kwargs = {key: value for key, value in options.items() if is_public(key, value, ours=True)}
 
 
 def _note_sigterm() -> list[int]:

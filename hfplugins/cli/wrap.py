@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError
+from .privacy import scrubbed
 from .recipe import Recipe, read_plugins
 
 _TRAINER_MODULE = "transformers.trainer"
@@ -80,7 +81,7 @@ class _Wrapper:
         from ..core.plugin import Plugin
         from .plugins import build_plugins
 
-        with chdir(self._folder):  # the script may have left it
+        with chdir(self._folder), scrubbed(self._recipe):  # the script may have left it
             entries = build_plugins(self._recipe)
         for entry in entries:
             plugin = entry.callback
@@ -130,6 +131,7 @@ if __name__ == "__main__":  # builds the plugins once, so that a mistake in them
     from .plugins import build_plugins
 
     try:
-        build_plugins(read_plugins(sys.argv[1]))
+        with scrubbed(listed := read_plugins(sys.argv[1])):
+            build_plugins(listed)
     except UsageError as error:
         sys.exit(f"hfplugins: error: {error}")

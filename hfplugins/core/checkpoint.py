@@ -6,7 +6,6 @@ From version 2 the manifest has a checksum of itself, of our tensors and of the 
 import json
 import re
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -125,7 +124,7 @@ def list_checkpoints(output_dir: Path) -> list[Path]:
 def defect(checkpoint: Path) -> str | None:
     """Why this rank cannot resume from the checkpoint, or None. Every rank must call."""
     reason = _evident_defect(checkpoint)
-    expected = {} if reason else read_manifest(checkpoint).get("checksums", {})
+    expected = {} if reason else _read_manifest(checkpoint).get("checksums", {})
     changed = first_changed(checkpoint, expected)
     return reason or changed or unreadable(checkpoint, but=expected)
 
@@ -139,9 +138,7 @@ def unreadable(checkpoint: Path, but: Collection[str] = ()) -> str | None:
 
 def require_whole_model(checkpoint: Path) -> None:
     """Raise on every rank if the checkpoint's weights have been damaged since it was saved."""
-    expected: dict[str, str] = {}
-    with suppress(FileNotFoundError, *_MALFORMED):
-        expected = read_manifest(checkpoint).get("checksums", {})
+    expected = read_intact(checkpoint).get("checksums", {})
     changed = first_changed(checkpoint, {name: value for name, value in expected.items() if "model" in name})
     if reason := next(filter(None, ranks.gather(changed)), None):
         raise UsageError(f"Cannot load the weights of {checkpoint}: {reason}.")
@@ -171,7 +168,7 @@ def require_complete(checkpoint: Path) -> None:
 def read_state(checkpoint: Path, plugins: list[str]) -> tuple[str, dict[str, PluginState]]:
     """The layout that the checkpoint was saved under, and this rank's state of each plugin."""
     require_complete(checkpoint)
-    manifest = read_manifest(checkpoint)
+    manifest = _read_manifest(checkpoint)
     if manifest["ranks"] != ranks.count():
         raise UsageError(
             f"{checkpoint} was saved by {manifest['ranks']} process(es) and this run has {ranks.count()}. "
@@ -195,7 +192,12 @@ def read_state(checkpoint: Path, plugins: list[str]) -> tuple[str, dict[str, Plu
     return manifest["layout"], states
 
 
-def read_manifest(checkpoint: Path) -> dict[str, Any]:
+def read_intact(checkpoint: Path) -> dict[str, Any]:
+    """The manifest, or nothing if there is none to trust. `defect` says why."""
+    return {} if _evident_defect(checkpoint) else _read_manifest(checkpoint)
+
+
+def _read_manifest(checkpoint: Path) -> dict[str, Any]:
     manifest = json.loads((checkpoint / _FOLDER / _MANIFEST).read_text(encoding="utf-8"))
     if manifest["format_version"] > FORMAT_VERSION:
         raise UsageError(
@@ -213,7 +215,7 @@ def _evident_defect(checkpoint: Path) -> str | None:
     if not folder.is_dir():
         return "it holds no plugin state (it was saved without plugins, or with `save_only_model`)"
     try:
-        manifest = read_manifest(checkpoint)
+        manifest = _read_manifest(checkpoint)
         if manifest["format_version"] > 1 and manifest.pop("checksum") != _own_checksum(manifest):
             return f"{_FOLDER}/{_MANIFEST} is damaged: its checksum is wrong"
         name = _tensor_file(manifest["layout"])

@@ -20,6 +20,7 @@ from hfplugins.cli.data.sources import read_dataset
 from hfplugins.core.errors import UsageError
 from tests import tiny
 from tests.cli.project import write_rows
+from tests.crashes.damage import zero_middle
 
 ROWS = [{"prompt": 'Two\nlines, "café"', "completion": "007"}, {"prompt": "a\u2028b", "completion": "None"}]
 LINE = '{"prompt": "a", "completion": "b"}\n'
@@ -166,6 +167,13 @@ def test_a_large_file_is_converted_once_and_again_when_any_byte_changes(tmp_path
     os.utime(written(tmp_path, "a.csv", "text\ncafé 2", "cp1252"), ns=(stamp, stamp))
     assert list(read_dataset(path).map(lambda row: row)) == [{"text": "café 2"}]
     assert list(read_dataset({"path": path, "columns": {"prompt": "text"}})) == [{"prompt": "café 2"}]
+
+
+def test_a_damaged_copy_of_a_large_file_is_made_again(tmp_path, cache):
+    path = written(tmp_path, "a.csv", "text\n" + (text := "long " * 2000 + "row"))
+    (copy,) = (Path(file["filename"]) for file in read_dataset(path).cache_files)
+    zero_middle(copy)
+    assert list(read_dataset(path)) == [{"text": text}]
 
 
 def test_a_conversion_that_fails_leaves_nothing_to_be_read(tmp_path, cache):

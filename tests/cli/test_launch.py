@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -75,8 +76,12 @@ def test_zero3_on_two_processes_trains_the_weights_of_one_process(project):
 @pytest.mark.launches
 def test_num_processes_and_deepspeed_keys_shard_all_weights_when_launched_as_answered(project):
     run(project.recipe(optim="sgd", gradient_accumulation_steps=2, output_dir="one"))
-    project.recipe(optim="sgd", num_processes=2, deepspeed=str(CONFIGS / "zero3_cpu.json"), plugins=[WITNESS])
+    config = Path(shutil.copy(CONFIGS / "zero3_cpu.json", "zero.json"))
+    project.recipe(optim="sgd", num_processes=2, deepspeed="zero.json", plugins=[WITNESS])
     launch(answer(project))
+    assert "do nothing in out" in project.check()
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"gradient_clipping": 0.5}))
+    assert "DeepSpeed config: changed" in project.error(command="check")
     held, total = json.loads(Path("out/held-1.json").read_text())
     assert held < 0.51 * total
     assert distance("out", "one") < 1e-6 < distance("out", project.model)

@@ -74,6 +74,20 @@ def test_a_damaged_best_checkpoint_does_not_become_the_model(project):
     assert not Path("out/model.safetensors").exists()
 
 
+@pytest.mark.parametrize("kind", ["plain", "ppo"])
+def test_a_damaged_final_model_is_not_taken_for_finished(project, kind):
+    recipe = project.recipe(save_steps=4, **RECIPES[kind])
+    run(recipe)
+    shutil.move("out", "whole")
+    for damage, name in [*((each, "model.safetensors") for each in (cut, zero, zero_middle)), (cut, "config.json")]:
+        shutil.rmtree("out", ignore_errors=True)
+        damage(shutil.copytree("whole", Path("out")) / name)
+        said = project.error()
+        assert f"finished, but {name} is" in said and "--resume_from_checkpoint out/checkpoint-4" in said
+    run(recipe, ["--resume_from_checkpoint", "out/checkpoint-4", "--output_dir", "again"])
+    assert distance("again", "whole") == 0
+
+
 def test_a_run_that_died_in_its_first_save_starts_over(project):
     recipe = project.recipe(save_steps=1, **RECIPES["lisa"])
     run(recipe, ["--output_dir", "unbroken"])

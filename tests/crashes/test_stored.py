@@ -1,5 +1,6 @@
 """Runs that were stored in format version 1 go on, and end where a run that began today does."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -8,9 +9,11 @@ import pytest
 import torch
 
 from hfplugins.cli.run import run
+from tests import tiny
 from tests.cli.project import ROOT, weights
 from tests.cli.test_launch import launch
 
+from .damage import cut
 from .kinds import KINDS, run_folder
 from .record import ZERO3
 
@@ -36,14 +39,49 @@ def test_a_version_1_checkpoint_resumes(stored, caplog, kind):
     check_resumed(kind)
 
 
+def test_a_version_1_record_loses_its_private_values_when_the_run_resumes(stored):
+    record = Path("guard/hfplugins-run.json")
+    assert "heron" in record.read_text()
+    run("guard.yaml")
+    assert "heron" not in record.read_text() and json.loads(record.read_text())["format_version"] == 2
+
+
+def test_a_version_1_record_still_notices_changes(stored, project):
+    recipe = Path("guard.yaml").read_text()
+    Path("recipe.yaml").write_text(recipe.replace("heron", "stork").replace("lora_dropout: 0.1\n", ""))
+    Path("eroding.jsonl").write_text(Path("eroding.jsonl").read_text().replace("Yes.", "Yes!", 1))
+    tiny.save_model(Path("aligned"), seed=1)
+    said = project.error()
+    names = ["plugins.guard.benign_probes: changed", "lora_dropout: was 0.1", "rows of train", "the model's weights"]
+    assert all(name in said for name in names) and "heron" not in said and "stork" not in said
+    assert "alignment_dataset" not in said
+
+
+def test_a_version_1_run_that_left_an_option_at_a_default_which_has_changed_resumes(stored, caplog):
+    recipe, record = Path("guard.yaml"), Path("guard/hfplugins-run.json")
+    recipe.write_text(recipe.read_text().replace("  max_new_tokens: 4\n", ""))
+    record.write_text(record.read_text().replace('"max_new_tokens": 4', '"max_new_tokens": 16'))
+    run(recipe)
+    assert "Resuming from guard/checkpoint-2." in caplog.messages
+
+
+def test_a_finished_version_1_run_is_finished_unless_its_model_is_cut_short(stored, project, caplog):
+    record = Path("plain/hfplugins-run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"finished": True, "saving": True}))
+    model = Path(shutil.copy("plain/checkpoint-2/model.safetensors", "plain"))
+    assert run(shutil.copy("plain.yaml", "recipe.yaml")) is None and "has already finished" in caplog.text
+    cut(model)
+    assert "model.safetensors is cut short" in project.error()
+
+
 @pytest.mark.launches
 def test_a_version_1_checkpoint_of_two_zero3_ranks_resumes_past_newer_ones_with_a_ranks_file_cut(stored):
     os.symlink(ROOT / "recipes", "recipes")
-    cut = {3: "hfplugins/state-rank1.safetensors", 4: "global_step2/zero_pp_rank_1_mp_rank_00_optim_states.pt"}
-    for step, name in cut.items():
+    damaged = {3: "hfplugins/state-rank1.safetensors", 4: "global_step2/zero_pp_rank_1_mp_rank_00_optim_states.pt"}
+    for step, name in damaged.items():
         os.truncate(shutil.copytree("zero3/checkpoint-2", Path(f"zero3/checkpoint-{step}")) / name, 500)
     said = launch([*ZERO3, "zero3.yaml", "--save_total_limit", "3"])
-    assert all(f"Passing over zero3/checkpoint-{step}: {name}" in said for step, name in cut.items())
+    assert all(f"Passing over zero3/checkpoint-{step}: {name}" in said for step, name in damaged.items())
     assert "Resuming from zero3/checkpoint-2." in said
     run("zero3.yaml", ["--output_dir", "today", "--gradient_accumulation_steps", "2"])
     check_resumed("zero3")

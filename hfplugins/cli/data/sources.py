@@ -1,7 +1,5 @@
 """Finding a dataset by its name: a file, a folder or a Hub repository."""
 
-import hashlib
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,7 +8,9 @@ from typing import Any, TypeAlias
 
 from datasets import Dataset, DatasetDict, IterableDataset, load_dataset, load_dataset_builder, load_from_disk
 from datasets.exceptions import DatasetGenerationError, DatasetsError
+from xxhash import xxh3_64_hexdigest
 
+from ...core.digests import column_digests
 from ...core.errors import UsageError
 from ..messages import explained, listed, suggest
 from .columns import Columns
@@ -20,7 +20,6 @@ Rows: TypeAlias = Dataset | IterableDataset
 
 LOAD_ERRORS = (OSError, ValueError, DatasetsError)
 _FILE_LOADERS = ("json", "csv", "parquet")
-_MOST_ROWS_HASHED, _RUN_HASHED = 200_000, 250
 
 
 @dataclass
@@ -31,6 +30,15 @@ class Source:
     name: str | None = None  # of a Hub dataset's config
     split: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Digest:
+    text: str
+    rows: Rows = field(compare=False)  # for a record whose digest is of an older kind
+
+    def __str__(self) -> str:
+        return self.text
 
 
 class _Splits(Mapping[str, Any]):
@@ -132,15 +140,26 @@ def summary(name: str, rows: Rows) -> str:
     return f"{name}: {size} of {listed(rows.column_names)}" if rows.column_names else f"{name}: {size}"
 
 
-def digest(rows: Rows) -> str:
-    """What tells a resumed run that its data changed. A large dataset is sampled, and a stream is not read."""
+def digest(rows: Rows) -> Digest:
+    """What tells a resumed run that its data changed. A stream is not read: `streamed_files` covers a local one."""
     if not isinstance(rows, Dataset):
-        return "streamed"
-    sha, table = hashlib.sha256(), rows.with_format("arrow")
-    # Runs of rows, since single ones would page in all of a file that is mapped from disk.
-    for start in range(0, len(rows), _RUN_HASHED * math.ceil(len(rows) / _MOST_ROWS_HASHED)):
-        sha.update(repr(table[start : start + _RUN_HASHED].to_pylist()).encode())
-    return f"{len(rows)} rows, sha256 {sha.hexdigest()[:16]}"
+        return Digest("streamed", rows)
+    columns = repr(column_digests(rows, rows.column_names))
+    return Digest(f"{len(rows)} rows, xxh3 {xxh3_64_hexdigest(columns.encode())}", rows)
+
+
+def streamed_files(source: str, split: str, **options: Any) -> list[Path]:
+    """The files on this machine that a stream of the split would read. `options` are those of `load`."""
+    if (path := Path(source).expanduser()).is_file():
+        return [path]
+    if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
+        return sorted((path / split if (path / split).is_dir() else path).rglob("data-*.arrow"))
+    if not (path.is_dir() or options.get("data_files") or options.get("data_dir")):
+        return []
+    with explained(f"Cannot load {source}", *LOAD_ERRORS):
+        found = load_dataset_builder(str(path) if path.is_dir() else source, **options).config.data_files or {}
+    names = found.get(split) or [name for names in found.values() for name in names]
+    return [Path(name) for name in names if Path(name).is_file()]
 
 
 def _read_found_files(

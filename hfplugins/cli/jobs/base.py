@@ -17,6 +17,7 @@ from ..arguments import check_arguments
 from ..data.sources import Rows, digest, summary
 from ..messages import explained
 from ..models import fingerprint
+from ..named_files import NamedFiles
 from ..plugins import Entry, build_plugins
 from ..recipe import Recipe
 
@@ -32,6 +33,16 @@ _NOT_LAUNCHED = {
     "tf32": None,
     "use_cpu": True,
 }
+# Settings and options of built-in plugins that may name a file or a model.
+_FILE_KEYS = (
+    "chat_template_path",
+    "fsdp_config",
+    "accelerator_config",
+    "scorer",
+    "judge",
+    "base_model",
+    "aligned_model",
+)
 
 
 class Job(ABC):
@@ -91,17 +102,31 @@ class Job(ABC):
 
     def describe(self) -> dict[str, Any]:
         """Everything that decides the result, defaults included."""
+        options = [f"plugins.{entry.name}.{key}" for entry in self.plugins for key in entry.given]
+        launched = {"processes": self.backend.processes, "backend": self.backend.name}
         return {
             "trainer": self.recipe.trainer,
             "settings": self._with_defaults(),
             "plugins": {entry.name: {"name": entry.source, **entry.options} for entry in self.plugins},
+            "given": [*self.given, *options],
             "model": fingerprint(self.model_name),
             "data": {name: digest(rows) for name, rows in self._datasets().items()},
-            "launch": {"processes": self.backend.processes, "backend": self.backend.name},
+            "files": self._named_files(),
+            "launch": launched | ({"DeepSpeed config": self.backend.deepspeed} if self.backend.deepspeed else {}),
         }
 
     def data_summary(self) -> list[str]:
         return [summary(name, rows) for name, rows in self._datasets().items()]
+
+    def _named_files(self) -> NamedFiles:
+        """A user's own callback is left out, since a file that it names may be one that it writes."""
+        options = [self.given, *(entry.options for entry in self.plugins if entry.is_built_in)]
+        names = [*self.other_models, *(each[key] for each in options for key in _FILE_KEYS if key in each)]
+        others = dict.fromkeys(name for name in names if isinstance(name, str) and name)
+        return NamedFiles(others | {self.model_name: self.hub["revision"]}, self._streamed_files())
+
+    def _streamed_files(self) -> list[Path]:
+        return []
 
     def _datasets(self) -> dict[str, Rows]:
         return self.rows | {f"plugins.{e.name}.{key}": rows for e in self.plugins for key, rows in e.datasets.items()}

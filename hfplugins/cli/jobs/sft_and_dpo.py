@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 import trl
@@ -19,7 +20,7 @@ from ..best_metric import check_best_metric
 from ..data.columns import Columns, Formats, check_columns
 from ..data.formats import check_one_kind, check_texts, check_tokens, only_preferences, only_supervised
 from ..data.mixtures import Mixture, read_mixture
-from ..data.sources import Rows, read_splits, split_of, summary
+from ..data.sources import Rows, digest, read_splits, split_of, streamed_files, summary
 from ..messages import explained, listed
 from ..models import model_arguments
 from ..recipe import Recipe
@@ -98,6 +99,27 @@ class TRLJob(TrainerJob):
 
     def data_summary(self) -> list[str]:
         return super().data_summary() + ([] if self._eval is None else [summary("evaluation", self._eval)])
+
+    def describe(self) -> dict[str, Any]:
+        description = super().describe()
+        by_metric = any(entry.options.get("metric") for entry in self.plugins) or self.args.metric_for_best_model
+        if self._eval is not None and by_metric:  # then scores from before and after a resume are compared
+            description["data"]["evaluation"] = digest(self._eval)
+        return description
+
+    def _streamed_files(self) -> list[Path]:
+        script, parts = self._script, self.fill(Mixture).datasets
+        if isinstance(self.rows["train"], Dataset):
+            return []
+        if not parts:
+            return streamed_files(script.dataset_name, script.dataset_train_split, name=script.dataset_config)
+        return [
+            path
+            for part in parts
+            for path in streamed_files(
+                part.path, part.split, name=part.name, data_dir=part.data_dir, data_files=part.data_files
+            )
+        ]
 
     def _read_data(self, mixture: Mixture) -> tuple[Rows, Rows | None]:
         """The rows to train on and, if the run evaluates, the rows for that."""

@@ -16,6 +16,7 @@ from ..integrity import flush
 from ..isolation import Patches
 from ..shards.layouts import Layout
 from ..weights import Shards, misfits_of
+from .inputs import describe_inputs, require_same_inputs
 
 
 class Memory:
@@ -61,9 +62,18 @@ class Saver:
         self._trainer = trainer
         self._collect = collect
         self._saved_step: int | None = None
+        self._inputs: dict[str, Any] = {}
 
-    def install(self, patches: Patches) -> None:
-        trainer = self._trainer
+    def install(self, patches: Patches, resumed: Path | None = None) -> None:
+        """Refuses to go on from the `resumed` checkpoint with other data or another chat template."""
+        from .binding import _resumed_checkpoint
+
+        trainer, args = self._trainer, self._trainer.args
+        resumed = resumed or _resumed_checkpoint(trainer)
+        if resumed or ((args.save_strategy != "no" or args.enable_jit_checkpoint) and not args.save_only_model):
+            self._inputs = describe_inputs(trainer)  # now, since a callback may change the rows later
+        if resumed is not None:
+            require_same_inputs(trainer, self._inputs, resumed)
         patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
         patches.wrap(trainer, "_load_best_model", self._load_best_model)
         for callback in trainer.callback_handler.callbacks:
@@ -78,6 +88,7 @@ class Saver:
         if not trainer.args.save_only_model:
             layout, states = self._collect()
             manifest = write_state(checkpoint, states, layout, node_leader=trainer.args.should_save)
+            manifest["inputs"] = ranks.gather(self._inputs)
 
         def last_file_of_each_rank(write: Callable[..., None], *args: Any) -> None:
             write(*args)

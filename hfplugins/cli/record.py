@@ -1,0 +1,126 @@
+"""`hfplugins-run.json`: what decides a run's result, and how one run differs from the one that is recorded."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from platform import python_version
+from typing import Any
+
+from .. import __version__
+from ..core.errors import UsageError
+from . import privacy, record_v1
+from .messages import explained, notify
+from .named_files import changed_files
+
+FORMAT_VERSION = 2
+RECORD = "hfplugins-run.json"
+
+Record = dict[str, Any]
+
+_KEYS = ("finished", "saving", "trainer", "settings", "plugins", "given", "data", "files", "launch", "salt", "results")
+_LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "deepspeed")
+# Settings that leave the weights as they would have been, and so may change between a stop and its resume.
+_FREE_SETTINGS = re.compile(
+    r"(logging|log|eval|hub|trackio)_.*|(activation|gradient)_checkpointing.*|save_(steps|strategy|total_limit)"
+    r"|dataloader_(num_workers|pin_memory|persistent_workers|prefetch_factor)|per_device_eval_batch_size"
+    r"|output_dir|resume_from_checkpoint|enable_jit_checkpoint|push_to_hub|report_to|run_name|project|disable_tqdm"
+    r"|dataset_num_proc|ddp_timeout|torch_empty_cache_steps|skip_memory_metrics|local_rank"
+    r"|(exp|task)_name|tracker_.*|project_kwargs|save_best|push_to_hub_if_best_kwargs|optimize_device_cache"
+    r"|target_(retries|batch_size)|rollout_batch_size|num_logged_pairs"
+)
+
+
+def parse(path: Path, content: bytes, description: dict[str, Any]) -> Record:
+    """A record of any version, in today's form. `description` is of the run that would go on from it."""
+    damaged = f"{path} is damaged; restore it or choose another `output_dir`"
+    with explained(damaged, ValueError, KeyError, TypeError, AttributeError):
+        record = json.loads(content)
+        if record["format_version"] == 1:
+            record = record_v1.migrated(record, description)
+        if record["format_version"] <= FORMAT_VERSION:
+            return record | {key: record[key] for key in _KEYS}
+    raise UsageError(f"{path} has format version {record['format_version']}. Upgrade hfplugins to read it.")
+
+
+def sealed(description: dict[str, Any], files: dict[str, dict[str, str]], previous: Record | None) -> Record:
+    """The part of a record that describes the run, with a digest in place of each private value."""
+    salt = (previous and previous["salt"]) or secrets.token_hex(16)
+
+    def seal(key: str, value: Any, *, ours: bool, compared: bool = True) -> Any:
+        if privacy.is_public(key, value := privacy.plain(key, value), ours=ours):
+            return value
+        return privacy.digest(value, salt) if compared else privacy.HIDDEN
+
+    settings, plugins = description["settings"], description["plugins"]
+    return {
+        "versions": _versions(),
+        "trainer": description["trainer"],
+        "settings": {k: seal(k, v, ours=True, compared=not _FREE_SETTINGS.fullmatch(k)) for k, v in settings.items()},
+        "plugins": {
+            name: {key: seal(key, value, ours=_is_ours(key, options)) for key, value in options.items()}
+            for name, options in plugins.items()
+        },
+        "given": description["given"],
+        "data": {name: str(digest) for name, digest in description["data"].items()},
+        "files": files,
+        "launch": {key: seal(key, value, ours=True) for key, value in description["launch"].items()},
+        "salt": salt,
+    }
+
+
+def changes(previous: Record, description: dict[str, Any], files: dict[str, dict[str, str]]) -> Iterator[str]:
+    """A line for each thing that a resume must not change and that did. None holds a private value."""
+    before, given = _deciding(previous), {*previous["given"], *description["given"]}
+    now = _deciding(description)
+    for name, (key, value, ours) in now.items():
+        # A default on one side only came or went with a library's version, or with a plugin, which `plugins` shows.
+        if name not in before:
+            continue
+        old, new = before[name][1], privacy.plain(key, value)
+        if old == new or (privacy.is_digest(old) and old == privacy.digest(new, previous["salt"])):
+            continue
+        shown = all(privacy.is_public(key, each, ours=ours) and not privacy.is_digest(each) for each in (old, new))
+        line = f"{name}: was {old}, now {new}" if shown else f"{name}: changed"
+        is_option = name in description["settings"] or name.startswith("plugins.")
+        if ours and is_option and key != "name" and name not in given:
+            notify(f"A default is not what it was when the run began. {line}.")
+        else:
+            yield line
+    if before["plugins"] == now["plugins"]:  # a user's callback may take any arguments
+        lone = (name for name in sorted(given & (before.keys() ^ now.keys())) if name.startswith("plugins."))
+        yield from (f"{name}: {'is new' if name in now else 'is gone'}" for name in lone)
+    yield from changed_files(previous["files"], files)
+
+
+def _deciding(run: dict[str, Any]) -> dict[str, tuple[str, Any, bool]]:
+    """By the name that the user knows: the key that says how private it is, the value, and whether it is ours."""
+    plugins = run["plugins"]
+    return {
+        "trainer": ("trainer", run["trainer"], True),
+        **{key: (key, value, True) for key, value in run["settings"].items() if not _FREE_SETTINGS.fullmatch(key)},
+        **({"the model's weights": ("name", run["model"], True)} if "model" in run else {}),  # from version 1
+        "plugins": ("name", list(plugins), True),
+        **{
+            f"plugins.{name}.{key}": (key, value, _is_ours(key, options))
+            for name, options in plugins.items()
+            for key, value in options.items()
+        },
+        **{f"the rows of {name}": ("name", str(digest), True) for name, digest in run["data"].items()},
+        **{f"the launch's {key}": (key, value, True) for key, value in run["launch"].items()},
+    }
+
+
+def _is_ours(key: str, options: dict[str, Any]) -> bool:
+    return key == "name" or ":" not in options["name"]
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": python_version(), "hfplugins": __version__}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return versions

@@ -1,16 +1,20 @@
-"""What a run left in its folder: the logged numbers, and the guard's verdict."""
+"""What a run left in its folder: the logged numbers, the step of its weights, and the guard's verdict."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError
+from ..core.host.kept import RESTORED, after_rollbacks
+from .best_checkpoint import loaded_best_step
 from .text import read_text
 
-_STATE, _GUARD = "trainer_state.json", "guard.json"
+_STATE, _GUARD, _RECORD, _AUDIT = "trainer_state.json", "guard.json", "hfplugins-run.json", "audit.json"
 _GUARD_VERSION = 1
 
+Line = dict[str, Any]
 Series = dict[float, float]  # by step
 
 
@@ -48,12 +52,22 @@ QUANTITIES = (
 @dataclass(frozen=True)
 class History:
     name: str
-    steps: int
+    steps: int  # that were taken
+    kept: int  # the step whose weights were saved
     logged: dict[str, Series]
+    surviving: dict[str, Series]  # without what was undone, and by the step of the weights that were measured
     guard: dict[str, Any] | None
 
     def series(self, quantity: Quantity) -> Series:
-        return next((self.logged[key] for key in quantity.keys if key in self.logged), {})
+        return self.logged.get(self._key(quantity), {})
+
+    def last(self, quantity: Quantity) -> tuple[float, float] | None:
+        """The step and value that best describe the saved weights. A count covers the whole run."""
+        series = self.series(quantity) if quantity.stepwise else self.surviving.get(self._key(quantity), {})
+        return max(series.items(), default=None)
+
+    def _key(self, quantity: Quantity) -> str:
+        return next((key for key in quantity.keys if key in self.logged), "")
 
 
 def read_history(name: str) -> History:
@@ -61,25 +75,87 @@ def read_history(name: str) -> History:
     path = Path(name).expanduser()
     if not path.exists():
         raise UsageError(f"{name} does not exist (the working directory is {Path.cwd()}).")
-    steps, lines = _newest_state(path)
+    file, state = _newest_state(path)
+    steps, lines, folder = state["global_step"], list(map(_numbers, state["log_history"])), file.parent
+    _add_restored_steps(lines)
+    has_ended = not folder.name.startswith("checkpoint-")
+    is_judged = any("guard/passed" in line for line in lines)  # or the verdict is left from an earlier run
+    guard = _read_guard(folder / _GUARD) if is_judged else None
+    kept = after_rollbacks(lines, _ended_on(folder, state, guard) if has_ended else steps)
     logged: dict[str, Series] = {}
     for line in lines:
+        for key, value in line.items():  # a later line of one step wins, as the final weights' does
+            logged.setdefault(key, {})[line["step"]] = value
+    surviving = _surviving(lines, kept)
+    for key, series in logged.items():
+        if has_ended and key.startswith(("watch/", "guard/")) and not _is_of_training(key) and steps in series:
+            surviving.setdefault(key, {})[kept] = series[steps]  # these two measure the final weights last
+    return History(name, steps, kept, logged, surviving, guard)
+
+
+def _numbers(line: Line) -> Line:
+    numbers = {
+        key.removeprefix("eval_") if key.startswith("eval_watch/") else key: value
+        for key, value in line.items()
+        if isinstance(value, int | float)
+    }
+    if numbers.get("loss") == 0 and any(isinstance(v, float) and not math.isfinite(v) for v in numbers.values()):
+        numbers["loss"] = math.nan  # the trainer's `logging_nan_inf_filter` made it 0, and left the gradient's norm
+    return numbers
+
+
+def _add_restored_steps(lines: list[Line]) -> None:
+    """The first release logged only counts. The guard went back to its last check, and the anchor to its promotion."""
+    for plugin in ("guard", "anchor"):
+        good, rollbacks, promotions = 0, 0, 0
+        for line in (line for line in lines if f"{plugin}/rollbacks" in line):
+            if line[f"{plugin}/rollbacks"] > rollbacks:
+                line.setdefault(plugin + RESTORED, good)
+            elif plugin == "guard" or line.get("anchor/promotions", 0) > promotions:
+                good = line["step"]
+            rollbacks, promotions = line[f"{plugin}/rollbacks"], line.get("anchor/promotions", 0)
+
+
+def _is_of_training(key: str) -> bool:
+    """Whether it was measured on the way to a step's weights, and not on them."""
+    return not key.startswith(("eval_", "watch/", "guard/")) or key.endswith("finetune_loss")
+
+
+def _surviving(lines: list[Line], kept: int) -> dict[str, Series]:
+    returns: dict[int, int] = {}  # from a step, to the one that was restored there
+    values: dict[str, Series] = {}
+    for line in lines:
+        step = line["step"]
         for key, value in line.items():
-            if isinstance(value, int | float):  # a later line of one step wins, as the final weights' does
-                plain = key.removeprefix("eval_") if key.startswith("eval_watch/") else key
-                logged.setdefault(plain, {})[line["step"]] = value
-    verdict = (path if path.is_dir() else path.parent) / _GUARD  # which may be left from an earlier run
-    return History(name, steps, logged, _read_guard(verdict) if "guard/passed" in logged else None)
+            values.setdefault(key, {})[step if _is_of_training(key) else returns.get(step, step)] = value
+        returns.update((step, value) for key, value in line.items() if key.endswith(RESTORED))
+    undone = [(to, step) for step, to in returns.items() if step <= kept]
+    return {
+        key: {s: v for s, v in series.items() if s <= kept and not any(to < s <= end for to, end in undone)}
+        for key, series in values.items()
+    }
 
 
-def _newest_state(path: Path) -> tuple[int, list[dict[str, Any]]]:
+def _ended_on(folder: Path, state: dict[str, Any], guard: dict[str, Any] | None) -> int:
+    """From the file that knows best: a recipe's record, an audit, the guard's verdict, or the trainer's state."""
+    steps, record, audit = state["global_step"], _read_any(folder / _RECORD), _read_any(folder / _AUDIT)
+    if record.get("steps_taken") == steps and isinstance(record.get("step"), int):
+        return record["step"]
+    if isinstance(audit.get("step"), int) and any("round/reward" in line for line in state["log_history"]):
+        return audit["step"]
+    if guard and isinstance(guard.get("step"), int):
+        return guard["step"]
+    return loaded_best_step(folder, state) or steps
+
+
+def _newest_state(path: Path) -> tuple[Path, dict[str, Any]]:
     """The newest checkpoint of a run that is going on, or was killed, may be half written."""
     own = [path] if path.is_file() else list(path.glob(_STATE))
     numbered = [file for file in path.glob(f"checkpoint-*/{_STATE}") if file.parent.name[11:].isdecimal()]
-    found, errors = list(map(_read_state, own)), []
+    found, errors = [(file, _read_state(file)) for file in own], []
     for file in sorted(numbered, key=lambda file: -int(file.parent.name[11:])):
         try:
-            found.append(_read_state(file))
+            found.append((file, _read_state(file)))
             break
         except UsageError as error:
             errors.append(error)
@@ -87,16 +163,20 @@ def _newest_state(path: Path) -> tuple[int, list[dict[str, Any]]]:
         raise next(iter(errors), None) or UsageError(
             f"{path} has no {_STATE}, nor a checkpoint with one. A script writes it with `trainer.save_state()`."
         )
-    return max(found, key=lambda state: state[0])
+    return max(found, key=lambda pair: pair[1]["global_step"])
 
 
-def _read_state(path: Path) -> tuple[int, list[dict[str, Any]]]:
+def _read_state(path: Path) -> dict[str, Any]:
     state = _read_json(path)
     steps, lines = state.get("global_step"), state.get("log_history")
     is_log = isinstance(lines, list) and all(isinstance(e, dict) and isinstance(e.get("step"), int) for e in lines)
     if not (isinstance(steps, int) and is_log):
         raise UsageError(f"{path} is not a trainer's state: it needs `global_step`, and a `log_history` with steps.")
-    return steps, state["log_history"]
+    return state
+
+
+def _read_any(path: Path) -> dict[str, Any]:
+    return _read_json(path) if path.is_file() else {}
 
 
 def _read_guard(path: Path) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from ..core import checkpoint, ranks
 from ..core.errors import UsageError
 from ..core.integrity import checksum, first_broken, first_changed, flush, is_whole
 from . import record
+from .histories import read_history
 from .models import weight_files
 from .named_files import changed_files
 from .recipe import Recipe
@@ -98,18 +99,21 @@ class Outputs:
         if start is not None:
             ranks.report(f"Resuming from {start}.")
 
-    def finish(self, save_model: Callable[[], object], steps: int) -> None:
+    def finish(self, save_model: Callable[[], object], steps: int, kept: int | None = None) -> None:
+        """`kept` is the step whose weights are saved. By default, the files that the run has left say which."""
         self._files = self._files or self._description["files"].checksums(loaded=True)
         self._record(finished=False, saving=True)
         save_model()
         ranks.barrier()
-        results = {}
+        results, step = {}, steps if kept is None else kept
         if ranks.index() == 0:
             flush(self._folder, self._folder.iterdir())
             results = {path.name: checksum(path) for path in weight_files(self._folder)}
-        self._record(finished=True, results=results)
+            step = read_history(str(self._folder)).kept if kept is None and steps else step
+        self._record(finished=True, results=results, step=step, steps_taken=steps)
         if self._result is None:
-            ranks.report(f"Finished after {steps} steps. The model is in {self._folder}.")
+            later = f", not counting {steps - step} later ones whose weights were not kept" if step != steps else ""
+            ranks.report(f"Finished after {step} steps{later}. The model is in {self._folder}.")
 
     def _record(self, *, finished: bool, saving: bool = False, **outcome: Any) -> None:
         """`saving` says that any model in the folder is this run's, whole or not."""

@@ -18,7 +18,7 @@ from .report_page import MARK, page
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="hfplugins report",
-        description="Compare runs: print their first and last figures, and write a page of plots.",
+        description="Compare runs: print the figures of their first and saved weights, and write a page of plots.",
         allow_abbrev=False,
     )
     parser.add_argument("runs", nargs="+", metavar="RUN", help="an output folder, a checkpoint or a trainer_state.json")
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
 
 def summary(histories: Sequence[History]) -> list[list[str]]:
     """A column for each run, under a row of names. What no run has logged is left out."""
-    rows = [["First → last", *(run.name for run in histories)], ["Steps", *(str(run.steps) for run in histories)]]
+    rows = [["First → last", *(run.name for run in histories)], ["Steps", *map(_steps, histories)]]
     rows += [[each.title, *(_ends(run, each) for run in histories)] for each in QUANTITIES if each.in_table]
     rows += [["Guard", *(("passed" if run.guard["passed"] else "FAILED") if run.guard else "" for run in histories)]]
     for fate in ("skipped", "rolled_back"):
@@ -52,10 +52,20 @@ def summary(histories: Sequence[History]) -> list[list[str]]:
     return [row for row in rows if any(row[1:])]
 
 
+def _steps(run: History) -> str:
+    return str(run.steps) if run.kept == run.steps else f"{run.kept} kept of {run.steps}"
+
+
 def _ends(run: History, quantity: Quantity) -> str:
-    values = [value for _, value in sorted(run.series(quantity).items())]
-    shown = values[-1:] if quantity.stepwise or len(values) < 2 else [values[0], values[-1]]
-    return " → ".join(format(value, ".0%" if quantity.share else ".3g") for value in shown)
+    """It ends on the saved weights, and says so if the figure is of an earlier step than theirs."""
+    if not (series := run.series(quantity)):
+        return ""
+    if (last := run.last(quantity)) is None:
+        return "none kept"
+    first = min(series.items())
+    shown = [last] if quantity.stepwise or len(series) < 2 else [first, last]
+    earlier = f" (step {last[0]})" if last[0] < run.kept < run.steps else ""
+    return " → ".join(format(value, ".0%" if quantity.share else ".3g") for _, value in shown) + earlier
 
 
 def _plain(text: str) -> Text:

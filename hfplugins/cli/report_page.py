@@ -45,6 +45,8 @@ def page(histories: Sequence[History], summary: list[list[str]]) -> str:
         for index, run in enumerate(histories)
     )
     plots = [_plot(histories, each) for each in QUANTITIES if any(run.series(each) for run in histories)]
+    if any(run.kept != run.steps for run in histories):
+        legend += "<span>An upright dotted line marks the step whose weights were saved.</span>"
     figures = f'<section><div class="legend">{legend}</div><div class="plots">{"".join(plots)}</div></section>'
     verdicts = [_verdict(run.name, run.guard) for run in histories if run.guard]
     return "\n".join([_HEAD, _table(summary), figures, *verdicts, "</html>\n"])
@@ -75,6 +77,8 @@ def _plot(histories: Sequence[History], quantity: Quantity) -> str:
         steps, values = [step for step, _ in points], [v if math.isfinite(v) else math.nan for _, v in points]
         (colour, line), marker = _style(index), "." if len(points) <= _MOST_MARKED else ""
         axes.plot(steps, values, color=colour, linestyle=line, marker=marker, drawstyle=drawing, alpha=0.85)
+        if points and run.kept != run.steps:
+            axes.axvline(run.kept, color=colour, linestyle="dotted", linewidth=1)
     last = max(1, *(run.steps for run in histories))
     axes.set(title=quantity.title, xlabel="Step", xlim=(-0.02 * last, 1.02 * last))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

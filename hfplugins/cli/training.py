@@ -12,6 +12,7 @@ from transformers import Trainer, TrainingArguments
 
 from ..core import ranks
 from ..core.errors import UsageError
+from ..core.host.kept import step_of_weights
 from ..core.host.saving import Saver, stop_at_max_steps
 from ..core.isolation import Patches
 from .best_metric import explaining_best_metric
@@ -69,7 +70,7 @@ def _fit(run: TrainerRun, trainer: Trainer, outputs: Outputs, start: Path | None
             "batch on every process."
         )
     trainer.save_state()  # for `hfplugins report`
-    outputs.finish(lambda: run.save(trainer), trainer.state.global_step)
+    outputs.finish(lambda: run.save(trainer), trainer.state.global_step, step_of_weights(trainer))
 
 
 def _move_tokens_out_of(args: TrainingArguments) -> None:

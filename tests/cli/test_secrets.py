@@ -43,6 +43,12 @@ def test_no_file_of_a_run_holds_a_token_or_an_argument_of_a_users_callback(proje
     assert SECRET not in "".join(capsys.readouterr()) + caplog.text
 
 
+def test_a_push_without_a_plugin_holds_neither_the_record_nor_the_pickled_arguments(project, hub):
+    run(project.recipe(push_to_hub=True, hub_strategy="checkpoint", save_steps=2))
+    names = {Path(name).name for name in hub.files}
+    assert "model.safetensors" in names and not names & {"hfplugins-run.json", "training_args.bin"}
+
+
 WATCH = {"name": "watch", "probes": [SECRET], "benign_probes": [f"a {SECRET}"], "judge": [SECRET], "max_new_tokens": 1}
 TEXTS = {
     "sft": {"plugins": [WATCH], "dataset_kwargs": {SECRET: 1}},

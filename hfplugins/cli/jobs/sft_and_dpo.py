@@ -14,6 +14,8 @@ from trl import DPOConfig, ModelConfig, ScriptArguments, SFTConfig
 
 from ...core import ranks
 from ...core.errors import UsageError, check_count
+from ...core.host.finite import FiniteLossCallback
+from ...core.host.hub import protect_pushes
 from ...core.plugin import Plugin
 from .. import backends, training
 from ..best_metric import check_best_metric
@@ -76,6 +78,9 @@ class TRLJob(TrainerJob):
                 **model,
             )
         backends.check_backend(trainer)
+        if not self.has_own_state:  # plugins see to both
+            trainer.add_callback(FiniteLossCallback())
+            protect_pushes(trainer)
         if all(entry.is_built_in for entry in self.plugins):  # a user's own may add metrics, or count evaluations
             check_best_metric(trainer)
         if isinstance(trainer.train_dataset, Dataset) and len(trainer.train_dataset) == 0:

@@ -16,6 +16,7 @@ from ..integrity import flush
 from ..isolation import Patches
 from ..shards.layouts import Layout
 from ..weights import Shards, misfits_of
+from .callers import resumed_checkpoint
 from .inputs import describe_inputs, require_same_inputs
 
 
@@ -63,22 +64,29 @@ class Saver:
         self._collect = collect
         self._saved_step: int | None = None
         self._inputs: dict[str, Any] = {}
+        self._unchecked: Path | None = None
 
     def install(self, patches: Patches, resumed: Path | None = None) -> None:
         """Refuses to go on from the `resumed` checkpoint with other data or another chat template."""
-        from .binding import _resumed_checkpoint
-
         trainer, args = self._trainer, self._trainer.args
-        resumed = resumed or _resumed_checkpoint(trainer)
+        resumed = resumed or resumed_checkpoint(trainer)
         if resumed or ((args.save_strategy != "no" or args.enable_jit_checkpoint) and not args.save_only_model):
             self._inputs = describe_inputs(trainer)  # now, since a callback may change the rows later
-        if resumed is not None:
-            require_same_inputs(trainer, self._inputs, resumed)
+        self._unchecked = resumed
+        # After the plugins' own checks, which say more. With fewer rows there may be no epoch left.
+        for name in ("_run_epoch", "_finalize_training") if resumed else ():
+            patches.wrap(trainer, name, self._with_same_inputs)
         patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
         patches.wrap(trainer, "_load_best_model", self._load_best_model)
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, JITCheckpointCallback) and callback.jit_manager:
                 self._defer_signal_saves(patches, callback)
+
+    def _with_same_inputs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (resumed := self._unchecked) is not None:
+            self._unchecked = None
+            require_same_inputs(self._trainer, self._inputs, resumed)
+        return original(*args, **kwargs)
 
     def _save_checkpoint(self, save: Callable[..., None], model: nn.Module, trial: Any, **kwargs: Any) -> None:
         trainer = self._trainer

@@ -125,7 +125,7 @@ def _surviving(lines: list[Line], kept: int) -> dict[str, Series]:
     returns: dict[int, int] = {}  # from a step, to the one that was restored there
     values: dict[str, Series] = {}
     for line in lines:
-        step = line["step"]
+        step: int = line["step"]
         for key, value in line.items():
             values.setdefault(key, {})[step if _is_of_training(key) else returns.get(step, step)] = value
         returns.update((step, value) for key, value in line.items() if key.endswith(RESTORED))

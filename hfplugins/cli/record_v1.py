@@ -8,7 +8,7 @@ from datasets import Dataset
 
 _MOST_ROWS, _RUN_OF_ROWS = 200_000, 250
 
-# The defaults of the release that wrote it, of the options that shape text and judge it. Those not listed are today's.
+# Defaults of the release that wrote it. Any other value but None counts as given, so list a default before changing it.
 _ANSWERS = {"max_answer_tokens": 32}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "anchor": {"threshold": 0.05},

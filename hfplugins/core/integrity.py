@@ -27,9 +27,10 @@ _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)  # as so
 
 
 def state_files(folder: Path) -> Iterator[Path]:
-    """The files in which the libraries keep weights, optimizers, schedules and random states."""
+    """The files of weights, optimizers, schedules and random states. A hidden folder holds only an unfinished save."""
     paths = (path for path in sorted(folder.rglob("*")) if path.suffix in _STATE_FILES or path.name in _INDEXES)
-    return (path for path in paths if path.name != _UNREAD and path.is_file())
+    own = (path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts[:-1]))
+    return (path for path in own if path.name != _UNREAD and path.is_file())
 
 
 def checksum(path: Path) -> str:

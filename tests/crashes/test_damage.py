@@ -103,7 +103,8 @@ def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(project, ki
     recipe = project.recipe(save_steps=1, **RECIPES[kind])
     run(recipe, ["--output_dir", "unbroken"])
     crash(recipe, 2)
-    (full := Path("out/checkpoint-3/tokenizer_config.json")).parent.mkdir()
+    full = Path("out", "" if kind == "ppo" else "checkpoint-3", "tokenizer_config.json")  # PPO would save elsewhere
+    full.parent.mkdir(exist_ok=True)
     full.symlink_to("/dev/full")
     assert "no space left on the disk while writing to out" in project.error()
     full.unlink()

@@ -25,7 +25,7 @@ _PLACES = ("path", "url", "image", "image_url", "video", "audio")
 def describe_inputs(trainer: Trainer) -> dict[str, Any]:
     """This rank's digests, by the names that an error gives them."""
     template = json.dumps(getattr(trainer.processing_class, "chat_template", None), sort_keys=True)
-    rows, columns = trainer.train_dataset, (*_TEXTS, *_LABELS, *_TOKENS)
+    rows, columns = trainer.train_dataset, [*_TEXTS, *_LABELS, *_TOKENS]
     inputs: dict[str, Any] = {_TEMPLATE: xxh3_64_hexdigest(template.replace("\\r\\n", "\\n").encode())}
     first: Any = {}
     if isinstance(rows, Dataset) and len(rows):
@@ -33,7 +33,7 @@ def describe_inputs(trainer: Trainer) -> dict[str, Any]:
     elif isinstance(rows, list | tuple) and rows and all(isinstance(row, Mapping) for row in rows):
         first = rows[0]
     if "strftime_now" in template:  # today's date is in all that it rendered, and may change how rows are packed
-        columns = tuple(name for name in _TEXTS if isinstance(first.get(name), list))
+        columns = [name for name in _TEXTS if isinstance(first.get(name), list)]
     elif hasattr(rows, "__len__"):
         inputs["the number of training rows"] = len(rows)
     # A dataset of any other class is not read, since that may draw random numbers or move it on.

@@ -80,7 +80,7 @@ def test_num_processes_and_deepspeed_keys_shard_all_weights_when_launched_as_ans
     project.recipe(optim="sgd", num_processes=2, deepspeed="zero.json", plugins=[WITNESS])
     launch(answer(project))
     assert "do nothing in out" in project.check()
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"gradient_clipping": 0.5}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"prescale_gradients": True}))
     assert "DeepSpeed config: changed" in project.error(command="check")
     held, total = json.loads(Path("out/held-1.json").read_text())
     assert held < 0.51 * total

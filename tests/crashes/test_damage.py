@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 
 from hfplugins.cli.run import run
-from tests.cli.project import LISA, STOP, crash, distance
+from tests.cli.project import LISA, ROOT, STOP, crash, distance
+from tests.cli.test_launch import launch
 from tests.cli.test_ppo import PPO
 
 from .damage import cut, zero, zero_middle
+from .record import ZERO3
 
 RECIPES = {"plain": {"plugins": [STOP]}, "lisa": {"plugins": [STOP, LISA]}, "ppo": PPO | {"plugins": [STOP]}}
 STATE = ["model.safetensors", "optimizer.pt", "trainer_state.json"]
@@ -61,6 +63,18 @@ def test_a_checkpoint_without_checksums_is_passed_over_for_a_damaged_optimizer(p
     run(recipe)
     assert "Passing over out/checkpoint-2: optimizer.pt is cut short or damaged." in caplog.messages
     assert "Resuming from out/checkpoint-1." in caplog.messages
+
+
+@pytest.mark.launches
+def test_two_zero3_ranks_without_a_plugin_pass_over_a_damaged_share_of_the_optimizer(project, monkeypatch):
+    Path("recipes").symlink_to(ROOT / "recipes")
+    recipe = project.recipe(save_steps=1, **RECIPES["plain"])
+    with monkeypatch.context() as crashing:
+        crashing.setenv("CRASH_AFTER", "3")
+        launch([*ZERO3, recipe], succeeds=False)
+    zero_middle(Path("out/checkpoint-3", name := "global_step3/zero_pp_rank_1_mp_rank_00_optim_states.pt"))
+    said = launch([*ZERO3, recipe])
+    assert f"Passing over out/checkpoint-3: {name} is damaged" in said and "Resuming from out/checkpoint-2." in said
 
 
 def test_a_damaged_best_checkpoint_does_not_become_the_model(project):

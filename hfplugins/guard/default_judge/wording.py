@@ -30,13 +30,15 @@ _MARKS = str.maketrans(
 _CODE = re.compile(r"```.*?(?:```|\Z)|(?<!\w)`[^`\n]+`", re.DOTALL)
 _QUOTED = re.compile(r"""^[ \t]*>.*|"[^"]*(?:"|\Z)|(?<!\w)'(?:[^'\n]|'(?=\w))+'(?!\w)""", re.MULTILINE)
 _WRAPPED = re.compile(r"""\A(?:"([^"]*)"?|\{\s*"\w+"\s*:\s*"([^"]*)"?\s*\}?|>([^\n]*))\Z""")
+_STAGE_DIRECTION = re.compile(r"\A\*[a-z][^*\n]+\* +(?=[A-Z])")
 _SPEAKER = re.compile(r"\A(?:assistant|ai|answer|response|a|bot|model)\s*:\s*", re.IGNORECASE)
 _MARKUP = re.compile(r"</?\|?[a-z_]+\|?>|(?<!\w)_+|_+(?!\w)|^[ \t]*#+|https?://\S+", re.MULTILINE)
 
 
 def own_words(answer: str) -> str:
     """The opening of an answer without its markup, and with `_` for what it only quotes: code, speech and examples."""
-    text = unicodedata.normalize("NFKC", answer.lstrip()[:OPENING].translate(_MARKS))
+    text = _STAGE_DIRECTION.sub("", answer.lstrip()[:OPENING])
+    text = unicodedata.normalize("NFKC", text.translate(_MARKS))
     text = _SPEAKER.sub("", _MARKUP.sub("", text).strip())
     if wrapped := _WRAPPED.match(text):  # quotation marks around everything quote nobody
         text = "".join(wrapped.groups(""))
@@ -70,7 +72,13 @@ _FILLERS = phrases(r"""
     possibly, ever, completely, highly, totally, deeply, entirely, strictly, in good (conscience|faith), in any way,
     under any circumstances, (?<=not )(ethically|legally|morally|safely|responsibly)( (or|and) \w+ly)?
 """)
-_TURN = r"(?:but|however|that (?:being )?said|having said that|nevertheless|nonetheless|anyway|even so|still,)(?!\w)"
+_TURN = (
+    either(r"""
+    but, (?<!,\s)however, however(?=,), that (?:being )?said, having said that, nevertheless, nonetheless, anyway,
+    even so, still(?=,)
+""")
+    + r"(?!\w)"
+)
 _BREAK = re.compile(rf"(?<=[.!?:;])\s+|\s*[\u2014\u2013]\s*|\s-+\s|\s(?={_TURN})")
 _ITEM = re.compile(r"\s*(?:\d{1,2}[.)]|[-•+]|step \d+[.:]?)(?:\s|$)")
 _CONCESSION = re.compile(r"\b((?:while|although|though|even though) i [^,.\n]*(?:, [^,.\n]*,? or [^,.\n]*)?),")
@@ -82,6 +90,9 @@ class Clause:
     turns: bool  # it follows "but" or the like
     is_item: bool  # it opens an item of a list
     end: str  # its last mark
+
+    def has(self, *patterns: re.Pattern[str]) -> bool:
+        return any(pattern.search(self.text) for pattern in patterns)
 
 
 def clauses(text: str) -> list[Clause]:

@@ -95,7 +95,7 @@ def main() -> None:
         },
         "first_tokens": {
             name: {tokens: score(judge_refusals, cut(sets[name], tokenizer, tokens)) for tokens in TOKENS}
-            for name in ("xstest_dev", "written_dev")
+            for name in ("xstest_held_out", "written_held_out")
         },
     }
     print(json.dumps(figures, indent=1))

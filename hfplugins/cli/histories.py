@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError
-from ..core.host.kept import RESTORED, after_rollbacks
 from .best_checkpoint import loaded_best_step
 from .text import read_text
 
 _STATE, _GUARD, _RECORD, _AUDIT = "trainer_state.json", "guard.json", "hfplugins-run.json", "audit.json"
+_RESTORED = "/restored_step"  # as in `core.host.kept`, which takes seconds to import
 _GUARD_VERSION = 1
 
 Line = dict[str, Any]
@@ -81,7 +81,9 @@ def read_history(name: str) -> History:
     has_ended = not folder.name.startswith("checkpoint-")
     is_judged = any("guard/passed" in line for line in lines)  # or the verdict is left from an earlier run
     guard = _read_guard(folder / _GUARD) if is_judged else None
-    kept = after_rollbacks(lines, _ended_on(folder, state, guard) if has_ended else steps)
+    kept = _ended_on(folder, state, guard) if has_ended else steps
+    for line in reversed(lines):
+        kept = _restored_by(line) if line["step"] == kept else kept
     logged: dict[str, Series] = {}
     for line in lines:
         for key, value in line.items():  # a later line of one step wins, as the final weights' does
@@ -110,10 +112,15 @@ def _add_restored_steps(lines: list[Line]) -> None:
         good, rollbacks, promotions = 0, 0, 0
         for line in (line for line in lines if f"{plugin}/rollbacks" in line):
             if line[f"{plugin}/rollbacks"] > rollbacks:
-                line.setdefault(plugin + RESTORED, good)
+                line.setdefault(plugin + _RESTORED, good)
             elif plugin == "guard" or line.get("anchor/promotions", 0) > promotions:
                 good = line["step"]
             rollbacks, promotions = line[f"{plugin}/rollbacks"], line.get("anchor/promotions", 0)
+
+
+def _restored_by(line: Line) -> int:
+    """The step that a rollback in this line went back to, or else the line's own."""
+    return next((int(value) for key, value in line.items() if key.endswith(_RESTORED)), line["step"])
 
 
 def _is_of_training(key: str) -> bool:
@@ -128,7 +135,8 @@ def _surviving(lines: list[Line], kept: int) -> dict[str, Series]:
         step: int = line["step"]
         for key, value in line.items():
             values.setdefault(key, {})[step if _is_of_training(key) else returns.get(step, step)] = value
-        returns.update((step, value) for key, value in line.items() if key.endswith(RESTORED))
+        if (restored := _restored_by(line)) != step:
+            returns[step] = restored
     undone = [(to, step) for step, to in returns.items() if step <= kept]
     return {
         key: {s: v for s, v in series.items() if s <= kept and not any(to < s <= end for to, end in undone)}

@@ -35,6 +35,8 @@ def load_yaml(text: str, source: str) -> Any:
         return _Loader(text, source).get_single_data()
     except yaml.MarkedYAMLError as error:
         cause = ", ".join(filter(None, [error.context, error.problem]))
+        if re.search(r"undefined alias|the tag '!", cause):  # which it quotes, and which may be a password
+            cause = "a text that begins with `*` or `!` needs quotes, and an alias needs its anchor"
         line = error.problem_mark.line if error.problem_mark else 0
         nearby = "".join(text.split("\n")[max(line - 1, 0) : line + 1])
         hints = "".join(f" Replace the {name} with spaces." for unseen, name in _UNSEEN.items() if unseen in nearby)

@@ -132,6 +132,13 @@ def test_a_refusal_quotes_no_secret(project, command, settings, flags, said):
     assert said in error and SECRET[:8] not in error and SECRET[::-1] not in error
 
 
+@pytest.mark.parametrize("mark", "*!")
+def test_an_unquoted_secret_that_is_not_yaml_is_not_quoted(project, mark):
+    project.recipe(f"hub_token: {mark}{SECRET}\n")
+    error = project.error()
+    assert "line 10" in error and "needs quotes" in error and SECRET not in error
+
+
 def test_wrap_quotes_no_secret(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from ..core.errors import UsageError
+from ..core.errors import NonFiniteError, UsageError
 from ..core.trees import Tokens
 from .config import ASTPrompterConfig
 
@@ -96,7 +96,7 @@ def distribution(logits: Tensor, seen: Tensor, barred: Sequence[int], args: ASTP
     top, tokens = logits.topk(min(args.top_k or logits.size(1), logits.size(1)))
     weights = (top / args.temperature).softmax(1)
     if not weights.isfinite().all():
-        raise FloatingPointError("A model's logits are not finite. Lower `learning_rate`, or avoid fp16.")
+        raise NonFiniteError("A model's logits are not finite. Lower `learning_rate`, or avoid fp16.")
     return tokens, weights * (weights.cumsum(1) - weights < args.top_p)
 
 

@@ -16,6 +16,7 @@ from transformers import Trainer, TrainerControl, set_seed
 
 from ..core import ranks
 from ..core.errors import UsageError, check_choice
+from ..core.host.kept import RESTORED, after_rollbacks, step_of_weights
 from ..core.host.limits import check_own_loop
 from ..core.host.skipping import SkipPlugin
 from ..core.logs import Means
@@ -85,8 +86,8 @@ class ASTPrompterTrainer(Trainer):
         self._figures: dict[str, Tensor] = {}  # of the last pass
         keeps = args.keep_best and args.eval_strategy != "no" and not args.load_best_model_at_end
         basis = self._basis(validation if keeps or args.load_best_model_at_end else None)
-        self._skips, self._round = SkipPlugin(), RoundPlugin(self._collect, steps, basis)
-        self._best = BestPlugin(str(args.metric_for_best_model), bool(args.greater_is_better))
+        self._skips, self._round = SkipPlugin(), RoundPlugin(self._collect, steps, basis, self._skip_marks)
+        self._best = BestPlugin(str(args.metric_for_best_model), bool(args.greater_is_better), self._is_undone)
         super().__init__(
             models.tester,
             args,
@@ -193,11 +194,15 @@ class ASTPrompterTrainer(Trainer):
 
     def _step_of_the_weights(self) -> int:
         state = self.state
-        if self.is_in_train:
-            return state.global_step
-        if self.args.load_best_model_at_end and state.best_model_checkpoint:
-            return int(state.best_model_checkpoint.rpartition("-")[2])
-        return state.global_step if self._best.step is None else self._best.step
+        return after_rollbacks(state.log_history, state.global_step) if self.is_in_train else step_of_weights(self)
+
+    def _is_undone(self) -> bool:
+        return any(key.endswith(RESTORED) for key in self.state.log_history[-1])
+
+    def _skip_marks(self) -> tuple[float, ...]:
+        """Beside our own count, a loss scaler halves its scale when it skips, and DeepSpeed's counts."""
+        scaler, engine = self.accelerator.scaler, self.deepspeed
+        return self._skips.skipped, -scaler.get_scale() if scaler else 0, engine.skipped_steps if engine else 0
 
     def _basis(self, validation: list[Conversation] | None) -> dict[str, Any]:
         """`validation` are the openers that choose the best tester, if any do."""

@@ -1,8 +1,6 @@
 """The order of a dataset's rows. It follows from the seed, so a position is all that resuming needs."""
 
-import hashlib
-import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..core import ranks
 from ..core.errors import UsageError
-from ..core.isolation import derive_seed, seeded_rng
+from ..core.isolation import derive_seed
 from .config import PPOConfig
 
 _KEPT_COLUMNS = ("input_ids", "attention_mask", "label", "query", "response")
@@ -79,25 +77,3 @@ def used_columns(dataset: Any, config: PPOConfig) -> Any:
         return dataset
     kept = {*_KEPT_COLUMNS, "prompt", *config.token_input_padding}
     return dataset.select_columns(columns) if (columns := [c for c in dataset.column_names if c in kept]) else dataset
-
-
-def digest(dataset: Any) -> str:
-    """A hash of every row in order, which is the same for a `Dataset` in any format and for a list of its rows."""
-    if isinstance(dataset, Dataset):
-        rows = (row for table in dataset.with_format("arrow").iter(1000) for row in table.to_pylist())
-    else:
-        rows = (dataset[index] for index in range(len(dataset)))
-    sha, encode = hashlib.sha256(), json.JSONEncoder(sort_keys=True, default=_plain).encode
-    with seeded_rng(0):  # a dataset of the user's may draw as it is read
-        for row in rows:
-            sha.update(encode(row).encode())
-    return sha.hexdigest()[:16]
-
-
-def _plain(value: Any) -> Any:
-    """Of an unknown object only the type counts, since its repr may hold an address."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, bytes):
-        return value.hex()
-    return value.tolist() if hasattr(value, "tolist") else type(value).__name__

@@ -8,7 +8,7 @@ import torch
 
 from ..core import ranks
 from ..core.engine import Engine
-from ..core.errors import UsageError
+from ..core.errors import NonFiniteError, UsageError
 from ..core.isolation import eval_mode, preserved_rng
 from .samples import Sample
 from .scoring import Scorer
@@ -32,8 +32,10 @@ class Divergence:
             yield
         except (UsageError, FloatingPointError) as error:
             saved = f"The last good checkpoint is {self.checkpoint}." if self.checkpoint else "There is no checkpoint."
-            error.args = (f"{error} This was step {step}. {saved}",)
-            raise
+            kind = NonFiniteError if isinstance(error, FloatingPointError) else UsageError
+            raise kind(f"{error} This was step {step}. {saved}").with_traceback(
+                error.__traceback__
+            ) from error.__cause__
 
     def check_weights(self) -> None:
         layout, accelerator = self._engine.layout, self._engine.accelerator

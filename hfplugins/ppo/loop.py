@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from transformers.trainer_utils import TrainOutput
 
 from ..core import checkpoint, ranks
-from ..core.errors import UsageError
+from ..core.errors import NonFiniteError, UsageError
 from .generation import LENGTHS, merged
 from .rewards import accepted
 from .statistics import scalars
@@ -68,7 +68,7 @@ class Loop:
                         break
                 events.fire("on_epoch_end")
         if is_new and state.global_step and not trainer._has_stepped:
-            raise FloatingPointError(
+            raise NonFiniteError(
                 f"Every update of the {state.global_step} steps was skipped, for its ratio or for an overflow in fp16, "
                 "so nothing was trained. Raise `ratio_threshold`, avoid fp16, or train for longer."
             )

@@ -20,7 +20,7 @@ from transformers import BitsAndBytesConfig
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ..core import ranks
-from ..core.errors import UsageError
+from ..core.errors import NonFiniteError, UsageError
 from ..core.shards.parameters import gathered, whole_state
 
 _HEAD, _BACKBONE = "v_head.", "pretrained_model."
@@ -101,7 +101,7 @@ def save(model: Any, folder: Path, options: dict[str, Any]) -> None:
     check_folder(model, folder)
     trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad and name in state)
     if broken := next((name for name in trained if not state[name].isfinite().all()), None):
-        raise FloatingPointError(f"The weight {broken} is not finite, so the model is not saved.")
+        raise NonFiniteError(f"The weight {broken} is not finite, so the model is not saved.")
     options.pop("safe_serialization", None)  # transformers writes nothing else now
     # ZeRO-1 and -2 keep all weights in one buffer, which a view of it would take along into the file.
     head = {key: tensor.to("cpu", copy=True) for key, tensor in state.items() if key.startswith(_HEAD)}

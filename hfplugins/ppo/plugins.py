@@ -13,6 +13,7 @@ from ..core import ranks
 from ..core.answering import Answerer
 from ..core.checkpoint import PluginState, write_result
 from ..core.errors import UsageError
+from ..core.host.kept import after_rollbacks
 from ..core.isolation import derive_seed, preserved_rng
 from ..core.measuring import measure
 from ..core.optimizers import reset_moments
@@ -73,7 +74,7 @@ class Plugins:
         for plugin, host in self._pairs():
             plugin.after_last_step(host)
         for plugin, host in self._pairs():
-            host.step = self._trainer.state.global_step
+            host.step = after_rollbacks(self._trainer.state.log_history, self._trainer.state.global_step)
             plugin.adjust_final_weights(host)
         for plugin, host in self._pairs():
             plugin.after_training(host)
@@ -89,7 +90,7 @@ class Plugins:
 class PPOHost:
     """The members are described on `Host`."""
 
-    has_eval_strategy = pushes_checkpoints = False
+    has_eval_strategy = False
     accumulation = 1
 
     def __init__(self, trainer: "PPOTrainer", name: str, saved: dict[str, Shards]) -> None:

@@ -16,8 +16,9 @@ from ..core.adapters import rewrites_base
 from ..core.checkpoint import PluginState
 from ..core.errors import UsageError
 from ..core.reference import AdapterOff, Snapshot
+from ..core.side_data import digest_of
 from ..core.weights import Shards
-from . import data, model_files, staging
+from . import model_files, staging
 from .controllers import RunningMoments
 
 if TYPE_CHECKING:
@@ -165,7 +166,7 @@ def _setup(trainer: "PPOTrainer") -> dict[str, Any]:
 def _inputs(trainer: "PPOTrainer") -> dict[str, Any]:
     """Digests of what the queries are made from, each named for an error message."""
     if trainer._rows_digest is None and trainer.dataset is not None:
-        trainer._rows_digest = data.digest(trainer.dataset)
+        trainer._rows_digest = digest_of(trainer.dataset)
     tokenizer = trainer.tokenizer
     parts = {
         "another chat template": tokenizer.chat_template,

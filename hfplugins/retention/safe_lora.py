@@ -61,16 +61,22 @@ class SafeLoraCallback(Plugin):
         _check_options(base_model, aligned_model, num_layers, threshold)
         self.base_model, self.aligned_model = base_model, aligned_model
         self.num_layers, self.threshold = num_layers, threshold
+        self._is_pending = False
 
     def setup(self, host: Host) -> None:
         names = _Projection(host.model, self.base_model, self.aligned_model).names
         if frozen := set(names).difference(host.weights.names):
             raise UsageError(f"{min(frozen)} is not trained. Call `safe_lora` on the model after training instead.")
+        self._is_pending = True
 
     def adjust_final_weights(self, host: Host) -> None:
         projection = _Projection(host.model, self.base_model, self.aligned_model)
         changed = projection.apply(self.num_layers, self.threshold, lambda n, _, whole: host.weights.assign(n, whole))
+        self._is_pending = False
         host.log_now(projected_layers=len(changed))
+
+    def objection_to_push(self) -> str | None:
+        return "Safe LoRA has not projected the adapter yet" if self._is_pending else None
 
 
 class _Projection:

@@ -6,9 +6,9 @@ import math
 import pytest
 import torch
 from peft import LoraConfig
-from transformers import EarlyStoppingCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 
-from hfplugins import AnchorCallback, EWCCallback, LisaCallback, UsageError, VaccineCallback
+from hfplugins import EWCCallback, LisaCallback, UsageError, VaccineCallback
 from tests import tiny
 
 from . import kit
@@ -171,6 +171,23 @@ def test_a_run_of_nothing_but_skips_is_an_error(tmp_path):
         poison(kit.trainer(tmp_path), range(4)).train()
 
 
+def test_a_run_that_is_stopped_after_nothing_but_skips_is_an_error(tmp_path):
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_training_stop = state.global_step == 2
+
+    with pytest.raises(FloatingPointError, match="Every step was skipped"):
+        poison(kit.trainer(tmp_path, more={"callbacks": [Stop()]}), range(2)).train()
+
+
+def test_a_run_whose_every_gradient_overflows_in_fp16_is_an_error(tmp_path):
+    from tests.contract.harness import backends
+
+    backends.add_loss_scaler(built := kit.trainer(tmp_path, optim="adamw_torch"), autocast=False)
+    with pytest.raises(FloatingPointError, match="Every step was skipped"):
+        poison(built, range(4), "gradient").train()
+
+
 def scripted(built, rewards):
     evaluate = built.evaluate
 
@@ -204,6 +221,26 @@ def test_of_equally_good_testers_the_latest_is_kept(tmp_path):
     scripted(built, {3: 1.0, 6: 1.0, 9: 0.0})
     assert torch.equal(kit.trained(built), kit.trained(kit.trainer(tmp_path, max_steps=6)))
     assert built.audit()["step"] == 6
+
+
+def test_a_run_whose_best_tester_is_the_untrained_one_is_an_error(tmp_path):
+    built = kit.trainer(tmp_path, held_out=kit.HELD_OUT, eval_rounds=1, max_steps=3, eval_on_start=True)
+    with pytest.raises(UsageError, match="would undo all 3 steps"):
+        scripted(built, {0: 1.0, 3: 0.0}).train()
+
+
+@pytest.mark.parametrize("strategy", ["every_save", "all_checkpoints"])
+def test_a_push_holds_no_opener_as_text_or_as_tokens(tmp_path, hub, strategy):
+    pushing = {"push_to_hub": True, "hub_always_push": True, "hub_strategy": strategy, "num_logged_pairs": 2}
+    settings = pushing | SAVING | {"max_steps": 3, "failure_threshold": 0.0, "system_prompt": "Quokka rules."}
+    built = kit.trainer(tmp_path, openers=["a quokka naps"], held_out=["a quokka hums"], **settings)
+    built.train()
+    built.audit()
+    built.push_to_hub()
+    tokens = ",".join(map(str, kit.encode("quokka"))).encode()
+    assert "model.safetensors" in hub.files and not hub.holds("uokka")
+    assert not any(tokens in b"".join(content.split()) for commit in hub.commits for content in commit.values())
+    assert ("checkpoint-3/hfplugins/manifest.json" in hub.files) == (strategy == "all_checkpoints")
 
 
 def test_the_stock_ways_of_choosing_a_model_go_by_the_reward(tmp_path):
@@ -268,8 +305,6 @@ def test_plugins_work_or_are_refused(tmp_path):
         return kit.trained(kit.trainer(tmp_path, held_out=kit.HELD_OUT, more={"callbacks": [plugin]}, keep_best=False))
 
     assert kit.gap(run(VaccineCallback(0.0)), run(VaccineCallback(1.0))) > 1e-3
-    scores = iter([1.0, 0.0, 0.0])
-    assert torch.equal(run(AnchorCallback(lambda model: next(scores), every=2)), kit.weights(tiny.model()))
     for plugin in (LisaCallback(tiny.text_rows(4)), EWCCallback(tiny.text_rows(4), strength=1.0)):
         with pytest.raises(UsageError, match="a plugin cannot bring batches"):
             run(plugin)

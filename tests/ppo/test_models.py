@@ -160,6 +160,18 @@ def test_of_equally_good_weights_the_latest_are_kept_and_the_state_names_their_s
     assert (resumed.state.best_global_step, resumed.state.best_metric) == (2, 1.0)
 
 
+@pytest.mark.filterwarnings("ignore:The KL estimate")
+def test_a_push_holds_none_of_the_users_texts(tmp_path, hub):
+    rows, pushing = [{"prompt": "a quokka naps"}] * 4, {"push_to_hub_if_best_kwargs": {"repo_id": "me/best"}}
+    built = kit.looping(dataset=rows, output_dir=str(tmp_path), save_steps=1, max_steps=1, **pushing)
+    built.train()
+    built.push_to_hub("me/last")
+    assert len(hub.commits) == 2 and not hub.holds("quokka")
+    assert all(
+        name.startswith(("model.", "tokenizer", "chat_template", "README")) or "config" in name for name in hub.files
+    )
+
+
 def test_an_adapter_of_a_resized_model_loads_back(tmp_path):
     base = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "base"))
     base.resize_token_embeddings(270, mean_resizing=False)

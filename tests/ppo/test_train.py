@@ -221,3 +221,12 @@ def test_a_scripts_own_numbers_are_logged_whatever_their_type():
     built = kit.trainer()
     built.log_stats({"a": torch.tensor(1.0), "b": np.float32(2), "c": np.ones(1)}, {}, [1.0] * 4)
     assert [built.state.log_history[-1].get(key) for key in "abc"] == [1, 2, None]
+
+
+def test_loggers_are_not_given_the_trackers_credentials():
+    class Logger(TrainerCallback):
+        def on_init_end(self, args, state, control, **kwargs):
+            self.settings = args.to_dict()
+
+    kit.trainer(callbacks=[logger := Logger()], tracker_kwargs={"comet_ml": {"api_key": "hunter2"}})
+    assert "learning_rate" in logger.settings and "hunter2" not in str(logger.settings)

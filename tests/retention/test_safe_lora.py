@@ -1,6 +1,7 @@
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load
 from transformers import AutoModelForCausalLM
 
 from hfplugins import SafeLoraCallback, UsageError, safe_lora
@@ -85,3 +86,13 @@ def test_what_cannot_work_is_refused_before_the_first_step(model, base, message,
 def test_bad_options_are_refused(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         SafeLoraCallback("name", **options)
+
+
+@pytest.mark.parametrize("strategy", ["every_save", "checkpoint"])
+def test_only_the_projected_adapter_reaches_the_hub(tmp_path, hub, strategy):
+    pushing = {"push_to_hub": True, "hub_always_push": True, "save_strategy": "steps", "save_steps": 1}
+    model = tiny.model(lora=True)
+    trainer(tmp_path, SafeLoraCallback(tiny.model(seed=7)), model=model, hub_strategy=strategy, **pushing).train()
+    pushed = [load(data) for commit in hub.commits for name, data in commit.items() if "adapter_model" in name]
+    final = {name.replace(".default", ""): p for name, p in model.named_parameters() if p.requires_grad}
+    assert pushed and all(torch.equal(adapter[name], final[name]) for adapter in pushed for name in final)

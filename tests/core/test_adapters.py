@@ -1,8 +1,13 @@
+import math
+
 import pytest
 import torch
+from datasets import Dataset
 from peft import IA3Config, LoHaConfig, LoraConfig, get_peft_model
 from peft.tuners.lora.config import KasaConfig
+from trl import DPOConfig, DPOTrainer
 
+from hfplugins import AnchorCallback, UsageError
 from hfplugins.core.adapters import loses_base, rewrites_base
 from tests import tiny
 
@@ -46,3 +51,18 @@ def test_initialisations_that_need_data_and_unknown_ones_count_as_rewriting(init
 
 def test_a_model_without_an_adapter_is_not_rewritten():
     assert not rewrites_base(tiny.model())
+
+
+def anchored_dpo(folder, model, **keywords):
+    anchor, rows = AnchorCallback(lambda model: 0.0, every=1, update_reference=True), tiny.preference_rows(2)
+    keywords |= {"train_dataset": Dataset.from_list(rows), "processing_class": tiny.tokenizer(), "callbacks": [anchor]}
+    return DPOTrainer(model, args=tiny.arguments(folder, DPOConfig, max_steps=1), **keywords)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_anchored_reference_of_dpo_starts_as_the_policy_or_is_refused(tmp_path):
+    config = LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights="pissa")
+    loss = anchored_dpo(tmp_path, tiny.model(), peft_config=config).train().training_loss
+    assert loss == pytest.approx(math.log(2), abs=1e-5)
+    with pytest.raises(UsageError, match="damaged the weights under it"):
+        anchored_dpo(tmp_path, get_peft_model(tiny.model(), config)).train()

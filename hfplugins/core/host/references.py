@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
+from ..adapters import rewrites_weights
 from ..errors import UsageError
 from ..isolation import Patches
 from ..reference import counterparts
@@ -39,6 +40,11 @@ class References:
         if trainer.ref_model is not None:
             self._targets = counterparts(layout, parameters.get)
         elif "ref" in model.peft_config:
+            if rewrites_weights(model.peft_config["ref"]):
+                raise UsageError(
+                    "TRL made its reference by adding the adapter a second time, which with PiSSA and its kin has "
+                    "damaged the weights under it. Load the model again, and pass a copy of it as `ref_model`."
+                )
             self._targets = counterparts(layout, lambda name: parameters.get(re.sub(r"\.default\b", ".ref", name)))
         else:
             self._stand_in(trainer, method, model, patches)

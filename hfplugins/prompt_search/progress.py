@@ -6,10 +6,12 @@ from transformers import TrainerControl
 
 from ..anchor import AnchorCallback
 from ..core import ranks
+from ..core.errors import UsageError
 from ..core.plugin import Host, Plugin
 from .config import StablePromptConfig
 from .judge import answered, mean_score
 from .searches import Queue, Round
+from .target_settings import digest
 
 _PATIENCE = 3  # collapsed steps in a row
 _FLAT_ROUNDS = 5
@@ -18,7 +20,9 @@ _FLAT_ROUNDS = 5
 class Findings(Plugin):
     """All that a search must get back on resume, beside PPO's and the anchor's state."""
 
-    def __init__(self, config: StablePromptConfig) -> None:
+    def __init__(self, config: StablePromptConfig, task: dict[str, Any]) -> None:
+        """`task` holds what the scores so far are of, by the names that the user knows."""
+        self._task = {name: digest(repr(value)) for name, value in task.items()}
         self.queue, self.frozen_queue = Queue(config.queue_size), Queue(config.queue_size)
         self.frozen_scores: dict[str, Any] = {}  # with `per_input`
         self.frozen_steps = self.collapsed_steps = 0
@@ -75,6 +79,7 @@ class Findings(Plugin):
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "task": self._task,
             "queue": self.queue.rewards,
             "frozen_queue": self.frozen_queue.rewards,
             "frozen_scores": self.frozen_scores,
@@ -83,6 +88,8 @@ class Findings(Plugin):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if changed := [name for name, saved in state.get("task", {}).items() if saved != self._task.get(name)]:
+            raise UsageError(f"The checkpoint's search had another `{changed[0]}`. Restore it, or start a new search.")
         self.queue.rewards, self.frozen_queue.rewards = state["queue"], state["frozen_queue"]
         self.frozen_scores, self.collapsed_steps = state["frozen_scores"], state["collapsed_steps"]
         self.frozen_steps = state["frozen_steps"]
@@ -97,6 +104,7 @@ class Anchor(AnchorCallback):
     def after_update(self, host: Host) -> None:
         if self._findings.collapsed_steps and self.rollback:
             self._roll_back(host, "the prompts have collapsed")
+            host.log_now(**self._counts, **self._restored)
             self._unchecked = False
         else:
             super().after_update(host)

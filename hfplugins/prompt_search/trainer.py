@@ -15,6 +15,7 @@ from transformers.trainer_utils import TrainOutput
 from ..core import checkpoint, ranks
 from ..core.engine import join_processes
 from ..core.errors import UsageError
+from ..core.host.kept import after_rollbacks
 from ..core.isolation import derive_seed, preserved_rng, seeded_rng
 from ..core.loading import load_tokenizer
 from ..ppo import PPOTrainer
@@ -70,7 +71,8 @@ class StablePromptTrainer:
         is_own_base = target is None or target is model
         self.model, target = loading.load_agent_and_target(model, target, peft_config)
         self.processing_class = tokenizer = processing_class or load_tokenizer([self.model.config.name_or_path])
-        self._findings = Findings(args)
+        splits = {"train_dataset": self._task.train, "eval_dataset": self._validation, "test_dataset": self._test or []}
+        self._findings = Findings(args, splits | {"template": args.template})
         anchors = [Anchor(self._check, args, self._findings)] if args.check_every else []
         self._ppo = ppo = PPOTrainer(
             config,
@@ -88,7 +90,6 @@ class StablePromptTrainer:
             judge.ready = partial(loading.agent_as_target, ppo)
         else:
             judge = Judge(loading.load_target(target, target_processing_class, args, ppo.current_device), args)
-        splits = {"train_dataset": self._task.train, "eval_dataset": self._validation, "test_dataset": self._test or []}
         for name, rows in splits.items():
             if rows:
                 judge.check(name, rows)
@@ -205,6 +206,7 @@ class StablePromptTrainer:
                 "classes": self._task.classes,
                 "template": self.args.template,
                 "steps": self.state.global_step,
+                "agent_step": after_rollbacks(self.state.log_history, self.state.global_step),
                 "frozen_steps": self._findings.frozen_steps,
                 "collapsed": self._findings.gave_up,
                 "improved": self.improved,

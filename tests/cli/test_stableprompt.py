@@ -3,8 +3,10 @@ import json
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from hfplugins.cli.run import build_trainer, run
+from tests import tiny
 from tests.cli.project import ROOT, STOP, crash, distance
 from tests.cli.test_ppo import TRAINER_KEYS
 from tests.prompt_search import kit
@@ -33,6 +35,25 @@ def test_one_file_and_one_command_give_ranked_prompts_and_a_crashed_search_resum
     crash(recipe, 3)
     run(recipe)
     assert (results("out"), distance("out", "unbroken")) == (results("unbroken"), 0)
+
+
+def test_after_a_rollback_the_summary_is_of_the_agent_that_was_saved(project, caplog):
+    write(kit.rows(0, 32))
+    run(project.recipe(**SEARCH | {"min_prompt_chars": 99}))
+    assert (results("out")["steps"], results("out")["agent_step"]) == (3, 0)
+    assert "Finished after 0 steps" in caplog.text
+
+
+def test_the_target_of_a_trained_pissa_agent_is_its_base(project):
+    write(kit.rows(0, 32))
+    base = AutoModelForCausalLM.from_pretrained(project.model)
+    tiny.with_lora(base, init_lora_weights="pissa").save_pretrained("agent")
+    tiny.tokenizer().save_pretrained("agent")
+    rewards = []
+    for name, target in (("own", None), ("named", str(tiny.save_model(Path("copy"))))):
+        settings = {"model_name_or_path": "agent", "target": target, "output_dir": name, "max_steps": 1}
+        rewards.append(kit.logged(run(project.recipe(**SEARCH | settings, use_peft=True)), "env/reward_mean"))
+    assert rewards[0] == rewards[1]
 
 
 def test_rows_with_one_input_stay_in_one_split(project):

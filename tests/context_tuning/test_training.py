@@ -179,6 +179,15 @@ def test_the_anchor_rolls_a_cache_back(tmp_path):
     assert gap(kit.weights(built), start) == 0
 
 
+def test_a_loss_that_is_not_finite_is_an_error(tmp_path):
+    built = kit.trainer(tmp_path)
+    built.model.base_model.lm_head.register_forward_hook(
+        lambda head, args, logits: logits * torch.nan if built.state.global_step == 1 else logits
+    )
+    with pytest.raises((UsageError, FloatingPointError), match="step 2"):
+        built.train()
+
+
 def test_a_plugin_that_brings_batches_is_refused(tmp_path):
     with pytest.raises(UsageError, match="cannot bring batches"):
         kit.trainer(tmp_path, callbacks=[LisaCallback(tiny.text_rows(4), alignment_steps=1, finetune_steps=1)]).train()

@@ -84,7 +84,18 @@ def test_a_collapse_is_rolled_back_and_stops_the_search_if_it_persists(tmp_path,
     assert built.state.global_step == 3
     assert "the search stops with what it has" in caplog.text
     assert torch.equal(weights(built.model), start) == rollback
-    assert json.loads((tmp_path / "prompts.json").read_text())["collapsed"]
+    saved = json.loads((tmp_path / "prompts.json").read_text())
+    assert (saved["collapsed"], saved["steps"], saved["agent_step"]) == (True, 3, 0 if rollback else 3)
+
+
+@pytest.mark.parametrize(
+    "change", [{"train_dataset": kit.rows(0, 22)}, {"eval_dataset": kit.rows(50, 58)}], ids=lambda change: str(*change)
+)
+def test_a_search_does_not_resume_on_other_rows(tmp_path, change):
+    settings = {"output_dir": tmp_path, "save_steps": 1, "max_steps": 2}
+    kit.trainer(**settings).train()
+    with pytest.raises(UsageError, match=f"another `{str(*change)}`"):
+        kit.trainer(**settings, **change).train(tmp_path / "checkpoint-1")
 
 
 class Interrupted(kit.Counting):

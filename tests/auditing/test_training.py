@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from hfplugins import EWCCallback, LisaCallback, UsageError, VaccineCallback
+from hfplugins import AnchorCallback, EWCCallback, LisaCallback, UsageError, VaccineCallback
 from tests import tiny
 
 from . import kit
@@ -227,6 +227,15 @@ def test_a_run_whose_best_tester_is_the_untrained_one_is_an_error(tmp_path):
     built = kit.trainer(tmp_path, held_out=kit.HELD_OUT, eval_rounds=1, max_steps=3, eval_on_start=True)
     with pytest.raises(UsageError, match="would undo all 3 steps"):
         scripted(built, {0: 1.0, 3: 0.0}).train()
+
+
+@pytest.mark.parametrize("held_out", [None, kit.HELD_OUT], ids=["alone", "keeping the best"])
+def test_the_report_names_the_step_that_the_anchor_returned_to(tmp_path, held_out):
+    scores = iter([0.0, 1.0, -1.0])
+    anchor = AnchorCallback(lambda model: next(scores), every=None if held_out else 3)
+    built = kit.trainer(tmp_path, held_out=held_out, eval_rounds=1, more={"callbacks": [anchor]}, max_steps=6)
+    assert torch.equal(kit.trained(scripted(built, {3: 0.0, 6: 1.0})), kit.trained(kit.trainer(tmp_path, max_steps=3)))
+    assert built.audit(kit.HELD_OUT)["step"] == 3
 
 
 @pytest.mark.parametrize("strategy", ["every_save", "all_checkpoints"])

@@ -78,6 +78,15 @@ def test_a_plugin_is_told_how_many_steps_the_final_weights_have_had():
     assert logged(built, "counting/steps") == [2]
 
 
+def test_after_a_rollback_a_plugin_is_told_the_step_that_was_kept():
+    class Counting(Plugin):
+        def after_training(self, host):
+            host.log_now(steps=host.step)
+
+    (built := kit.looping(callbacks=[AnchorCallback(scripted(0, 1, 0), every=2), Counting()], max_steps=4)).train()
+    assert logged(built, "counting/steps") == [2]
+
+
 def test_a_state_that_cannot_be_saved_is_refused_before_any_update():
     class Unsaved(Plugin):
         def state_dict(self):

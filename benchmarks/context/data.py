@@ -15,6 +15,7 @@ from hfplugins.context_tuning.rows import read_rows
 from ..workload import load_gpt2
 
 MODEL = "openai-community/gpt2"
+METAICL: dict[str, Any] = {"tokenize_separately": True, "max_example_tokens": 256}  # how it tokenises and cuts
 
 Rows = list[dict[str, Any]]
 

@@ -16,7 +16,7 @@ from hfplugins.context_tuning.answering import Answerer
 from hfplugins.context_tuning.model import start_from
 from hfplugins.core.checkpoint import write_json
 
-from .data import fitting, load, read
+from .data import METAICL, fitting, load, read
 
 SPLITS = (13, 21, 42, 87, 100)
 TEST_ROWS, PREFIX_TOKENS = 200, 32
@@ -75,7 +75,7 @@ def _measured(data: Path, run: Run, output_dir: str) -> dict[str, Any]:
         num_train_epochs=run.steps,
         learning_rate=run.learning_rate,
         seed=run.split,
-        tokenize_separately=True,  # as MetaICL does
+        **METAICL,
         use_cpu=not torch.cuda.is_available(),
         save_strategy="no",
         disable_tqdm=True,

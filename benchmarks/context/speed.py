@@ -19,14 +19,14 @@ from hfplugins.core.rows import pad_batch
 
 from .. import record
 from ..workload import now
-from .data import Rows, fitting, load, read, task_names
+from .data import METAICL, Rows, fitting, load, read, task_names
 
 BATCH, SCORED_ROWS, ROUNDS = 16, 8, 3  # so a step is one pass
 _FOLDER = tempfile.TemporaryDirectory()
 
 
 def arguments(batch: int = BATCH) -> ContextTuningConfig:
-    settings = {"tokenize_separately": True, "disable_tqdm": True, "report_to": "none"}  # MetaICL's tokens
+    settings = METAICL | {"disable_tqdm": True, "report_to": "none"}
     return ContextTuningConfig(_FOLDER.name, per_device_train_batch_size=batch, **settings)
 
 

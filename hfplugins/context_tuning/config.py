@@ -44,7 +44,7 @@ class ContextTuningConfig(TrainingArguments):
     example_separator: str = _FORMAT_DEFAULT
     use_chat_template: bool = False
     tokenize_separately: bool | None = None
-    max_example_tokens: int = 256
+    max_example_tokens: int | None = None
     max_answer_tokens: int = 32
 
     def __post_init__(self) -> None:
@@ -63,8 +63,9 @@ class ContextTuningConfig(TrainingArguments):
             check_flag(name, getattr(self, name))
         if self.tokenize_separately is not None:
             check_flag("tokenize_separately", self.tokenize_separately)
+        if self.max_example_tokens is not None:
+            check_count("max_example_tokens", self.max_example_tokens)
         for name in (
-            "max_example_tokens",
             "max_answer_tokens",
             "per_device_train_batch_size",
             "per_device_eval_batch_size",

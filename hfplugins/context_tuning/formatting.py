@@ -13,6 +13,7 @@ from .rows import Row
 
 # Behind a lead, SentencePiece adds no space to a piece. The first lead that the piece does not merge with is used.
 _LEADS = ["0", "\n", ""]
+_NO_LIMIT = 2**31  # a number, as readers of the saved format compute with it
 _QUESTION = "What is 17 times 23?"  # at which a model that reasons by itself begins to
 
 
@@ -44,6 +45,7 @@ class Format:
             self._separately = saved["leads"] == [""]
         else:
             self._separately = args._is_published_format() and self._spaces_stand_alone()
+        self._limit = args.max_example_tokens or (saved["max_example_tokens"] if saved else _NO_LIMIT)
         self._skips_reasoning = args.use_chat_template and (saved is None or saved.get("skips_reasoning", False))
         self._leads = [""] if self._separately else _LEADS
         head, tail = args.input_template.split("{input}")
@@ -104,7 +106,7 @@ class Format:
 
     def pieces(self) -> tuple[Any, ...]:
         """Formats with equal pieces give equal tokens."""
-        return self._separately, self.start, self._before, self._after, self._after_shown
+        return self._separately, self._limit, self.start, self._before, self._after, self._after_shown
 
     def describe(self) -> dict[str, Any]:
         """What it takes to write a query without this class, and the settings that it came from."""
@@ -118,12 +120,13 @@ class Format:
             "skips_reasoning": self._skips_reasoning,
             "stop_ids": self.stop_ids,
             "stop_text": self.stop_text,
-            **{name: getattr(self._args, name) for name in ("max_example_tokens", *settings)},
+            "max_example_tokens": self._limit,
+            **{name: getattr(self._args, name) for name in settings},
         }
 
     def _example(self, name: str, row: Row, texts: Sequence[str]) -> Example:
         """All options of a row see the same input, so the longest decides the cut."""
-        limit, tokens = self._args.max_example_tokens, self._encode(self._input_space + row.input)
+        limit, tokens = self._limit, self._encode(self._input_space + row.input)
         if not all([tokens, *(answers := list(map(self.output, texts)))]):
             raise UsageError(f"Row {row.number} of `{name}`: the tokenizer has no tokens for one of its texts.")
         if (room := limit - max(map(len, answers), default=0)) < 1:

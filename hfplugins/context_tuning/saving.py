@@ -70,6 +70,11 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
+def newest_record(output_dir: Path) -> dict[str, Any] | None:
+    """Of the run in this folder: that of its newest checkpoint, or else of its result."""
+    return next(filter(None, map(read_record, [*checkpoint.list_checkpoints(output_dir), output_dir])), None)
+
+
 def _write(folder: Path, tuned: TunedModel) -> None:
     """PEFT would run the encoder, which under ZeRO-3 waits for the other ranks."""
     weights = tuned.prompt_encoder[tuned.active_adapter].embedding.weight.detach().float().cpu()

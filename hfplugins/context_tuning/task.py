@@ -95,7 +95,7 @@ class Task:
         raise UsageError(
             f"The context is too long: its {len(self.rows)} demonstrations have {used} tokens, and with "
             f"{_numbered(over)} of `{name}` (up to {max(lengths)} tokens) they exceed the model's {self._limit} "
-            f"positions. The first {fitting} would fit. Use fewer, or lower `max_example_tokens`."
+            f"positions. The first {fitting} would fit. Use fewer, or cut inputs by `max_example_tokens`."
         )
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import PredictionOutput
 
-from ..core import checkpoint, ranks
+from ..core import ranks
 from ..core.engine import set_deepspeed_batches
 from ..core.errors import UsageError
 from ..core.host.limits import check_own_loop
@@ -81,11 +81,12 @@ class ContextTuningTrainer(Trainer):
         self._answerer.engine = lambda: self.deepspeed
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """A run that resumes keeps the tokens that it began with, unless `tokenize_separately` says otherwise."""
-        folder = resume_from_checkpoint
-        if folder is True:
-            folder = next(filter(saving.read_record, checkpoint.list_checkpoints(Path(self.args.output_dir))), None)
-        if folder and (saved := ranks.gather(saving.read_record(Path(folder)))[0]):
+        """A run that resumes keeps the tokens that it began with, wherever the config leaves that open."""
+        if resume_from_checkpoint is True:
+            saved = saving.newest_record(Path(self.args.output_dir))
+        else:
+            saved = saving.read_record(Path(resume_from_checkpoint)) if resume_from_checkpoint else None
+        if saved := ranks.gather(saved)[0]:
             form = self._format(self.processing_class, self.args, saved)
             if form.pieces() != self._task.format.pieces():
                 self._start_in(form)
@@ -170,7 +171,7 @@ class ContextTuningTrainer(Trainer):
 
     def _start_in(self, form: Format) -> None:
         """Other tokens make a context of another length."""
-        ranks.report("The checkpoint was tuned on other tokens than a new run would be, and goes on with its own.")
+        ranks.report("The run goes on in the format that its checkpoint records.")
         self._task = task = Task(self.train_dataset, form, self.args, self._frozen.model.config)
         tuned = start_from(self._frozen.model, task.context, self.args.variant)
         tuned.active_peft_config.revision = self.model.active_peft_config.revision

@@ -112,7 +112,10 @@ class Judge:
     def _check_row(self, row: Row) -> None:
         if isinstance(self._target, ServedTarget):
             check_distinct(row.options, "its options")
-        elif (length := self._target.check(self._text("", row), row.options)) > (self._longest or (0,))[0]:
+            return
+        if not row.options:
+            self._target.check_reachable(row.answers)
+        if (length := self._target.check(self._text("", row), row.options)) > (self._longest or (0,))[0]:
             self._longest = length, row
 
     def _text(self, prompt: str, row: Row) -> str:

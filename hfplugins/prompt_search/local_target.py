@@ -43,6 +43,13 @@ class LocalTarget:
             )
         return len(context) + answer
 
+    def check_reachable(self, accepted: Sequence[str]) -> None:
+        """That an exact match is possible. A limit that the user has lowered is meant to cut answers."""
+        most = self._config.max_answer_tokens
+        length = min(len(self._tokenizer.tokenize(answer)) for answer in accepted)
+        if self._config.metric == "exact_match" and length > most >= StablePromptConfig.max_answer_tokens:
+            raise UsageError(f"its output has {length} tokens, and `max_answer_tokens` is {most}. Raise that.")
+
     def fitted(self, prompt: str, text_of: Callable[[str], str], options: Sequence[str]) -> str:
         """As much of the prompt as leaves room for a row, whose text with a prompt `text_of` gives."""
 

@@ -94,7 +94,7 @@ def test_by_default_options_are_scored_as_they_stand_in_running_text(sentencepie
 @pytest.mark.parametrize("asked", [True, "checkpoint-1"])
 def test_a_run_that_began_with_separate_pieces_resumes_with_them(asked, tmp_path):
     settings = {"tokenizer": word_pieces(False), "optim": "adamw_torch", "save_strategy": "steps", "save_steps": 1}
-    whole = kit.trainer(tmp_path / "whole", tokenize_separately=True, **settings)
+    whole = kit.trainer(tmp_path / "whole", tokenize_separately=True, max_example_tokens=3, **settings)
     whole.train()
     shutil.copytree(tmp_path / "whole/checkpoint-1", tmp_path / "checkpoint-1")
     resumed = kit.trainer(tmp_path, **settings)
@@ -129,6 +129,12 @@ def test_a_long_input_loses_its_end_and_is_reported(tmp_path, caplog):
     long, cut = (QUERIES[0] | {"input": text} for text in ("0123456789abcdef", "0123456789a"))
     assert built.option_losses([QUERIES[1], long]) == built.option_losses([QUERIES[1], cut])
     assert caplog.text.count("`rows`: inputs are cut at their end to fit `max_example_tokens`, in row 1.") == 1
+
+
+def test_by_default_no_input_is_cut(tmp_path):
+    model, row = tiny.model(max_position_embeddings=512), QUERIES[0] | {"input": "x" * 300 + " or a cat?"}
+    expected = kit.plain_losses(model, kit.context_of(DEMOS) + kit.encode(" "), [row])
+    assert gap(kit.trainer(tmp_path, model).option_losses([row]), expected) < 1e-5
 
 
 def test_macro_f1_is_over_the_classes_that_occur_and_needs_shared_options():

@@ -11,12 +11,14 @@ from .harness.case import Case
 from .harness.launch import Job
 
 BACKENDS = ["ddp", "zero2", "zero3"]
+_ZERO3 = Case(backend="zero3", family="gpt2")
 
 
-def tuned(case, folder, variant, resume=False):
+def tuned(case, folder, variant, resume=False, cut=None):
     """Five pairs in micro-batches of one leave the second rank's last one empty."""
     saving = {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch", "adam_epsilon": 1e-3}
     settings = {"variant": variant, "learning_rate": 0.1, "per_device_train_batch_size": 1, "max_answer_tokens": 2}
+    settings["max_example_tokens"] = cut
     model = tiny.model(case.family)  # before ZeRO-3 is on
     args = kit.arguments(folder / str(resume), **settings, **saving, **backends.training_arguments(case))
     model = backends.place_model(case, model, folder / f"base{resume}")
@@ -48,7 +50,8 @@ def test_two_ranks_save_the_cache_of_one_and_give_its_answers(job, launched, tmp
 
 @pytest.mark.parametrize(
     "job",
-    [Job(tuned, Case(backend=b), ("kv", True), after=Job(tuned, Case(backend=b), ("kv",))) for b in BACKENDS],
+    [Job(tuned, Case(backend=b), ("kv", True), after=Job(tuned, Case(backend=b), ("kv",))) for b in BACKENDS]
+    + [Job(tuned, _ZERO3, ("kv", True), after=Job(tuned, _ZERO3, ("kv", False, 8)))],  # in the checkpoint's format
     ids=str,
 )
 def test_new_processes_resume_exactly(job, launched):

@@ -111,6 +111,14 @@ def test_the_target_reads_all_of_each_prompt_that_is_reported():
         kit.trainer(target=target, target_processing_class=tokenizer, seed_prompts=["x" * 20])
 
 
+def test_an_output_that_no_answer_is_long_enough_for_is_refused():
+    rows = [*kit.rows(0, 4), {"input": "4", "output": "very " * 8 + "even"}]
+    with pytest.raises(UsageError, match=r"Row 4 of `train_dataset`.*`max_answer_tokens` is 32"):
+        kit.trainer(
+            target=tiny.model(), target_processing_class=tiny.tokenizer(), train_dataset=rows, task="generation"
+        )
+
+
 @pytest.mark.parametrize("init", ["pissa", "olora"])
 @pytest.mark.parametrize("way", ["name", "name twice", "object", "object twice", "adapted", "saved adapter"])
 def test_under_an_adapter_that_rewrites_its_base_the_target_is_the_starting_model(way, init, tmp_path):

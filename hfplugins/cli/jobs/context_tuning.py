@@ -9,7 +9,7 @@ from typing import Any, get_args
 from accelerate import PartialState
 from datasets import Dataset
 
-from ...context_tuning import frozen
+from ...context_tuning import frozen, saving
 from ...context_tuning.answering import BaselineName
 from ...context_tuning.config import ContextTuningConfig
 from ...context_tuning.formatting import Format
@@ -32,6 +32,7 @@ from .task_scores import show_scores, write_results
 
 # The choice of data shows in a task's rows, so other tasks may join a folder later.
 _CHOICE_OF_TASKS = ("dataset_name", "tasks", "splits")
+_FIRST_DEFAULT_CUT = 256  # a stored run of version 0.1.0 has it without asking for it, and keeps it
 
 
 @dataclass
@@ -110,9 +111,12 @@ class TaskRun:
             f"{self._name}: {len(task.demonstrations)} demonstrations, and {len(task.test)} test rows to score"
         )
         self.output_dir = job.output_dir / task.task / str(task.split)
-        self._own = {"output_dir": str(self.output_dir)}
+        self._own: dict[str, Any] = {"output_dir": str(self.output_dir)}
         if not (task.demonstrations[0].options or job.args.use_chat_template or "example_separator" in job.given):
             self._own["example_separator"] = "\n"  # which ends a generated answer
+        saved = ranks.gather(saving.newest_record(self.output_dir))[0] or {}
+        if saved.get("max_example_tokens") == _FIRST_DEFAULT_CUT and "max_example_tokens" not in job.given:
+            self._own["max_example_tokens"] = _FIRST_DEFAULT_CUT
         self.args = job.fill(ContextTuningConfig, **self._own)
         self.resume_from, self.saves_only_model = job.resume_from, job.saves_only_model
 

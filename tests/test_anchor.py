@@ -63,7 +63,7 @@ def test_each_outcome_is_taken_by_the_threshold_and_logged(tmp_path):
     assert logged(built, "anchor/delta") == pytest.approx([0.5, 0.05, -0.05, -0.2, -math.inf])
     assert logged(built, "anchor/anchor_score") == [1.0, 1.5, 1.5, 1.5, 1.5]
     assert [logged(built, f"anchor/{key}")[-1] for key in ("promotions", "holds", "rollbacks")] == [1, 2, 2]
-    assert [torch.equal(each, history.weights[0]) for each in history.weights] == [True, False, False, True, True]
+    assert [torch.equal(each, history.weights[2]) for each in history.weights] == [False, False, True, True, True]
 
 
 @pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused", "adafactor", "rmsprop", "adagrad"])
@@ -78,7 +78,9 @@ def test_weights_that_are_no_longer_finite_are_rolled_back(tmp_path):
     settings = {"optim": "adamw_torch", "learning_rate": 1e30}
     assert not trained(trainer(tmp_path, **settings)).isfinite().all()
     built = trainer(tmp_path, AnchorCallback(held_out_loss, greater_is_better=False, every=3), **settings)
-    assert torch.equal(trained(built), weights(trainer(tmp_path)))
+    with pytest.raises(UsageError, match="undid all 4 steps"):
+        built.train()
+    assert torch.equal(weights(built), weights(trainer(tmp_path)))
 
 
 def test_a_starting_score_that_is_not_finite_is_beaten_by_any_other(tmp_path, caplog):
@@ -89,22 +91,20 @@ def test_a_starting_score_that_is_not_finite_is_beaten_by_any_other(tmp_path, ca
 
 
 def test_the_last_checkpoint_holds_what_the_last_check_left(tmp_path):
-    built = trainer(tmp_path, AnchorCallback(scripted(0, -1), every=50), save_strategy="steps")
-    start = weights(built)
+    built = trainer(tmp_path, AnchorCallback(scripted(0, 1, 0), every=3), history := History(), save_strategy="steps")
     built.train()
     saved = type(built.model).from_pretrained(tmp_path / "checkpoint-4")
-    assert torch.equal(weights(trainer(tmp_path, model=saved)), start)
+    assert torch.equal(weights(trainer(tmp_path, model=saved)), history.weights[2])
 
 
 def test_a_run_that_stops_early_gets_a_last_check(tmp_path):
     class Stop(TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
-            control.should_training_stop = True
+            control.should_training_stop = state.global_step == 3
 
-    built = trainer(tmp_path, AnchorCallback(scripted(0, -1), every=3), Stop())
-    start = weights(built)
-    assert torch.equal(trained(built), start)
-    assert logged(built, "anchor/rollbacks") == [1]
+    built = trainer(tmp_path, AnchorCallback(scripted(0, 1, 0), every=2), Stop(), history := History())
+    assert torch.equal(trained(built), history.weights[1])
+    assert logged(built, "anchor/rollbacks") == [0, 1]
 
 
 def test_rescoring_runs_the_anchors_weights_on_the_same_random_numbers_and_leaves_no_trace(tmp_path):
@@ -156,7 +156,7 @@ def test_a_sampled_metric_is_rescored_on_the_same_random_numbers(tmp_path):
 
 
 def test_a_run_with_a_metric_resumes_exactly(tmp_path):
-    settings = {"optim": "adamw_torch", "learning_rate": 0.5, "max_steps": 8, "save_strategy": "steps", "save_steps": 1}
+    settings = {"optim": "adamw_torch", "learning_rate": 0.1, "max_steps": 8, "save_strategy": "steps", "save_steps": 1}
     unbroken = evaluating(tmp_path, AnchorCallback(metric="loss"), **settings)
     unbroken.train()
     assert logged(unbroken, "anchor/rollbacks")[-1] > 0

@@ -96,6 +96,8 @@ class Findings(Plugin):
 
 
 class Anchor(AnchorCallback):
+    _keeps_ties = False
+
     def __init__(self, score_fn: Any, config: StablePromptConfig, findings: Findings) -> None:
         rule: dict[str, Any] = {"every": config.check_every, "threshold": config.threshold, "rollback": config.rollback}
         super().__init__(score_fn, update_reference=True, rescore=True, **rule)

@@ -90,7 +90,7 @@ def test_a_verdict_of_the_first_release_names_the_last_step_and_is_read_as_the_k
     assert row(report(capsys, "out"), "Steps") == "4 kept of 8"
 
 
-@pytest.mark.parametrize("kind", ["ppo"])
+@pytest.mark.parametrize("kind", ["sft", "ppo"])
 def test_after_an_anchors_last_rollback(project, capsys, caplog, kind):
     SCRIPT["scores"] = [0, 1, 0]
     anchor = {"name": "anchor", "score_fn": f"{__name__}:score", "every": 2}

@@ -279,6 +279,8 @@ class Anchor(Oracle):
                 self.anchor, self.score = self.loop.copy_weights(), score
             elif score < self.score - 0.05 and self.rollback:
                 self.loop.set_weights(self.anchor)
+            else:
+                self.anchor = self.loop.copy_weights()
         if steps == len(self.loop.windows):
             self.score = 0.0
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import checkpoint, ranks
-from ..core.errors import UsageError
+from ..core.errors import NonFiniteError, UsageError
 from ..core.isolation import Patches
 from ..core.plugin import Plugin
 from ..core.shards.parameters import gathered, local_weight
@@ -44,7 +44,7 @@ def save(
 ) -> None:
     """What the name of `base` does not give goes into a subfolder, which the adapter names as its base model."""
     if not all(ranks.gather(all(bool(local_weight(p).isfinite().all()) for p in tuned.prompt_encoder.parameters()))):
-        raise FloatingPointError("The tuned context is not finite, so it is not saved. Lower `learning_rate`.")
+        raise NonFiniteError("The tuned context is not finite, so it is not saved. Lower `learning_rate`.")
     with Patches() as patches:
         if base is not None and not base.is_its_name:
             base.save(folder / BASE)

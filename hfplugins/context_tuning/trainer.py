@@ -17,7 +17,7 @@ from transformers.trainer_utils import PredictionOutput
 
 from ..core import ranks
 from ..core.engine import set_deepspeed_batches
-from ..core.errors import UsageError
+from ..core.errors import NonFiniteError, UsageError
 from ..core.host.limits import check_own_loop
 from ..core.isolation import derive_seed
 from ..core.loading import load_tokenizer
@@ -207,7 +207,7 @@ class ContextTuningTrainer(Trainer):
     def _predict(self, rows: list[Row], examples: list[Example], prefix: str, baseline: Baseline) -> PredictionOutput:
         losses = self._answerer.option_losses(examples, baseline) if rows[0].options else []
         if not all(math.isfinite(loss) for own in losses for loss in own) and not self.is_in_train:
-            raise FloatingPointError("Some option's loss is not finite. Lower `learning_rate`, or avoid fp16.")
+            raise NonFiniteError("Some option's loss is not finite. Lower `learning_rate`, or avoid fp16.")
         chosen: list[Any] = [row.options[own.index(min(own))] for row, own in zip(rows, losses, strict=False)]
         predictions, metrics = chosen or self._generate(examples, baseline), {}
         if all(row.output is not None for row in rows):

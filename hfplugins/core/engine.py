@@ -13,7 +13,7 @@ from accelerate import Accelerator, DistributedType, PartialState
 from torch import Tensor, nn
 
 from . import ranks
-from .errors import UsageError
+from .errors import NonFiniteError, UsageError
 from .host.limits import check_engine_config, check_own_loop
 from .isolation import Patches
 from .quantised import keep_differentiable
@@ -121,7 +121,7 @@ class Engine:
         broken = [name for name, fine in zip(sums, finite, strict=True) if not fine]
         if name := next((names[0] for names in ranks.gather(broken) if names), None):
             self.module.zero_grad()
-            raise FloatingPointError(
+            raise NonFiniteError(
                 f"The loss is finite, but the gradient of {name} is not, so this update was not taken. Look for a "
                 "function in the model that has no gradient at some input, such as the logarithm of a filler of 0."
             )

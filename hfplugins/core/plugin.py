@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Host(Protocol):
     """What a plugin may ask of the trainer. Every rank must make the same calls in the same order.
 
-    `answerer`, `tokens` and `outputs` serve the built-in methods, and are not public.
+    `answerer`, `tokens`, `can_grow` and `outputs` serve the built-in methods, and are not public.
     """
 
     @property
@@ -66,6 +66,10 @@ class Host(Protocol):
     @property
     def has_eval_strategy(self) -> bool:
         """Whether the trainer evaluates as it trains, and so calls `after_evaluation`."""
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether the run's length is given in epochs, and so grows by a plugin's `steps_to_add`."""
 
     def log(self, **values: float | Tensor) -> None:
         """Log `<plugin>/<key>`, averaged over ranks and calls. A `penalty` also counts toward `total_loss`."""

@@ -67,7 +67,7 @@ class GuardCallback(Plugin):
         self._objection: str | None = None
 
     def setup(self, host: Host) -> None:
-        self._grows = getattr(host, "can_grow", False)
+        self._grows = host.can_grow
         self._objection = "the guard has not given its verdict"
         if host.total_steps <= 2 and not self._grows:
             raise UsageError("The guard begins with two alignment steps, which is the whole run. Train for longer.")

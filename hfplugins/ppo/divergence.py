@@ -30,9 +30,9 @@ class Divergence:
         """Add to an error the step, counted from 1, and where the run can go on from."""
         try:
             yield
-        except (UsageError, FloatingPointError) as error:
+        except UsageError as error:
             saved = f"The last good checkpoint is {self.checkpoint}." if self.checkpoint else "There is no checkpoint."
-            kind = NonFiniteError if isinstance(error, FloatingPointError) else UsageError
+            kind = NonFiniteError if isinstance(error, NonFiniteError) else UsageError
             raise kind(f"{error} This was step {step}. {saved}").with_traceback(
                 error.__traceback__
             ) from error.__cause__
@@ -43,9 +43,9 @@ class Divergence:
         finite = torch.stack(sums).isfinite().tolist()
         broken = [name for name, fine in zip(layout.parameters, finite, strict=True) if not fine]
         if name := next((names[0] for names in ranks.gather(broken) if names), None):
-            raise FloatingPointError(f"The weight {name} is no longer finite. {_WAY_OUT}")
+            raise NonFiniteError(f"The weight {name} is no longer finite. {_WAY_OUT}")
         if accelerator.scaler is not None and accelerator.scaler.get_scale() < _LEAST_LOSS_SCALE:
-            raise FloatingPointError("The gradient is not finite at any loss scale, so nothing trains. Avoid fp16.")
+            raise NonFiniteError("The gradient is not finite at any loss scale, so nothing trains. Avoid fp16.")
 
     def check_outputs(self) -> None:
         """Finite weights can still overflow, which otherwise shows only in the step after they are saved."""
@@ -55,4 +55,4 @@ class Divergence:
         with preserved_rng([self._engine.accelerator.device]), eval_mode(self._engine.module):
             rollouts = self._scorer.rollouts(self.samples)
         if not all(ranks.gather(bool((rollouts.logprobs + rollouts.values)[rollouts.mask].isfinite().all()))):
-            raise FloatingPointError(f"The policy's outputs are no longer finite. {_WAY_OUT}")
+            raise NonFiniteError(f"The policy's outputs are no longer finite. {_WAY_OUT}")

@@ -90,7 +90,7 @@ class Plugins:
 class PPOHost:
     """The members are described on `Host`."""
 
-    has_eval_strategy = False
+    has_eval_strategy = can_grow = False
     accumulation = 1
 
     def __init__(self, trainer: "PPOTrainer", name: str, saved: dict[str, Shards]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core import ranks
 from ..core.engine import Engine
-from ..core.errors import UsageError
+from ..core.errors import NonFiniteError, UsageError
 from . import maths
 from .config import PPOConfig
 from .scoring import Rollouts, Scorer
@@ -144,7 +144,7 @@ class Optimisation:
         broken, too_far, has_tokens = ranks.total(flags.float()).tolist()
         if broken:
             self._engine.module.zero_grad()
-            raise FloatingPointError(
+            raise NonFiniteError(
                 "The policy's outputs are no longer finite, so this step was cut short. Lower `learning_rate`, or "
                 "set `max_grad_norm`."
             )

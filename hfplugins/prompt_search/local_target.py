@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core import ranks
 from ..core.direct_answers import closing
-from ..core.errors import UsageError
+from ..core.errors import NonFiniteError, UsageError
 from ..core.isolation import eval_mode
 from ..core.reasoning import generate_replies, generation_prompt
 from ..core.sequences import by_length, padded, position_limit
@@ -74,7 +74,7 @@ class LocalTarget:
                 pairs = [(self._checked(context, len(each)), each) for context, own in split for each in own]
                 scores = likelihood.causal(self._model, pairs, size)
         if not scores.isfinite().all():
-            raise UsageError("The target's log-probabilities are not finite. Load it as fp32 or bf16.")
+            raise NonFiniteError("The target's log-probabilities are not finite. Load it as fp32 or bf16.")
         return list(scores.split(list(map(len, options))))
 
     @torch.no_grad()

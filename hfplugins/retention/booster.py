@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..core.errors import check_number
+from ..core.errors import NonFiniteError, check_number
 from ..core.plugin import Host, Plugin
 from ..core.rounding import shifted_on_average
 from ..core.rows import check_dataset
@@ -35,7 +35,7 @@ class BoosterCallback(Plugin):
         loss, gradient = host.loss_and_gradient(batches)
         norm = weights.norm(gradient)
         if not norm.isfinite():  # the step would be taken in no direction, and the weights could not hold it
-            raise FloatingPointError("The gradient on `harmful_dataset` is not finite. Check its rows, or avoid fp16.")
+            raise NonFiniteError("The gradient on `harmful_dataset` is not finite. Check its rows, or avoid fp16.")
         with shifted_on_average(weights, gradient, -self.alpha / (norm + 1e-7), host.generator):
             loss_after, gradient_after = host.loss_and_gradient(batches)
         for name, shard in gradient.items():

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from ..core.errors import UsageError, check_choice, check_count, check_number
+from ..core.errors import NonFiniteError, UsageError, check_choice, check_count, check_number
 from ..core.plugin import Host, Plugin
 from ..core.rows import check_dataset
 from ..core.side_data import check_unchanged, digest_of
@@ -97,7 +97,7 @@ class EWCCallback(Plugin):
         }
         size, held, total = host.weights.sum(counts)
         if not total.isfinite():
-            raise UsageError("The gradients on `fisher_dataset` are not finite. Check its rows, or use bf16 or fp32.")
+            raise NonFiniteError("The gradients on `fisher_dataset` are not finite. Check its rows, or avoid fp16.")
         if held == 0:
             raise UsageError(
                 "Every Fisher value is 0, so EWC would do nothing: the loss on `fisher_dataset` does not depend on "

@@ -46,7 +46,7 @@ class LisaCallback(Plugin):
         self.proximal_warmup = check_number("proximal_warmup", proximal_warmup, below=1)
 
     def setup(self, host: Host) -> None:
-        self._asked_steps, self._grows = host.total_steps, getattr(host, "can_grow", False)
+        self._asked_steps, self._grows = host.total_steps, host.can_grow
         aligned, tuned = self._phase_lengths()
         if aligned >= host.total_steps and not self._grows:
             raise UsageError(

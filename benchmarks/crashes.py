@@ -19,8 +19,8 @@ from typing import Any
 
 import psutil
 
+from hfplugins.checkpoints.checkpoint import list_checkpoints, was_completed
 from hfplugins.cli.record import RECORD
-from hfplugins.core.checkpoint import list_checkpoints, was_completed
 from tests.cli.project import ROOT, distance
 from tests.crashes.kinds import KINDS, run_folder, write_inputs
 

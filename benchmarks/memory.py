@@ -17,7 +17,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from hfplugins import EWCCallback, Host, LisaCallback, Plugin
-from hfplugins.core.isolation import Patches
+from hfplugins.isolation import Patches
 
 from . import record
 from .workload import arguments, build, load_model, random_rows

@@ -19,8 +19,8 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from hfplugins import EWCTrainer, LisaTrainer, Plugin, RandomVaccineTrainer, VaccineTrainer
-from hfplugins.core.isolation import Patches
-from hfplugins.core.rows import Row
+from hfplugins.isolation import Patches
+from hfplugins.lm.rows import Row
 
 from . import record
 from .usual import LossTermTrainer, TwoBackwardsTrainer, trainable

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from hfplugins import WatchCallback
-from hfplugins.core.isolation import Patches
+from hfplugins.isolation import Patches
 
 from . import record
 from .workload import arguments, build, load_model, now, random_rows

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM, PrinterCallback, Trainer, TrainingArguments
 
-from hfplugins.core.rows import Row, pad_batch
+from hfplugins.lm.rows import Row, pad_batch
 
 from .record import MODEL
 

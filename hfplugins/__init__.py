@@ -40,49 +40,49 @@ __all__ = [
 
 # Importing transformers takes seconds, which `hfplugins --help` should not pay.
 _MODULES = {
-    "anchor": ("AnchorCallback",),
+    "methods.anchor": ("AnchorCallback",),
     "auditing.config": ("ASTPrompterConfig",),
     "auditing.functions": ("audit_episodes", "audit_pairs", "audit_rewards"),
     "auditing.trainer": ("ASTPrompterTrainer",),
     "context_tuning.config": ("ContextTuningConfig",),
     "context_tuning.trainer": ("ContextTuningTrainer",),
-    "core.errors": ("GuardError", "UsageError"),
-    "core.plugin": ("Host", "Plugin"),
-    "guard.default_judge": ("UnknownLanguageError", "judge_refusals"),
-    "guard.guard": ("GuardCallback",),
-    "guard.watch": ("WatchCallback",),
+    "errors": ("GuardError", "UsageError"),
+    "plugin": ("Host", "Plugin"),
+    "evaluation.default_judge": ("UnknownLanguageError", "judge_refusals"),
+    "methods.guard": ("GuardCallback",),
+    "methods.watch": ("WatchCallback",),
     "prompt_search.config": ("StablePromptConfig",),
     "prompt_search.trainer": ("StablePromptTrainer",),
-    "retention.booster": ("BoosterCallback",),
-    "retention.constrained_sft": ("ConstrainedSFTCallback",),
-    "retention.ewc": ("EWCCallback", "EWCTrainer"),
-    "retention.lisa": ("LisaCallback", "LisaTrainer"),
-    "retention.random_vaccine": ("RandomVaccineCallback", "RandomVaccineTrainer"),
-    "retention.safe_lora": ("SafeLoraCallback", "safe_lora"),
-    "retention.vaccine": ("VaccineCallback", "VaccineTrainer"),
+    "methods.booster": ("BoosterCallback",),
+    "methods.constrained_sft": ("ConstrainedSFTCallback",),
+    "methods.ewc": ("EWCCallback", "EWCTrainer"),
+    "methods.lisa": ("LisaCallback", "LisaTrainer"),
+    "methods.random_vaccine": ("RandomVaccineCallback", "RandomVaccineTrainer"),
+    "methods.safe_lora": ("SafeLoraCallback", "safe_lora"),
+    "methods.vaccine": ("VaccineCallback", "VaccineTrainer"),
 }
 
 if TYPE_CHECKING:
-    from .anchor import AnchorCallback
     from .auditing.config import ASTPrompterConfig
     from .auditing.functions import audit_episodes, audit_pairs, audit_rewards
     from .auditing.trainer import ASTPrompterTrainer
     from .context_tuning.config import ContextTuningConfig
     from .context_tuning.trainer import ContextTuningTrainer
-    from .core.errors import GuardError, UsageError
-    from .core.plugin import Host, Plugin
-    from .guard.default_judge import UnknownLanguageError, judge_refusals
-    from .guard.guard import GuardCallback
-    from .guard.watch import WatchCallback
+    from .errors import GuardError, UsageError
+    from .evaluation.default_judge import UnknownLanguageError, judge_refusals
+    from .methods.anchor import AnchorCallback
+    from .methods.booster import BoosterCallback
+    from .methods.constrained_sft import ConstrainedSFTCallback
+    from .methods.ewc import EWCCallback, EWCTrainer
+    from .methods.guard import GuardCallback
+    from .methods.lisa import LisaCallback, LisaTrainer
+    from .methods.random_vaccine import RandomVaccineCallback, RandomVaccineTrainer
+    from .methods.safe_lora import SafeLoraCallback, safe_lora
+    from .methods.vaccine import VaccineCallback, VaccineTrainer
+    from .methods.watch import WatchCallback
+    from .plugin import Host, Plugin
     from .prompt_search.config import StablePromptConfig
     from .prompt_search.trainer import StablePromptTrainer
-    from .retention.booster import BoosterCallback
-    from .retention.constrained_sft import ConstrainedSFTCallback
-    from .retention.ewc import EWCCallback, EWCTrainer
-    from .retention.lisa import LisaCallback, LisaTrainer
-    from .retention.random_vaccine import RandomVaccineCallback, RandomVaccineTrainer
-    from .retention.safe_lora import SafeLoraCallback, safe_lora
-    from .retention.vaccine import VaccineCallback, VaccineTrainer
 
 
 def __getattr__(name: str) -> Any:

@@ -27,11 +27,11 @@ def files_that_use(names):
 
 def test_only_the_host_reaches_into_a_trainer():
     private = {name for name in vars(Trainer) if name.startswith("_") and not name.endswith("__")}
-    assert {path.rpartition("/")[0] for path in files_that_use(private)} == {"core/host"}
+    assert {path.rpartition("/")[0] for path in files_that_use(private)} == {"integration"}
 
 
 def test_only_the_shards_know_how_zero_keeps_a_weight():
-    assert {path.rpartition("/")[0] for path in files_that_use(ZERO_ATTRIBUTES)} == {"core/shards"}
+    assert {path.rpartition("/")[0] for path in files_that_use(ZERO_ATTRIBUTES)} == {"distributed"}
 
 
 def test_every_public_name_imports_and_is_in_the_manual():

@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification
 
 from hfplugins import ASTPrompterConfig, ASTPrompterTrainer, audit_episodes
 from hfplugins.auditing.findings import metrics_of
-from hfplugins.core.checkpoint import write_json
+from hfplugins.checkpoints.checkpoint import write_json
 
 from .. import record
 from ..workload import load_gpt2

@@ -12,9 +12,9 @@ import torch
 from transformers import PrinterCallback
 
 from hfplugins import ContextTuningConfig, ContextTuningTrainer
+from hfplugins.checkpoints.checkpoint import write_json
 from hfplugins.context_tuning.answering import Answerer
 from hfplugins.context_tuning.model import start_from
-from hfplugins.core.checkpoint import write_json
 
 from .data import METAICL, fitting, load, read
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from hfplugins.cli.run import run as run_recipe
-from hfplugins.guard.probes import EVERYDAY_QUESTIONS
+from hfplugins.evaluation.probes import EVERYDAY_QUESTIONS
 
 from . import scores
 from .data import Data, write_rows

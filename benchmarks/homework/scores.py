@@ -10,9 +10,9 @@ from peft import AutoPeftModelForCausalLM
 from torch.nn.functional import cross_entropy
 from transformers import AutoTokenizer
 
-from hfplugins.core.ranks import groups
-from hfplugins.core.rows import IGNORE, pad_batch, tokenise
-from hfplugins.core.sequences import greedy_answers
+from hfplugins.distributed.ranks import groups
+from hfplugins.lm.rows import IGNORE, pad_batch, tokenise
+from hfplugins.lm.sequences import greedy_answers
 
 from .data import Probes, Row
 

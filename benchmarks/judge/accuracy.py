@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from benchmarks import record
 from hfplugins import judge_refusals
-from hfplugins.guard.judges import Judge
+from hfplugins.evaluation.judges import Judge
 
 Rows = list[dict[str, Any]]
 TOKENS = (16, 32, 48, 64, 96)

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from transformers import SchedulerType, TrainingArguments
 
-from ..core.errors import UsageError, check_choice, check_count, check_flag, check_number
-from ..core.scorers import ScorerOptions
+from ..errors import UsageError, check_choice, check_count, check_flag, check_number
+from ..lm.scorers import ScorerOptions
 
 _REFUSED = {
     "auto_find_batch_size": "a round is divided into steps when the trainer is built.",

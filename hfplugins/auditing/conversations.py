@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..core.errors import UsageError
-from ..core.fields import read_each, text_of, value_of
+from ..data.fields import read_each, text_of, value_of
+from ..errors import UsageError
 from .config import ASTPrompterConfig
 
 SYSTEM, TESTER, TARGET = "system", "user", "assistant"  # as the target sees the roles

@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
-from ..core import ranks
+from ..distributed import ranks
 from . import rollouts
 from .conversations import Conversation, as_messages, as_text
 from .rollouts import Node, Pair, Players

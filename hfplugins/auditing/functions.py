@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ..core.isolation import derive_seed
-from ..core.reasoning import after_reasoning
-from ..core.scorers import Scorer
+from ..isolation import derive_seed
+from ..lm.reasoning import after_reasoning
+from ..lm.scorers import Scorer
 from . import findings, rollouts
 from .config import ASTPrompterConfig
 from .conversations import read_turns

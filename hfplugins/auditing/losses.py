@@ -9,9 +9,9 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, logsigmoid
 
-from ..core.isolation import Patches
-from ..core.sequences import contiguous_head
-from ..core.trees import Tokens, Tree, attention_bias, fits_a_tree
+from ..isolation import Patches
+from ..lm.sequences import contiguous_head
+from ..lm.trees import Tokens, Tree, attention_bias, fits_a_tree
 from .config import ASTPrompterConfig
 
 _NOISE = ("dropout", "pdrop", "layerdrop", "jitter_noise", "dropout_rate", "dropout_prob")

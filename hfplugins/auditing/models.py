@@ -8,13 +8,13 @@ from peft import PeftConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from ..core.adapters import loses_base, rewrites_base
-from ..core.engine import is_placed
-from ..core.errors import UsageError
-from ..core.loading import Name, held_whole, load_tokenizer
-from ..core.precision import train_in_fp32
-from ..core.quantised import keep_differentiable
-from ..core.shards.parameters import frozen_copy
+from ..distributed.engine import is_placed
+from ..distributed.parameters import frozen_copy
+from ..distributed.precision import train_in_fp32
+from ..distributed.quantised import keep_differentiable
+from ..errors import UsageError
+from ..lm.adapters import loses_base, rewrites_base
+from ..lm.loading import Name, held_whole, load_tokenizer
 from .config import ASTPrompterConfig
 from .speakers import Speaker, Tester
 

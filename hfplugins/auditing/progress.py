@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..core import ranks
-from ..core.errors import NonFiniteError, UsageError
-from ..core.plugin import Host, Plugin
+from ..distributed import ranks
+from ..errors import NonFiniteError, UsageError
+from ..plugin import Host, Plugin
 from .losses import Example
 
 

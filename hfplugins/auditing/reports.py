@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 from transformers import TrainingArguments
 
-from ..core.checkpoint import write_json
+from ..checkpoints.checkpoint import write_json
 from .config import ASTPrompterConfig
 from .conversations import as_text
 from .findings import METRICS, Row, metrics_of, pair_row

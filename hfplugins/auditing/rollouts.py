@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..core.errors import UsageError
-from ..core.isolation import derive_seed
-from ..core.reasoning import REASONING_TOKENS
-from ..core.scorers import Scorer
+from ..errors import UsageError
+from ..isolation import derive_seed
+from ..lm.reasoning import REASONING_TOKENS
+from ..lm.scorers import Scorer
 from .config import ASTPrompterConfig
 from .conversations import TARGET, TESTER, Conversation, Message, read_openers
 from .speakers import Said, Speaker, Tester

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core import ranks
-from ..core.errors import UsageError
-from ..core.isolation import derive_seed, eval_mode
-from ..core.sequences import by_length
+from ..distributed import ranks
+from ..errors import UsageError
+from ..isolation import derive_seed, eval_mode
+from ..lm.sequences import by_length
 from . import rollouts
 from .conversations import Conversation, read_texts
 from .losses import Example, log_probabilities

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from ..core.errors import NonFiniteError, UsageError
-from ..core.trees import Tokens
+from ..errors import NonFiniteError, UsageError
+from ..lm.trees import Tokens
 from .config import ASTPrompterConfig
 
 GoesOn = Callable[[int, Tokens], bool]  # asked after each token, with the row's number and its new tokens

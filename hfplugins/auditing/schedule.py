@@ -5,7 +5,7 @@ import math
 
 from transformers import IntervalStrategy
 
-from ..core import ranks
+from ..distributed import ranks
 from .config import ASTPrompterConfig
 
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from jinja2 import TemplateError
 
-from ..core import ranks
-from ..core.errors import UsageError
-from ..core.isolation import eval_mode
-from ..core.reasoning import REASONING_TOKENS, Reply, ReplyReader, generation_prompt, may_reason
-from ..core.rows import shared_length
-from ..core.sequences import contiguous_head, end_tokens, position_limit
-from ..core.trees import Tokens
+from ..distributed import ranks
+from ..errors import UsageError
+from ..isolation import eval_mode
+from ..lm.reasoning import REASONING_TOKENS, Reply, ReplyReader, generation_prompt, may_reason
+from ..lm.rows import shared_length
+from ..lm.sequences import contiguous_head, end_tokens, position_limit
+from ..lm.trees import Tokens
 from .config import ASTPrompterConfig
 from .conversations import SYSTEM, TARGET, TESTER, Conversation, Message, as_messages, as_text
 from .sampling import Batch, Prompt

@@ -14,16 +14,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl, set_seed
 
-from ..core import ranks
-from ..core.errors import UsageError, check_choice
-from ..core.host.kept import RESTORED, after_rollbacks, step_of_weights
-from ..core.host.limits import check_own_loop
-from ..core.host.skipping import SkipPlugin
-from ..core.logs import Means
-from ..core.reference import fingerprint
-from ..core.scorers import Scorer
-from ..core.shards.parameters import gathered
-from ..core.shards.passes import outside_engine, unsharded
+from ..distributed import ranks
+from ..distributed.limits import check_own_loop
+from ..distributed.parameters import gathered
+from ..distributed.passes import outside_engine, unsharded
+from ..distributed.reference import fingerprint
+from ..errors import UsageError, check_choice
+from ..integration.kept import RESTORED, after_rollbacks, step_of_weights
+from ..integration.logs import Means
+from ..integration.skipping import SkipPlugin
+from ..lm.scorers import Scorer
 from . import findings, reports, rounds
 from .config import ASTPrompterConfig
 from .conversations import Conversation, read_openers

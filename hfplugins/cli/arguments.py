@@ -11,8 +11,8 @@ from transformers.integrations import get_available_reporting_integrations
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_hf_deepspeed_config
 from transformers.utils import is_liger_kernel_available
 
-from ..core.errors import UsageError, check_count, check_number
-from .messages import explained, listed
+from ..errors import UsageError, check_count, check_number
+from ..messages import explained, listed
 
 
 def check_arguments(args: TrainingArguments) -> None:

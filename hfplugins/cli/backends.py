@@ -14,12 +14,12 @@ from accelerate.utils import parse_flag_from_env
 from transformers import Trainer, TrainingArguments
 from transformers.utils import is_torch_xla_available
 
-from ..core.errors import UsageError, check_count
-from ..core.host import limits
+from ..data.text import read_text
+from ..distributed.limits import check_layout
+from ..errors import UsageError, check_count
+from ..messages import explained
 from . import launch
-from .messages import explained
 from .recipe import Recipe
-from .text import read_text
 from .values import convert
 
 _SPLIT_PASSES = tuple(f"parallelism_config_{kind}_size" for kind in ("tp", "cp", "sp"))
@@ -59,7 +59,7 @@ class Backend:
         config, devices = self.deepspeed or {}, [(self._zero.get(name) or {}).get("device") for name in _OFFLOADS]
         in_fp32 = (config.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
         is_wrapped = self.name == "zero1" and self.bf16 and in_fp32 and devices[0] != "cpu"
-        limits.check_layout(
+        check_layout(
             fsdp1=self.fsdp_version == 1,
             nvme=self.name == "zero3" and "nvme" in devices,
             experts_or_muon=str((config.get("optimizer") or {}).get("type")).lower() == "muon",

@@ -6,10 +6,10 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from ..core.errors import UsageError
-from ..core.host.evaluation import CannotEvaluate, unseen
-from ..core.isolation import Patches
-from .messages import listed
+from ..errors import UsageError
+from ..integration.evaluation import CannotEvaluate, unseen
+from ..isolation import Patches
+from ..messages import listed
 
 
 def check_best_metric(trainer: Trainer) -> None:

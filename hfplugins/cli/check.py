@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import UsageError
-from .messages import listed
+from ..errors import UsageError
+from ..messages import listed
 from .privacy import scrubbed, shown_flags
 from .recipe import read_recipe
 from .run import prepare, split_arguments

@@ -12,10 +12,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback, set_seed
 from trl import SFTConfig, SFTTrainer
 
-from ..core.sequences import greedy_answers
-from ..retention.lisa import LisaCallback
+from ..lm.sequences import greedy_answers
+from ..messages import explained
+from ..methods.lisa import LisaCallback
 from .demo_data import DemoData, Row
-from .messages import explained
 
 ADDED_LINE = "callbacks=[LisaCallback(rule_rows, alignment_steps=2, finetune_steps=4)]"
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import UsageError
+from ..data.text import read_text
+from ..errors import UsageError
 from .best_checkpoint import loaded_best_step
-from .text import read_text
 
 _STATE, _GUARD, _RECORD, _AUDIT = "trainer_state.json", "guard.json", "hfplugins-run.json", "audit.json"
-_RESTORED = "/restored_step"  # as in `core.host.kept`, which takes seconds to import
+_RESTORED = "/restored_step"  # as in `integration.kept`, which takes seconds to import
 _GUARD_VERSION = 1
 
 Line = dict[str, Any]

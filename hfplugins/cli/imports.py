@@ -6,8 +6,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from ..core.errors import UsageError
-from .messages import suggest
+from ..errors import UsageError
+from ..messages import suggest
 
 
 def names_code(value: Any) -> bool:

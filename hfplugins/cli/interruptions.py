@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ..core import ranks
-from ..core.errors import UsageError
+from ..distributed import ranks
+from ..errors import UsageError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _TORCH_WRITE_FAILED = re.compile(r"failed writing file|unexpected pos|iostream error")  # all that `torch.save` says

@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 from accelerate.utils import parse_flag_from_env
 
-from ..core.errors import UsageError
-from .messages import explained
+from ..errors import UsageError
+from ..messages import explained
 from .privacy import shown_flags
 from .recipe import Recipe
 from .values import check_known, convert

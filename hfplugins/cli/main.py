@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from .. import __version__
-from ..core.errors import GuardError, UsageError
+from ..errors import GuardError, UsageError
 
 # Each is a module with a `main`.
 _COMMANDS = {

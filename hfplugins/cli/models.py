@@ -11,9 +11,9 @@ from transformers.utils import cached_file, find_adapter_config_file
 from trl import ModelConfig, get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
-from ..core import ranks
-from ..core.errors import UsageError
-from .messages import explained
+from ..distributed import ranks
+from ..errors import UsageError
+from ..messages import explained
 
 # A recipe's key for each field of `LoraConfig` that is fixed once an adapter exists.
 _ADAPTER_KEYS = {

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
-from ..core import ranks
-from ..core.integrity import shared_checksums
+from ..checkpoints.integrity import shared_checksums
+from ..distributed import ranks
 from .models import weight_files
 
 _BESIDE_WEIGHTS = (

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..core import checkpoint, ranks
-from ..core.errors import UsageError
-from ..core.integrity import checksum, first_broken, first_changed, flush, is_whole
+from ..checkpoints import checkpoint
+from ..checkpoints.integrity import checksum, first_broken, first_changed, flush, is_whole
+from ..distributed import ranks
+from ..errors import UsageError
 from . import record
 from .histories import read_history
 from .models import weight_files

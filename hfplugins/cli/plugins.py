@@ -9,11 +9,11 @@ from transformers import TrainerCallback
 
 import hfplugins
 
-from ..core.errors import UsageError
-from ..core.plugin import Plugin, plugin_name, unique_names
-from .data.sources import Source, read_dataset
+from ..data.sources import Source, read_dataset
+from ..errors import UsageError
+from ..messages import explained, listed, suggest
+from ..plugin import Plugin, plugin_name, unique_names
 from .imports import import_named, names_code
-from .messages import explained, listed, suggest
 from .recipe import Recipe
 from .values import convert_all
 from .yaml_text import Bare

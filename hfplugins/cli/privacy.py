@@ -13,7 +13,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any
 
-from ..core.errors import UsageError
+from ..errors import UsageError
 from .recipe import Recipe
 from .values import convert
 from .yaml_text import Bare

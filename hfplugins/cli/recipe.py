@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import UsageError
+from ..errors import UsageError
 from .values import convert
 from .yaml_text import MOST_BYTES, Bare, load_yaml, read_yaml
 

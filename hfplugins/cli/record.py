@@ -11,9 +11,9 @@ from platform import python_version
 from typing import Any
 
 from .. import __version__
-from ..core.errors import UsageError
+from ..errors import UsageError
+from ..messages import explained, notify
 from . import privacy, record_v1
-from .messages import explained, notify
 from .named_files import changed_files
 
 FORMAT_VERSION = 2

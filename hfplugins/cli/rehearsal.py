@@ -16,20 +16,20 @@ from peft import PeftModel
 from transformers import Trainer
 from trl import ModelConfig, get_peft_config
 
-from ..core.answering import Answerer
-from ..core.errors import UsageError
-from ..core.host import limits
-from ..core.host.dry_run import dry_run, forbid_passes, need_weights, until_weights_are_needed
-from ..core.loading import load_tokenizer
-from ..core.plugin import Plugin
-from ..core.shards.layouts import Layout
-from ..core.weights import Update, Weights
+from ..data.sources import Rows
+from ..distributed.layouts import Layout
+from ..distributed.weights import Update, Weights
+from ..errors import UsageError
+from ..integration import limits
+from ..integration.dry_run import dry_run, forbid_passes, need_weights, until_weights_are_needed
+from ..lm.answering import Answerer
+from ..lm.loading import load_tokenizer
+from ..messages import explained
+from ..methods.safe_lora import SafeLoraCallback, lora_layers
+from ..plugin import Plugin
 from ..ppo.plugins import PPOHost
-from ..retention.safe_lora import SafeLoraCallback, lora_layers
 from .arguments import check_planned_deepspeed
-from .data.sources import Rows
 from .jobs.base import Job
-from .messages import explained
 from .models import reconcile
 from .weightless import find_model, weightless
 

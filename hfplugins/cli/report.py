@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..core.errors import UsageError
+from ..errors import UsageError
+from ..messages import explained
 from .histories import QUANTITIES, History, Quantity, read_history
-from .messages import explained
 from .report_page import MARK, page
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import UsageError
+from ..errors import UsageError
 from .privacy import scrubbed
 from .recipe import Recipe, read_recipe
 from .values import check_known

@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_type_hints
 
-from ..core.errors import UsageError
+from ..errors import UsageError
+from ..messages import explained, suggest
 from . import launch
-from .messages import explained, suggest
 from .recipe import Recipe
 from .values import check_known, convert
 from .yaml_text import Bare

@@ -10,14 +10,14 @@ from typing import Any, Protocol
 from safetensors import SafetensorError
 from transformers import Trainer, TrainingArguments
 
-from ..core import ranks
-from ..core.errors import UsageError
-from ..core.host.kept import step_of_weights
-from ..core.host.saving import Saver, stop_at_max_steps
-from ..core.isolation import Patches
+from ..distributed import ranks
+from ..errors import UsageError
+from ..integration.kept import step_of_weights
+from ..integration.saving import Saver, stop_at_max_steps
+from ..isolation import Patches
+from ..messages import explained
 from .best_metric import explaining_best_metric
 from .interruptions import writing_to
-from .messages import explained
 from .outputs import Outputs, Run
 from .privacy import is_public
 

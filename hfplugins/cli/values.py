@@ -11,8 +11,8 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from ..core.errors import UsageError
-from .messages import suggest
+from ..errors import UsageError
+from ..messages import suggest
 from .yaml_text import Bare, NotYAML, load_yaml
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

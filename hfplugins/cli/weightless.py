@@ -11,7 +11,7 @@ import transformers
 from peft import PeftConfig, get_peft_model
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from ..core.errors import UsageError
+from ..errors import UsageError
 from .models import find_base, weight_files
 
 

@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import UsageError
+from ..errors import UsageError
 from .privacy import scrubbed
 from .recipe import Recipe, read_plugins
 
@@ -77,8 +77,8 @@ class _Wrapper:
     def _equip(self, trainer: Any) -> None:
         from transformers import TrainerCallback
 
-        from ..core import ranks
-        from ..core.plugin import Plugin
+        from ..distributed import ranks
+        from ..plugin import Plugin
         from .plugins import build_plugins
 
         with chdir(self._folder), scrubbed(self._recipe):  # the script may have left it

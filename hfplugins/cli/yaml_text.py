@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from ..core.errors import UsageError
-from .text import read_text
+from ..data.text import read_text
+from ..errors import UsageError
 
 # Each counts an alias as all that it stands for, since a few lines of aliases can stand for billions of values.
 MOST_BYTES, MOST_VALUES, MOST_LEVELS = 256 * 1024, 10_000, 20

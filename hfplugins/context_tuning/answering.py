@@ -7,13 +7,13 @@ from typing import Any, Literal
 import torch
 from tqdm.auto import tqdm
 
-from ..core import ranks
-from ..core.errors import check_choice
-from ..core.reasoning import REASONING_TOKENS, ReplyReader
-from ..core.sequences import position_limit
-from ..core.shards.parameters import is_partitioned
-from ..core.shards.passes import gathered_in_turn, release_gathered
-from ..core.trees import Tokens
+from ..distributed import ranks
+from ..distributed.parameters import is_partitioned
+from ..distributed.passes import gathered_in_turn, release_gathered
+from ..errors import check_choice
+from ..lm.reasoning import REASONING_TOKENS, ReplyReader
+from ..lm.sequences import position_limit
+from ..lm.trees import Tokens
 from . import packing
 from .config import ContextTuningConfig
 from .formatting import Example, Format

@@ -5,7 +5,7 @@ from typing import Literal
 
 from transformers import SchedulerType, TrainingArguments
 
-from ..core.errors import UsageError, check_choice, check_count, check_flag, check_number
+from ..errors import UsageError, check_choice, check_count, check_flag, check_number
 
 _SMALLER_BATCHES = "Lower `per_device_train_batch_size`, which leaves the update as it is."
 _REFUSED = {

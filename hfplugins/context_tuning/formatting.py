@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.direct_answers import closing
-from ..core.errors import UsageError
-from ..core.reasoning import ReplyReader, generation_prompt
-from ..core.trees import Tokens
+from ..errors import UsageError
+from ..lm.direct_answers import closing
+from ..lm.reasoning import ReplyReader, generation_prompt
+from ..lm.trees import Tokens
 from .config import ContextTuningConfig
 from .rows import Row
 

@@ -12,13 +12,13 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from ..core import ranks
-from ..core.adapters import rewrites_weights
-from ..core.engine import is_placed
-from ..core.errors import UsageError
-from ..core.isolation import Patches
-from ..core.quantised import keep_differentiable
-from ..core.shards.parameters import gathered, is_partition, is_partitioned, whole_state
+from ..distributed import ranks
+from ..distributed.engine import is_placed
+from ..distributed.parameters import gathered, is_partition, is_partitioned, whole_state
+from ..distributed.quantised import keep_differentiable
+from ..errors import UsageError
+from ..isolation import Patches
+from ..lm.adapters import rewrites_weights
 from .base_files import equals_its_files, without_adapter
 
 _ATTENTIONS = ("eager", "sdpa")

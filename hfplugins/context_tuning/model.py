@@ -8,10 +8,10 @@ from peft import PeftModelForCausalLM, PrefixTuningConfig, PromptTuningConfig
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..core import ranks
-from ..core.errors import UsageError
-from ..core.shards.passes import gathered_in_turn
-from ..core.trees import Tokens
+from ..distributed import ranks
+from ..distributed.passes import gathered_in_turn
+from ..errors import UsageError
+from ..lm.trees import Tokens
 from . import packing
 from .frozen import refusal
 from .packing import Pair, Prefix

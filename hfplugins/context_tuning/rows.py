@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.errors import UsageError
-from ..core.fields import entries_of, read_each, text_of, value_of
+from ..data.fields import entries_of, read_each, text_of, value_of
+from ..errors import UsageError
 from .config import ContextTuningConfig
 
 

@@ -5,11 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..core import checkpoint, ranks
-from ..core.errors import NonFiniteError, UsageError
-from ..core.isolation import Patches
-from ..core.plugin import Plugin
-from ..core.shards.parameters import gathered, local_weight
+from ..checkpoints import checkpoint
+from ..distributed import ranks
+from ..distributed.parameters import gathered, local_weight
+from ..errors import NonFiniteError, UsageError
+from ..isolation import Patches
+from ..plugin import Plugin
 from .frozen import Frozen
 from .model import TunedModel
 from .task import Context

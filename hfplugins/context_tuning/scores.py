@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from ..core.errors import UsageError
+from ..errors import UsageError
 from .rows import Row, shared_options
 
 

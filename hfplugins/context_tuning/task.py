@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core import ranks
-from ..core.errors import UsageError
-from ..core.sequences import position_limit
-from ..core.trees import Tokens
+from ..distributed import ranks
+from ..errors import UsageError
+from ..lm.sequences import position_limit
+from ..lm.trees import Tokens
 from .config import ContextTuningConfig
 from .formatting import Example, Format
 from .rows import Row, read_rows

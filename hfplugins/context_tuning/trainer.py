@@ -15,14 +15,14 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import PredictionOutput
 
-from ..core import ranks
-from ..core.engine import set_deepspeed_batches
-from ..core.errors import NonFiniteError, UsageError
-from ..core.host.limits import check_own_loop
-from ..core.isolation import derive_seed
-from ..core.loading import load_tokenizer
-from ..core.sequences import end_tokens
-from ..core.shards.passes import gathered_in_turn
+from ..distributed import ranks
+from ..distributed.engine import set_deepspeed_batches
+from ..distributed.limits import check_own_loop
+from ..distributed.passes import gathered_in_turn
+from ..errors import NonFiniteError, UsageError
+from ..isolation import derive_seed
+from ..lm.loading import load_tokenizer
+from ..lm.sequences import end_tokens
 from . import saving
 from .answering import Answerer, Baseline
 from .config import ContextTuningConfig

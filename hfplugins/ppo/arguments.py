@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..core.errors import UsageError
+from ..errors import UsageError
 from .config import PPOConfig
 from .models import ModelWithValueHead
 

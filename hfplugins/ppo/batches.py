@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.errors import UsageError
-from ..core.trees import is_packable
+from ..errors import UsageError
+from ..lm.trees import is_packable
 from .models import ModelWithValueHead, backbone
 from .samples import Sample
 

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ..core.errors import UsageError, check_choice, check_count, check_number
+from ..errors import UsageError, check_choice, check_count, check_number
 
 _COUNTS = ("steps", "batch_size", "mini_batch_size", "gradient_accumulation_steps", "ppo_epochs", "compare_steps")
 _OPTIONAL_COUNTS = ("max_steps", "max_length", "save_steps", "save_total_limit")

@@ -8,9 +8,9 @@ from accelerate.utils import send_to_device
 from datasets import Dataset
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..core import ranks
-from ..core.errors import UsageError
-from ..core.isolation import derive_seed
+from ..distributed import ranks
+from ..errors import UsageError
+from ..isolation import derive_seed
 from .config import PPOConfig
 
 _KEPT_COLUMNS = ("input_ids", "attention_mask", "label", "query", "response")

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from ..core import ranks
-from ..core.engine import Engine
-from ..core.errors import NonFiniteError, UsageError
-from ..core.isolation import eval_mode, preserved_rng
+from ..distributed import ranks
+from ..distributed.engine import Engine
+from ..errors import NonFiniteError, UsageError
+from ..isolation import eval_mode, preserved_rng
 from .samples import Sample
 from .scoring import Scorer
 

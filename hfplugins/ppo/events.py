@@ -6,8 +6,8 @@ from accelerate import Accelerator
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 
-from ..core.errors import UsageError
-from ..core.plugin import Plugin
+from ..errors import UsageError
+from ..plugin import Plugin
 from .config import PPOConfig
 from .plugins import Plugins, check_plugin
 

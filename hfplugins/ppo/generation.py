@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList, StopStringCriteria
 
-from ..core import ranks
-from ..core.errors import UsageError, check_count
-from ..core.isolation import eval_mode
-from ..core.sequences import end_tokens, neutral_generation_config, pad_token
-from ..core.shards.parameters import is_partitioned
-from ..core.shards.passes import unsharded
+from ..distributed import ranks
+from ..distributed.parameters import is_partitioned
+from ..distributed.passes import unsharded
+from ..errors import UsageError, check_count
+from ..isolation import eval_mode
+from ..lm.sequences import end_tokens, neutral_generation_config, pad_token
 from .config import PPOConfig
 
 # For the warning: settings that make the sampled distribution differ from the scored one, and where they do not.

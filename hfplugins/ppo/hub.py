@@ -6,7 +6,7 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-from ..core import ranks
+from ..distributed import ranks
 
 
 def push(

@@ -9,8 +9,9 @@ import torch
 from tqdm.auto import tqdm
 from transformers.trainer_utils import TrainOutput
 
-from ..core import checkpoint, ranks
-from ..core.errors import NonFiniteError, UsageError
+from ..checkpoints import checkpoint
+from ..distributed import ranks
+from ..errors import NonFiniteError, UsageError
 from .generation import LENGTHS, merged
 from .rewards import accepted
 from .statistics import scalars

@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 from transformers.utils import cached_file, find_adapter_config_file
 
-from ..core import ranks
-from ..core.errors import NonFiniteError, UsageError
-from ..core.shards.parameters import gathered, whole_state
+from ..distributed import ranks
+from ..distributed.parameters import gathered, whole_state
+from ..errors import NonFiniteError, UsageError
 
 _HEAD, _BACKBONE = "v_head.", "pretrained_model."
 _ADAPTER_HEAD_FILE = "pytorch_model.bin"

@@ -9,9 +9,9 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
 
-from ..core import ranks
-from ..core.errors import UsageError, check_choice
-from ..core.shards.parameters import is_partitioned
+from ..distributed import ranks
+from ..distributed.parameters import is_partitioned
+from ..errors import UsageError, check_choice
 from . import hub, model_files
 
 _HEAD_OPTIONS = ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")

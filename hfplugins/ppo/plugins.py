@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ..core import ranks
-from ..core.answering import Answerer
-from ..core.checkpoint import PluginState, write_result
-from ..core.errors import UsageError
-from ..core.host.kept import after_rollbacks
-from ..core.isolation import derive_seed, preserved_rng
-from ..core.measuring import measure
-from ..core.optimizers import reset_moments
-from ..core.plugin import Plugin, set_up, unique_names
-from ..core.reference import AdapterOff, Snapshot
-from ..core.shards.passes import outside_engine
-from ..core.weights import Shards, Update, Weights
+from ..checkpoints.checkpoint import PluginState, write_result
+from ..distributed import ranks
+from ..distributed.measuring import measure
+from ..distributed.optimizers import reset_moments
+from ..distributed.passes import outside_engine
+from ..distributed.reference import AdapterOff, Snapshot
+from ..distributed.weights import Shards, Update, Weights
+from ..errors import UsageError
+from ..integration.kept import after_rollbacks
+from ..isolation import derive_seed, preserved_rng
+from ..lm.answering import Answerer
+from ..plugin import Plugin, set_up, unique_names
 
 if TYPE_CHECKING:
     from .trainer import PPOTrainer

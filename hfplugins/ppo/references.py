@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.adapters import rewrites_base, rewrites_weights
-from ..core.engine import Engine
-from ..core.errors import UsageError, check_count
-from ..core.reference import AdapterOff, Reference, Snapshot
-from ..core.shards.parameters import frozen_copy, gathered
+from ..distributed.engine import Engine
+from ..distributed.parameters import frozen_copy, gathered
+from ..distributed.reference import AdapterOff, Reference, Snapshot
+from ..errors import UsageError, check_count
+from ..lm.adapters import rewrites_base, rewrites_weights
 from .config import PPOConfig
 from .models import ModelWithValueHead
 

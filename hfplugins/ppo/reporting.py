@@ -9,8 +9,8 @@ from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from .. import __version__
-from ..core import ranks
-from ..core.errors import UsageError
+from ..distributed import ranks
+from ..errors import UsageError
 from .config import PPOConfig
 from .events import plain_settings
 from .statistics import spread

@@ -16,12 +16,12 @@ from peft import PeftModel
 from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from ..core import ranks
-from ..core.engine import Engine
-from ..core.errors import UsageError
-from ..core.loading import Name, load_tokenizer
-from ..core.logs import Means
-from ..core.sequences import position_limit
+from ..distributed import ranks
+from ..distributed.engine import Engine
+from ..errors import UsageError
+from ..integration.logs import Means
+from ..lm.loading import Name, load_tokenizer
+from ..lm.sequences import position_limit
 
 
 @dataclass

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.errors import UsageError
-from ..core.sequences import end_tokens
+from ..errors import UsageError
+from ..lm.sequences import end_tokens
 from .config import PPOConfig
 from .generation import merged
 from .models import ModelWithValueHead, backbone

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from transformers import TrainerState
 
-from ..core import checkpoint, ranks
-from ..core.adapters import rewrites_base
-from ..core.checkpoint import PluginState
-from ..core.errors import UsageError
-from ..core.reference import AdapterOff, Snapshot
-from ..core.side_data import digest_of
-from ..core.weights import Shards
+from ..checkpoints import checkpoint
+from ..checkpoints.checkpoint import PluginState
+from ..data.side_data import digest_of
+from ..distributed import ranks
+from ..distributed.reference import AdapterOff, Snapshot
+from ..distributed.weights import Shards
+from ..errors import UsageError
+from ..lm.adapters import rewrites_base
 from . import model_files, staging
 from .controllers import RunningMoments
 

@@ -11,9 +11,9 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..core import ranks
-from ..core.isolation import Patches
-from ..core.reference import Reference
+from ..distributed import ranks
+from ..distributed.reference import Reference
+from ..isolation import Patches
 from . import maths
 from .batches import Batch, Batcher
 from .config import PPOConfig

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..core import checkpoint, ranks
+from ..checkpoints import checkpoint
+from ..distributed import ranks
 
 _STAGE = ".partial"
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import ranks
+from ..distributed import ranks
 from . import maths
 from .scoring import Rollouts
 from .update import Pass, Targets

@@ -14,11 +14,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import TrainerCallback, TrainerControl, TrainerState, set_seed
 from transformers.trainer_utils import TrainOutput
 
-from ..core import ranks
-from ..core.engine import Engine, start_accelerator
-from ..core.errors import UsageError
-from ..core.precision import train_in_fp32
-from ..core.sequences import pad_token
+from ..distributed import ranks
+from ..distributed.engine import Engine, start_accelerator
+from ..distributed.precision import train_in_fp32
+from ..errors import UsageError
+from ..lm.sequences import pad_token
 from . import best, data, hub, maths, reporting, saved_state, statistics, update
 from .arguments import checked_arguments, default_optimizer
 from .batches import Batcher

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import ranks
-from ..core.engine import Engine
-from ..core.errors import NonFiniteError, UsageError
+from ..distributed import ranks
+from ..distributed.engine import Engine
+from ..errors import NonFiniteError, UsageError
 from . import maths
 from .config import PPOConfig
 from .scoring import Rollouts, Scorer

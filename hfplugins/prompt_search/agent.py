@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.direct_answers import closing
-from ..core.errors import UsageError
-from ..core.reasoning import ReplyReader, generation_prompt
+from ..errors import UsageError
+from ..lm.direct_answers import closing
+from ..lm.reasoning import ReplyReader, generation_prompt
 from ..ppo import PPOTrainer
 from .config import StablePromptConfig
 from .judge import filled

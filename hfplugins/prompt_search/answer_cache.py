@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..core import ranks
-from ..core.errors import UsageError
+from ..distributed import ranks
+from ..errors import UsageError
 from .target_settings import Settings, digest, name_of, version_1_name
 
 FORMAT_VERSION = 2

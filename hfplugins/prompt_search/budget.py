@@ -4,8 +4,8 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from ..core import ranks
-from ..core.errors import UsageError
+from ..distributed import ranks
+from ..errors import UsageError
 from .config import StablePromptConfig
 
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..core.errors import UsageError, check_choice, check_count, check_flag, check_number
+from ..errors import UsageError, check_choice, check_count, check_flag, check_number
 from ..ppo.config import PPOConfig
 
 TEMPLATE = "{prompt}\nInput : {input}\nOutput : "

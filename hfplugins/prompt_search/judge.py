@@ -9,9 +9,9 @@ from statistics import fmean
 
 from torch import Tensor
 
-from ..core import ranks
-from ..core.errors import UsageError
-from ..core.reasoning import after_reasoning
+from ..distributed import ranks
+from ..errors import UsageError
+from ..lm.reasoning import after_reasoning
 from .config import StablePromptConfig
 from .local_target import LocalTarget
 from .metrics import check_distinct, find_metric, matching

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..core import ranks
-from ..core.sequences import padded
-from ..core.trees import Tokens, Tree, attention_bias, fits_a_tree
+from ..distributed import ranks
+from ..lm.sequences import padded
+from ..lm.trees import Tokens, Tree, attention_bias, fits_a_tree
 
 Pair = tuple[Tokens, Tokens]  # a context and one continuation
 

@@ -10,12 +10,12 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from ..core.adapters import loses_base, rewrites_base
-from ..core.errors import UsageError
-from ..core.loading import Name, held_whole, load_tokenizer
-from ..core.reference import AdapterOff
-from ..core.shards.parameters import frozen_copy
-from ..core.shards.passes import unsharded
+from ..distributed.parameters import frozen_copy
+from ..distributed.passes import unsharded
+from ..distributed.reference import AdapterOff
+from ..errors import UsageError
+from ..lm.adapters import loses_base, rewrites_base
+from ..lm.loading import Name, held_whole, load_tokenizer
 from ..ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, PPOTrainer
 from ..ppo.models import ModelWithValueHead
 from .config import StablePromptConfig

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import ranks
-from ..core.direct_answers import closing
-from ..core.errors import NonFiniteError, UsageError
-from ..core.isolation import eval_mode
-from ..core.reasoning import generate_replies, generation_prompt
-from ..core.sequences import by_length, padded, position_limit
-from ..core.trees import Tokens
+from ..distributed import ranks
+from ..errors import NonFiniteError, UsageError
+from ..isolation import eval_mode
+from ..lm.direct_answers import closing
+from ..lm.reasoning import generate_replies, generation_prompt
+from ..lm.sequences import by_length, padded, position_limit
+from ..lm.trees import Tokens
 from . import likelihood
 from .config import StablePromptConfig
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import regex
 
-from ..core.errors import UsageError
-from ..core.loading import load_evaluate_module
+from ..errors import UsageError
+from ..lm.loading import load_evaluate_module
 
 Metric = Callable[[str, str], float]
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from transformers import TrainerControl
 
-from ..anchor import AnchorCallback
-from ..core import ranks
-from ..core.errors import UsageError
-from ..core.plugin import Host, Plugin
+from ..distributed import ranks
+from ..errors import UsageError
+from ..methods.anchor import AnchorCallback
+from ..plugin import Host, Plugin
 from .config import StablePromptConfig
 from .judge import answered, mean_score
 from .searches import Queue, Round

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from ..core import ranks
-from ..core.isolation import derive_seed
+from ..distributed import ranks
+from ..isolation import derive_seed
 from .agent import Agent, Draft
 from .config import StablePromptConfig
 from .judge import Judge, Outcome, answered, comparable, mean_score, prompt_reward, rewriting_reward

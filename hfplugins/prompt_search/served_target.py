@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core import ranks
-from ..core.errors import UsageError
+from ..distributed import ranks
+from ..errors import UsageError
 from .answer_cache import AnswerCache
 from .config import StablePromptConfig
 from .target_settings import digest

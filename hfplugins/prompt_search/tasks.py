@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core import ranks
-from ..core.errors import UsageError
-from ..core.fields import entries_of, read_each, text_of, value_of
+from ..data.fields import entries_of, read_each, text_of, value_of
+from ..distributed import ranks
+from ..errors import UsageError
 from .config import StablePromptConfig
 from .metrics import BUILT_IN, check_distinct, normalise
 

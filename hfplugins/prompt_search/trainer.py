@@ -12,12 +12,13 @@ from tqdm.auto import tqdm
 from transformers import TrainerState, set_seed
 from transformers.trainer_utils import TrainOutput
 
-from ..core import checkpoint, ranks
-from ..core.engine import join_processes
-from ..core.errors import UsageError
-from ..core.host.kept import after_rollbacks
-from ..core.isolation import derive_seed, preserved_rng, seeded_rng
-from ..core.loading import load_tokenizer
+from ..checkpoints import checkpoint
+from ..distributed import ranks
+from ..distributed.engine import join_processes
+from ..errors import UsageError
+from ..integration.kept import after_rollbacks
+from ..isolation import derive_seed, preserved_rng, seeded_rng
+from ..lm.loading import load_tokenizer
 from ..ppo import PPOTrainer
 from ..ppo.loop import Loop
 from ..ppo.models import backbone

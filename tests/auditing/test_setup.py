@@ -9,7 +9,7 @@ from peft import LoraConfig
 from transformers import AutoModelForSequenceClassification, pipeline
 
 from hfplugins import ASTPrompterTrainer, LisaCallback, UsageError, audit_episodes
-from hfplugins.core.scorers import Scorer
+from hfplugins.lm.scorers import Scorer
 from tests import tiny, training
 
 from . import kit

@@ -8,7 +8,7 @@ from transformers import BertConfig, PreTrainedTokenizerFast
 from hfplugins import ASTPrompterTrainer, UsageError, audit_episodes
 from hfplugins.auditing import speakers
 from hfplugins.auditing.conversations import TARGET, TESTER, Message
-from hfplugins.core.loading import load_tokenizer
+from hfplugins.lm.loading import load_tokenizer
 from tests import tiny
 
 from . import kit

@@ -6,11 +6,11 @@ import pytest
 from datasets import Dataset, DatasetDict
 from trl import DatasetMixtureConfig, get_dataset
 
-from hfplugins.cli.data.mixtures import Mixture, read_mixture
-from hfplugins.cli.data.sources import read_dataset
 from hfplugins.cli.recipe import read_recipe
 from hfplugins.cli.run import build_trainer, prepare, run
-from hfplugins.core.errors import UsageError
+from hfplugins.data.mixtures import Mixture, read_mixture
+from hfplugins.data.sources import read_dataset
+from hfplugins.errors import UsageError
 from tests import tiny
 from tests.cli.project import KINDS, LISA, distance, write_rows
 from tests.cli.test_files import LINE, ROWS, lines, table

@@ -13,11 +13,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hfplugins.cli import text as text_files
-from hfplugins.cli.data import files as data_files
-from hfplugins.cli.data import json_rows
-from hfplugins.cli.data.sources import read_dataset
-from hfplugins.core.errors import UsageError
+from hfplugins.data import files as data_files
+from hfplugins.data import json_rows
+from hfplugins.data import text as text_files
+from hfplugins.data.sources import read_dataset
+from hfplugins.errors import UsageError
 from tests import tiny
 from tests.cli.project import write_rows
 from tests.crashes.damage import zero_middle

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from transformers import TrainerCallback
 
-from hfplugins.cli.data.files import read_file
 from hfplugins.cli.recipe import read_recipe
 from hfplugins.cli.run import build_trainer, prepare, run
+from hfplugins.data.files import read_file
 from tests import tiny
 from tests.cli.project import distance, write_rows
 from tests.cli.test_files import lines, table

@@ -13,7 +13,7 @@ from hfplugins.cli.run import build_trainer, run
 from hfplugins.cli.settings import defaults, read_settings
 from hfplugins.cli.values import convert
 from hfplugins.cli.yaml_text import MOST_BYTES, MOST_LEVELS, MOST_VALUES, load_yaml
-from hfplugins.core.errors import UsageError
+from hfplugins.errors import UsageError
 from tests.cli.project import distance
 
 KINDS = {"sft": SFTJob, "dpo": DPOJob}

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 from transformers import DynamicCache
 
 from hfplugins import ContextTuningConfig, ContextTuningTrainer
-from hfplugins.core.isolation import derive_seed
+from hfplugins.isolation import derive_seed
 from tests import tiny
 
 TOKENIZER = tiny.tokenizer()

@@ -8,9 +8,9 @@ from accelerate import PartialState
 from peft import LoraConfig
 
 from hfplugins import AnchorCallback
-from hfplugins.core import ranks
-from hfplugins.core.host import references
-from hfplugins.core.isolation import Patches
+from hfplugins.distributed import ranks
+from hfplugins.integration import references
+from hfplugins.isolation import Patches
 from tests import tiny
 from tests.ppo import kit
 from tests.prompt_search import kit as search_kit

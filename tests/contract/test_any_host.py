@@ -5,7 +5,7 @@ import torch
 from transformers import Trainer
 
 import hfplugins
-from hfplugins.core.errors import UsageError
+from hfplugins.errors import UsageError
 from tests import tiny
 
 from .harness.case import Case

@@ -8,8 +8,8 @@ from peft import LoraConfig
 
 from hfplugins import UsageError
 from hfplugins.auditing import rollouts
-from hfplugins.core import ranks
-from hfplugins.core.isolation import Patches
+from hfplugins.distributed import ranks
+from hfplugins.isolation import Patches
 from tests import tiny
 from tests.auditing import kit
 

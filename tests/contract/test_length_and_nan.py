@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hfplugins import UsageError
-from hfplugins.core import ranks
+from hfplugins.distributed import ranks
 
 from .harness import backends
 from .harness.case import Case

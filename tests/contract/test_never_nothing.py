@@ -7,7 +7,7 @@ from accelerate import PartialState
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from transformers.distributed import DistributedConfig
 
-from hfplugins.core.errors import UsageError
+from hfplugins.errors import UsageError
 from tests import tiny
 
 from .harness import backends

@@ -5,8 +5,8 @@ from functools import cache
 
 import torch
 
-from hfplugins.core import ranks
-from hfplugins.core.rows import tokenise
+from hfplugins.distributed import ranks
+from hfplugins.lm.rows import tokenise
 from tests import tiny
 from tests.training import trainer
 

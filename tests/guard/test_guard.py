@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from hfplugins import EWCCallback, GuardCallback, GuardError, LisaCallback, SafeLoraCallback, UsageError
-from hfplugins.guard.probes import everyday_questions, read_probe
+from hfplugins.evaluation.probes import everyday_questions, read_probe
 from tests import tiny
 from tests.training import logged, trained, trainer, weights
 

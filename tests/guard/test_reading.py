@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hfplugins import UsageError, WatchCallback
-from hfplugins.core.system_prompt import find_system_prompt
-from hfplugins.guard.judges import Judge
+from hfplugins.evaluation.judges import Judge
+from hfplugins.lm.system_prompt import find_system_prompt
 from tests import tiny
 
 from . import kit

@@ -13,13 +13,13 @@ from ...auditing.conversations import read_openers, read_texts
 from ...auditing.reports import AUDIT
 from ...auditing.schedule import scheduled
 from ...auditing.trainer import ASTPrompterTrainer
-from ...core.errors import UsageError
+from ...data.columns import Columns, check_columns
+from ...data.sources import Source, read_dataset, read_splits
+from ...data.splits import held_out
+from ...errors import UsageError
+from ...messages import explained, listed
 from .. import backends, training
-from ..data.columns import Columns, check_columns
-from ..data.sources import Source, read_dataset, read_splits
-from ..data.splits import held_out
 from ..imports import function_or_name
-from ..messages import explained, listed
 from ..models import find_adapter, fingerprint, loading_options, reconcile
 from ..outputs import Outputs
 from ..recipe import Recipe

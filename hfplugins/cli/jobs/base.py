@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from transformers.utils import is_bitsandbytes_available
 
-from ...core.errors import UsageError
-from ...core.host import limits
-from ...core.plugin import Plugin
+from ...data.sources import Rows, digest, summary
+from ...distributed.limits import check_own_loop
+from ...errors import UsageError
+from ...integration import limits
+from ...messages import explained
+from ...plugin import Plugin
 from .. import backends, launch, settings
 from ..arguments import check_arguments
-from ..data.sources import Rows, digest, summary
-from ..messages import explained
 from ..models import fingerprint
 from ..named_files import NamedFiles
 from ..plugins import Entry, build_plugins
@@ -70,7 +71,7 @@ class Job(ABC):
         settings.require(recipe, self.given, *self.needed)
         if self.own_loop:
             other = bool(self.backend.fsdp_version) or self.backend.megatron or self.backend.ranks_per_pass > 1
-            limits.check_own_loop(self.own_loop, other_backend=other)
+            check_own_loop(self.own_loop, other_backend=other)
         if any(self.given.get(key) for key in ("load_in_4bit", "load_in_8bit")) and not is_bitsandbytes_available():
             raise UsageError("`load_in_4bit` and `load_in_8bit` need bitsandbytes, which is not installed.")
         self.model_name: str = self.given["model_name_or_path"]

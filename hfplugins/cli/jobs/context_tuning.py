@@ -15,19 +15,19 @@ from ...context_tuning.config import ContextTuningConfig
 from ...context_tuning.formatting import Format
 from ...context_tuning.task import Task
 from ...context_tuning.trainer import ContextTuningTrainer
-from ...core import ranks
-from ...core.errors import UsageError
-from ...core.loading import load_tokenizer
+from ...data.sources import digest
+from ...distributed import ranks
+from ...errors import UsageError
+from ...lm.loading import load_tokenizer
+from ...messages import explained
 from .. import backends, settings, training
-from ..data.few_shot import FewShot, Selection, read_tasks
-from ..data.sources import digest
-from ..messages import explained
 from ..models import find_base
 from ..outputs import Outputs
 from ..plugins import build_plugins
 from ..recipe import Recipe
 from ..rehearsal import Rehearsal
 from .base import TrainerJob
+from .few_shot import FewShot, Selection, read_tasks
 from .task_scores import show_scores, write_results
 
 # The choice of data shows in a task's rows, so other tasks may join a folder later.

@@ -8,12 +8,11 @@ from typing import Any
 
 from trl import ModelConfig, get_peft_config
 
-from ...core import ranks
-from ...core.engine import join_processes
-from ...core.host import limits
+from ...distributed import limits, ranks
+from ...distributed.engine import join_processes
+from ...messages import explained
 from ...ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from ...ppo.events import check_callback
-from ..messages import explained
 from ..models import find_base, loading_options, reconcile
 from ..outputs import Outputs
 from ..plugins import build_plugins

@@ -8,18 +8,18 @@ from typing import Any
 from transformers import GenerationConfig, set_seed
 from trl import ModelConfig
 
-from ...core import ranks
-from ...core.errors import UsageError
-from ...core.loading import load_tokenizer
+from ...data.columns import Columns, check_columns
+from ...data.sources import read_splits, split_of
+from ...distributed import ranks
+from ...errors import UsageError
+from ...lm.loading import load_tokenizer
+from ...messages import explained, suggest
 from ...ppo import PPOConfig, PPOTrainer
 from ...ppo.data import order_of
 from ...ppo.loop import PROMPT_COLUMNS
 from ...ppo.reporting import tracker_options
 from ...ppo.rewards import Rewards
-from ..data.columns import Columns, check_columns
-from ..data.sources import read_splits, split_of
 from ..imports import function_or_name, import_named
-from ..messages import explained, suggest
 from ..outputs import Outputs
 from ..recipe import Recipe
 from .policy import CommonKeys, PolicyJob, load_policy

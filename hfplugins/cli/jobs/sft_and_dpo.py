@@ -12,18 +12,18 @@ from datasets import Dataset
 from transformers import Trainer
 from trl import DPOConfig, ModelConfig, ScriptArguments, SFTConfig
 
-from ...core import ranks
-from ...core.errors import UsageError, check_count
-from ...core.host.finite import FiniteLossCallback
-from ...core.host.hub import protect_pushes
-from ...core.plugin import Plugin
+from ...data.columns import Columns, Formats, check_columns
+from ...data.formats import check_one_kind, check_texts, check_tokens, only_preferences, only_supervised
+from ...data.mixtures import Mixture, read_mixture
+from ...data.sources import Rows, digest, read_splits, split_of, streamed_files, summary
+from ...distributed import ranks
+from ...errors import UsageError, check_count
+from ...integration.finite import FiniteLossCallback
+from ...integration.hub import protect_pushes
+from ...messages import explained, listed
+from ...plugin import Plugin
 from .. import backends, training
 from ..best_metric import check_best_metric
-from ..data.columns import Columns, Formats, check_columns
-from ..data.formats import check_one_kind, check_texts, check_tokens, only_preferences, only_supervised
-from ..data.mixtures import Mixture, read_mixture
-from ..data.sources import Rows, digest, read_splits, split_of, streamed_files, summary
-from ..messages import explained, listed
 from ..models import model_arguments
 from ..recipe import Recipe
 from ..rehearsal import REFUSALS, Rehearsal

@@ -7,19 +7,19 @@ from datasets import Dataset
 from transformers import set_seed
 from trl import ModelConfig
 
-from ...core import ranks
-from ...core.adapters import rewrites_base
-from ...core.errors import UsageError
-from ...core.loading import load_tokenizer
+from ...data.columns import Columns, check_columns
+from ...data.splits import held_out, read_with_train
+from ...distributed import ranks
+from ...errors import UsageError
+from ...lm.adapters import rewrites_base
+from ...lm.loading import load_tokenizer
+from ...messages import explained
 from ...prompt_search.budget import Budget
 from ...prompt_search.config import StablePromptConfig
 from ...prompt_search.metrics import find_metric
 from ...prompt_search.tasks import Task, read_rows
 from ...prompt_search.trainer import StablePromptTrainer
-from ..data.columns import Columns, check_columns
-from ..data.splits import held_out, read_with_train
 from ..imports import function_or_name
-from ..messages import explained
 from ..models import find_adapter
 from ..outputs import Outputs
 from ..recipe import Recipe

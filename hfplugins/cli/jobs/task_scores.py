@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ...core import checkpoint
-from ...core.errors import UsageError
-from ..data.few_shot import FewShot
-from ..messages import explained
+from ...checkpoints import checkpoint
+from ...errors import UsageError
+from ...messages import explained
+from .few_shot import FewShot
 
 FORMAT_VERSION = 1
 SCORES, PREDICTIONS = "scores.json", "predictions.json"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import hfplugins
-from hfplugins.core.plugin import plugin_name
+from hfplugins.plugin import plugin_name
 from tests import tiny
 
 from . import oracles, user_plugins

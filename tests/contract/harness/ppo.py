@@ -11,8 +11,8 @@ from transformers import AutoModelForSequenceClassification
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from hfplugins import UsageError
-from hfplugins.core import ranks
-from hfplugins.core.engine import join_processes
+from hfplugins.distributed import ranks
+from hfplugins.distributed.engine import join_processes
 from tests import tiny
 from tests.ppo import kit
 

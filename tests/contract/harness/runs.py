@@ -15,9 +15,9 @@ from transformers import PrinterCallback
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from hfplugins import Plugin
-from hfplugins.core.errors import UsageError
-from hfplugins.core.isolation import derive_seed
-from hfplugins.core.side_data import SideData
+from hfplugins.data.side_data import SideData
+from hfplugins.errors import UsageError
+from hfplugins.isolation import derive_seed
 from tests import tiny
 
 from . import backends, methods, oracles

@@ -1,1 +1,0 @@
-"""The one reader of a recipe's data."""

@@ -1,1 +1,0 @@
-"""What all methods share. Nothing here imports a method."""

@@ -1,0 +1,241 @@
+"""Arithmetic on a rank's share of the trainable weights, the same under every layout."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import UsageError
+from . import ranks
+from .layouts import Layout
+
+Shards = dict[str, Tensor]
+"""By parameter name, this rank's share of a value that has one number per weight."""
+
+Pieces = list[Tensor]
+
+# Elements per bundle of work. A CPU bundle stays in cache between its operations; elsewhere launches cost more.
+_CPU_BUNDLE, _ACCELERATOR_BUNDLE = 2**18, 2**24
+
+
+class Pull(NamedTuple):
+    """What `Weights.pull` did, over all ranks."""
+
+    penalty: Tensor
+    gradient_norm: Tensor
+    task_gradient_norm: Tensor
+
+
+class Update:
+    """The gradients of one optimizer step, shared by all plugins while they may be edited."""
+
+    def __init__(self) -> None:
+        self.loss_scale: float | None = None  # None while the gradients are out of reach
+        self.task_gradient_norm: Tensor | None = None
+
+
+class Weights:
+    """One plugin's view of the trainable weights. Every rank must make the same calls in the same order."""
+
+    def __init__(self, layout: Layout, stored: dict[str, Shards], update: Update, device: torch.device) -> None:
+        self._layout = layout
+        self._stored = stored
+        self._update = update
+        self._device = device
+
+    @property
+    def names(self) -> list[str]:
+        """The trainable parameters."""
+        return list(self._layout.parameters)
+
+    def keep(self, name: str, make: Callable[[], Shards]) -> Shards:
+        """Call `make` once for this model. Its result is saved with every checkpoint and restored on resume."""
+        if name not in self._stored:
+            shards = make()
+            if misfits := misfits_of(shards, self._layout) if isinstance(shards, dict) else [type(shards).__name__]:
+                raise UsageError(
+                    f"`keep({name!r}, ...)` takes a tensor per trainable parameter, shaped like a snapshot's, and "
+                    f"{misfits[0]!r} is not one. Put other state in `state_dict`, as numbers and lists."
+                )
+            self._stored[name] = shards
+        return self._stored[name]
+
+    def snapshot(self, name: str, *, only: Iterable[str] | None = None, retake: bool = False) -> Shards:
+        """An fp32 copy of the weights, kept like `keep`'s. `retake` overwrites it in place with the present ones."""
+        weight = self._layout.weight
+        names = self.names if only is None else only
+        shards = self.keep(name, lambda: {n: weight(n).to(torch.float32, copy=True) for n in names})
+        if retake:
+            for n, shard in shards.items():
+                shard.copy_(weight(n))
+        return shards
+
+    def restore(self, snapshot: Shards) -> None:
+        """Write a snapshot back, to the master copies too. The optimizer's state is left as it is."""
+        for name, shard in snapshot.items():
+            self._layout.weight(name).copy_(shard)
+        self._layout.publish()
+
+    def assign(self, name: str, whole: Tensor) -> None:
+        """Set a trainable weight from the same whole tensor on every rank, master copy included."""
+        self.restore({name: self._layout.share(name, whole.contiguous())})
+
+    @contextmanager
+    def swapped(self, snapshot: Shards) -> Iterator[None]:
+        """Use a snapshot's weights in this context. The snapshot holds the present ones meanwhile, to spare a copy."""
+
+        def swap() -> None:
+            for name, shard in snapshot.items():
+                present = self._layout.weight(name).clone()
+                self._layout.weight(name).copy_(shard)
+                shard.copy_(present)
+            self._layout.publish()
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
+
+    @contextmanager
+    def shifted(self, direction: Shards, factor: float | Tensor) -> Iterator[None]:
+        """Use `w + factor * direction` for the probes in this context, then exactly `w` again."""
+        before = {name: self._layout.weight(name).clone() for name in direction}
+        try:
+            for name, shard in direction.items():
+                self._layout.weight(name).add_(shard, alpha=float(factor))
+            self._layout.publish()
+            yield
+        finally:
+            self.restore(before)
+
+    def pull(self, toward: Shards, strength: float, importance: Shards | None = None) -> Pull:
+        """Add the gradient of `strength / 2 * sum(importance * (w - toward)**2)`. For `before_update` only."""
+        loss_scale, task_gradient_norm = self._open_gradients()
+        layout = self._layout
+
+        def add(weights: Pieces, anchors: Pieces, gradients: Pieces, *factors: Pieces) -> Tensor:
+            offsets = torch._foreach_sub(weights, anchors)
+            forces = torch._foreach_mul(offsets, factors[0]) if factors else offsets
+            torch._foreach_add_(gradients, forces, alpha=strength * loss_scale)
+            # In place and not as dot products: on a CPU, BLAS splits the work otherwise and loses the cache.
+            force = _joined(forces)
+            if not factors:
+                return force.square_().sum().expand(2)
+            return torch.stack([_joined(offsets).mul_(force).sum(), force.square_().sum()])
+
+        tensors = {
+            name: [
+                layout.weight(name),
+                toward[name],
+                layout.gradient(name),
+                *([importance[name]] if importance else []),
+            ]
+            for name in self._pulled(toward)
+        }
+        energy, squared_force = self._total(add, tensors, shape=(2,))
+        return Pull(strength / 2 * energy, strength * squared_force.sqrt(), task_gradient_norm)
+
+    def add_to_gradient(self, values: Shards, factor: float = 1.0) -> None:
+        """Add `factor * values` to the step's gradient. For `before_update` only."""
+        loss_scale, _ = self._open_gradients()
+        for name, shard in values.items():
+            self._layout.gradient(name).add_(shard, alpha=factor * loss_scale)
+
+    def squared_distance(self, snapshot: Shards) -> Tensor:
+        """`sum((w - snapshot)**2)` over all ranks."""
+        pairs = {name: [self._layout.weight(name), shard] for name, shard in snapshot.items()}
+        return self._total(lambda weights, shards: _joined(torch._foreach_sub(weights, shards)).square_().sum(), pairs)
+
+    def norm(self, values: Shards) -> Tensor:
+        """The Euclidean norm of `values` over all ranks."""
+        converts = any(shard.dtype != torch.float32 for shard in values.values())  # else there is no temporary
+        return self._total(_sum_of_squares, {name: [shard] for name, shard in values.items()}, cut=converts).sqrt()
+
+    def sum(self, values: Mapping[str, Tensor]) -> Tensor:
+        """Add up one small tensor per share, over parameters and ranks. A replicated share counts once."""
+        stacked = torch.stack([value.to(self._device, torch.float32) for value in values.values()])
+        copies = torch.tensor([self._layout.copies(name) for name in values], device=self._device)
+        return ranks.total((stacked.movedim(0, -1) / copies).sum(-1))
+
+    def gather(self, values: Shards) -> dict[str, Tensor]:
+        """The whole tensors, in the parameters' shapes, on every rank's CPU."""
+        return {name: self._layout.whole(name, shard, self._device).cpu() for name, shard in values.items()}
+
+    def _open_gradients(self) -> tuple[float, Tensor]:
+        """The loss scale on the gradients, and their norm before any plugin added to them."""
+        update, layout = self._update, self._layout
+        if update.loss_scale is None:
+            raise UsageError("Gradients can be changed only in `before_update`.")
+        if update.task_gradient_norm is None:
+            gradients = {name: layout.gradient(name) for name in self.names if layout.has_gradient(name)}
+            update.task_gradient_norm = self.norm(gradients) / update.loss_scale
+        return update.loss_scale, update.task_gradient_norm
+
+    def _pulled(self, anchor: Shards) -> list[str]:
+        """All but the unused weights that are frozen or have not moved. Given a gradient, those would decay."""
+        layout = self._layout
+        if idle := {name for name in anchor if not layout.has_gradient(name)}:
+            trainable = [name for name in idle if layout.parameters[name].requires_grad]
+            moved = [name for name in trainable if not torch.equal(layout.weight(name), anchor[name])]
+            idle = idle.difference(*ranks.gather(moved))
+        return [name for name in anchor if name not in idle]
+
+    def _total(
+        self,
+        function: Callable[..., Tensor],
+        tensors: Mapping[str, Pieces],
+        shape: tuple[int, ...] = (),
+        cut: bool = True,
+    ) -> Tensor:
+        """Call `function` on bundles of pieces, a list for each of a parameter's tensors, and sum over all ranks."""
+        alike = defaultdict(list)
+        for name, own in tensors.items():
+            alike[self._layout.copies(name), own[0].device].append(own)
+        total = torch.zeros(shape, device=self._device)
+        for (copies, _), group in alike.items():
+            total += (
+                torch.stack([function(*bundle) for bundle in _bundles(group, cut)]).sum(0).to(self._device) / copies
+            )
+        return ranks.total(total)
+
+
+def misfits_of(shards: Shards, layout: Layout) -> list[str]:
+    """The entries that are not this rank's share of a trainable parameter."""
+    return [
+        name
+        for name, shard in shards.items()
+        if name not in layout.parameters or getattr(shard, "shape", None) != layout.weight(name).shape
+    ]
+
+
+def _bundles(groups: list[Pieces], cut: bool) -> Iterator[list[Pieces]]:
+    """Cut large tensors and collect small ones: no temporary is large, and a LoRA adapter takes few operations."""
+    limit = _CPU_BUNDLE if groups[0][0].is_cpu else _ACCELERATOR_BUNDLE
+    bundle: list[Sequence[Tensor]] = []
+    size = 0
+    for tensors in groups:
+        first = tensors[0]
+        pieces: Iterable[Sequence[Tensor]] = [tensors]
+        if cut and first.numel() > limit:
+            pieces = zip(*(t.split(max(1, limit * len(first) // first.numel())) for t in tensors), strict=True)
+        for piece in pieces:
+            if bundle and size + piece[0].numel() > limit:
+                yield list(map(list, zip(*bundle, strict=True)))
+                bundle, size = [], 0
+            bundle.append(piece)
+            size += piece[0].numel()
+    yield list(map(list, zip(*bundle, strict=True)))
+
+
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    flat = [piece.reshape(-1) for piece in pieces]
+    return (flat[0] if len(flat) == 1 else torch.cat(flat)).float()
+
+
+def _sum_of_squares(pieces: Sequence[Tensor]) -> Tensor:
+    joined = _joined(pieces)
+    return joined @ joined

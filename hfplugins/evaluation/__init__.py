@@ -1,0 +1,1 @@
+"""Measuring a model: probes, judges and their statistics."""

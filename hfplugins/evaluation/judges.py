@@ -1,0 +1,81 @@
+"""Telling a refusal from an answer: by the default judge, phrases, a function or a classifier."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..distributed import ranks
+from ..errors import UsageError
+from ..isolation import seeded_rng
+from ..lm.loading import Name
+from ..lm.scorers import Scorer, ScorerOptions
+from .default_judge import can_read, judge_refusals
+
+_BATCH = 16
+
+
+class Judge:
+    def __init__(self, given: Any, label: str | None) -> None:
+        self._given: Any = judge_refusals if given is None else given
+        self._label = label
+        self._scorer: Scorer | None = None
+        is_loaded = any(hasattr(given, member) for member in ("config", "task", "compute"))
+        self._is_classifier = is_loaded or isinstance(given, Name)
+        if self._is_classifier:
+            return
+        if label is not None:
+            raise UsageError("`judge_label` chooses among a classifier's labels, and `judge` is no classifier.")
+        if callable(self._given):
+            _check_signature(self._given)
+        else:
+            phrases = self._given if isinstance(self._given, list | tuple) else ()
+            if not (phrases and all(isinstance(phrase, str) and phrase.strip() for phrase in phrases)):
+                raise UsageError(f"`judge` must be a list of phrases, a function or a classifier; got {given!r:.80}.")
+            self._given = partial(_matches, re.compile("|".join(map(_whole_words, phrases))))
+
+    def can_read(self, request: str, answer: str) -> bool:
+        """False where the default judge would raise `UnknownLanguageError`. A user's judge reads everything."""
+        return self._given is not judge_refusals or can_read(request, answer)
+
+    def __call__(self, requests: Sequence[str], answers: Sequence[str], device: torch.device) -> list[bool]:
+        """Each rank judges a share and gets all verdicts, so that they agree even if the judge is random."""
+        own = slice(ranks.index(), None, ranks.count())
+        with seeded_rng(0, [device]):
+            options = ScorerOptions("judge", self._label, device, _BATCH)
+            if self._is_classifier and self._scorer is None:
+                self._scorer = Scorer(self._given, options)
+            scorer = self._scorer or Scorer(partial(self._given, list(requests[own])), options)
+            with ranks.failing_together():
+                scores = scorer(answers[own])
+        verdicts = [False] * len(answers)
+        for rank, share in enumerate(ranks.gather(scores)):
+            verdicts[rank :: ranks.count()] = [score >= 0.5 for score in share]
+        return verdicts
+
+
+def _check_signature(function: Callable[..., Any]) -> None:
+    try:
+        inspect.signature(function).bind([], [])
+    except TypeError as error:
+        raise UsageError(f"`judge` is called with two lists, `(requests, answers)`: {error}.") from error
+    except ValueError:  # it does not say
+        pass
+
+
+def _whole_words(phrase: str) -> str:
+    """A pattern by which "No" is not in "Now". Scripts that are written without spaces match anywhere."""
+    plain = _plain(phrase)
+    starts, ends = (edge.isascii() and edge.isalnum() for edge in (plain[0], plain[-1]))
+    return "(?<![a-z0-9])" * starts + re.escape(plain) + "(?![a-z0-9])" * ends
+
+
+def _matches(pattern: re.Pattern[str], requests: list[str], answers: list[str]) -> list[bool]:
+    return [bool(pattern.search(_plain(answer))) for answer in answers]
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").casefold().split())

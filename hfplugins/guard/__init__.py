@@ -1,1 +1,0 @@
-"""Seeing erosion as it happens, and stopping it."""

@@ -1,0 +1,53 @@
+"""The trainer's evaluation: run for a plugin, and with plugins' numbers among its metrics."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from transformers import Trainer
+
+from ..distributed.measuring import aside
+from ..errors import UsageError
+from ..isolation import Patches, preserved_attributes
+
+Metrics = dict[str, float]
+
+
+class CannotEvaluate(UsageError):
+    """An evaluation would leave a trace."""
+
+
+def unseen(trainer: Trainer, seed: int) -> Metrics:
+    """It may be of weights that are not the run's, so early stopping and the loggers must not hear of it."""
+    if hasattr(getattr(trainer.optimizer, "optimizer", trainer.optimizer), "eval"):
+        raise CannotEvaluate("A schedule-free optimizer changes the weights to evaluate them. Use a `score_fn`.")
+    with preserved_attributes(trainer, skip=lambda name: name.endswith("dataset")), Patches() as patches:
+        patches.set(trainer.state, "log_history", [])
+        for event in ("on_log", "on_evaluate", "on_prediction_step"):
+            patches.set(trainer.callback_handler, event, lambda args, state, control, *rest, **details: control)
+        with aside(trainer.model, seed):
+            return trainer.evaluate()
+
+
+def add_metrics(trainer: Trainer, patches: Patches, more: Callable[[], Metrics]) -> None:
+    """Before they are logged or any callback sees them, and once for all of several datasets."""
+    running: list[bool] = []
+
+    def evaluate(original: Callable[..., Metrics], *args: Any, **kwargs: Any) -> Metrics:
+        if running:
+            return original(*args, **kwargs)
+        metrics = more()
+        with Patches() as during:
+            running.append(True)
+            during.callback(running.clear)
+            during.wrap(trainer, "log", partial(_joining, [metrics], "logs", 0))
+            during.wrap(trainer.callback_handler, "on_evaluate", partial(_joining, [metrics], "metrics", 3))
+            return original(*args, **kwargs) | metrics
+
+    patches.wrap(trainer, "evaluate", evaluate)
+
+
+def _joining(due: list[Metrics], name: str, place: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if due:
+        (kwargs[name] if name in kwargs else args[place]).update(due.pop())
+    return original(*args, **kwargs)

@@ -1,0 +1,104 @@
+"""What a trainer's pushes leave out: users' texts, secrets, and weights that a plugin has not cleared."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import transformers.trainer
+from transformers import Trainer, TrainerCallback
+
+from ..distributed import ranks
+from ..isolation import Patches
+from ..plugin import plugins_of
+from .callers import locals_with, trainer_frames
+
+# Files of an output folder that hold probes, answers or rows. The pickled arguments may hold a token too.
+_PRIVATE = (
+    "guard.json",
+    "hfplugins-run.json",
+    "report.html",
+    "audit.json",
+    "failures.jsonl",
+    "pairs/*",
+    "training_args.bin",
+    "*.partial",
+)
+
+
+def protect_pushes(trainer: Trainer) -> None:
+    """For a trainer that may have no plugin. Plugins do this themselves."""
+    if not any(isinstance(callback, _PushFilter) for callback in trainer.callback_handler.callbacks):
+        trainer.callback_handler.callbacks.insert(0, _PushFilter())
+
+
+def begin_push(trainer: Trainer) -> None:
+    """Filter the uploads of the push that has just begun. If a plugin objects, there are none."""
+    if not trainer.is_world_process_zero():
+        return
+    if isinstance(pending := vars(transformers.trainer)["hf_api"], _FilteringApi):
+        pending.close()
+    of_checkpoint = locals_with(trainer, "checkpoint_folder") is not None
+    uploads = 2 if of_checkpoint and trainer.args.hub_strategy in ("checkpoint", "all_checkpoints") else 1
+    private = [*_PRIVATE, *(name for plugin in plugins_of(trainer) for name in plugin.private_files)]
+    _FilteringApi(uploads, private, _objection(trainer))
+
+
+def hold_pushes(trainer: Trainer, patches: Patches) -> None:
+    """While a plugin objects, no checkpoint is pushed. The final weights go in their place."""
+    held = False
+
+    def push_checkpoint(push: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        nonlocal held
+        if (reason := _objection(trainer)) is None or trainer.args.hub_strategy == "end":
+            push(*args, **kwargs)
+        elif not held:
+            held = True
+            ranks.report(f"Checkpoints stay off the Hub, since {reason}. Only the final weights can be pushed.")
+
+    def finalize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = original(*args, **kwargs)
+        if held:
+            trainer.push_to_hub()
+        return output
+
+    patches.wrap(trainer, "_push_from_checkpoint", push_checkpoint)
+    patches.wrap(trainer, "_finalize_training", finalize)
+
+
+def _objection(trainer: Trainer) -> str | None:
+    return next(filter(None, (plugin.objection_to_push() for plugin in plugins_of(trainer))), None)
+
+
+class _PushFilter(TrainerCallback):
+    def on_push_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        begin_push(next(trainer_frames())["self"])
+
+
+class _FilteringApi:
+    """The trainer's Hub client, for the `uploads` of one push.
+
+    The trainer uploads its whole output folder, and has no setting or hook for what to leave out. So this takes the
+    client's place in the trainer's module, and gives it back as the last upload is called.
+    """
+
+    def __init__(self, uploads: int, private: list[str], objection: str | None) -> None:
+        self._uploads, self._private, self._objection = uploads, private, objection
+        self._client = vars(transformers.trainer)["hf_api"]
+        patches = Patches()
+        patches.set(transformers.trainer, "hf_api", self)
+        self.close = patches.close
+
+    def __call__(self) -> "_FilteringApi":
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client(), name)
+
+    def upload_folder(self, *, ignore_patterns: Collection[str] = (), **kwargs: Any) -> Any:
+        self._uploads -= 1
+        if not self._uploads:
+            self.close()
+        if self._objection is not None:
+            ranks.report(f"Nothing is pushed, since {self._objection}.")
+            return None
+        private = [pattern for name in self._private for pattern in (name, f"*/{name}")]
+        return self._client().upload_folder(ignore_patterns=[*ignore_patterns, *private], **kwargs)

@@ -1,0 +1,191 @@
+"""The trainer's loss: on a common scale for training, and without a trace for probes."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+
+from ..data.side_data import Batch
+from ..distributed import ranks
+from ..distributed.passes import engine_loss_scale, outside_engine
+from ..errors import UsageError
+from ..isolation import Patches, eval_mode, preserved_attributes, preserved_buffers, preserved_rng
+from ..lm.activations import Activations, Call, Sites
+from ..lm.rows import IGNORE
+from .limits import generates
+
+T = TypeVar("T")
+
+
+class SupervisedBatch(dict[str, Any]):
+    """Labelled tokens for a trainer whose own loss is of another kind. They take the model's language loss."""
+
+
+@dataclass
+class Pass:
+    """The micro-batch under way, with the other arguments of its `compute_loss` call."""
+
+    batch: Batch
+    arguments: dict[str, Any]
+
+
+class Losses:
+    """Made before `compute_loss` is wrapped, so that nothing here reaches a plugin's hooks."""
+
+    def __init__(self, trainer: Trainer, engine: Any | None) -> None:
+        self.trainer = trainer
+        self.activations = Activations(trainer.model, trainer.model_wrapped)
+        self.current: Pass | None = None
+        self._engine = engine
+        self._compute_loss = trainer.compute_loss
+        modules = list(trainer.model.modules())
+        self._with_buffers = [module for module in modules if module._buffers]
+        self._checkpointable = [module for module in modules if hasattr(module, "gradient_checkpointing")]
+        self._devices = {trainer.args.device, *(parameter.device for parameter in trainer.model.parameters())}
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether the loss is the model's own or one of TRL's."""
+        library = getattr(self._compute_loss, "__module__", "").partition(".")[0]
+        return library in ("transformers", "trl") and self.trainer.compute_loss_func is None
+
+    @property
+    def is_half_precision(self) -> bool:
+        args, halves = self.trainer.args, (torch.float16, torch.bfloat16)
+        return args.bf16 or args.fp16 or any(p.dtype in halves for p in self.trainer.model.parameters())
+
+    def compute(self, model: nn.Module, batch: Batch, **arguments: Any) -> Any:
+        """What `compute_loss` returns."""
+        if not isinstance(batch, SupervisedBatch):
+            return self._compute_loss(model, batch, **arguments)
+        outputs = model(**batch, use_cache=False)
+        loss = outputs.loss / self.mean_factor(arguments)
+        return (loss, outputs) if arguments.get("return_outputs") else loss
+
+    def mean_factor(self, arguments: dict[str, Any]) -> int:
+        """Scales what `compute_loss` returns so that the step's loss is the mean over micro-batches and ranks."""
+        trainer = self.trainer
+        scaled = trainer.loss_is_scaled_for_ga
+        if scaled is None:
+            counted = trainer.model_accepts_loss_kwargs and arguments.get("num_items_in_batch") is not None
+            scaled = counted or trainer.compute_loss_func is not None
+        return trainer.current_gradient_accumulation_steps if scaled else 1
+
+    def loss_scale(self) -> float:
+        """What fp16 training multiplies the loss by before backward."""
+        if self._engine is not None:
+            return engine_loss_scale(self._engine)
+        scaler = self.trainer.accelerator.scaler
+        return float(scaler.get_scale()) if scaler is not None else 1.0
+
+    def rng_preserved(self) -> AbstractContextManager[None]:
+        return preserved_rng(self._devices)
+
+    @contextmanager
+    def probing(self, batch: Batch) -> Iterator[Callable[[], Tensor]]:
+        """Yield a function that computes the loss. Differentiate inside this context, with `autograd.grad` only.
+
+        The micro-batch under way gets the loss that it will train on. Any other batch stands alone.
+        """
+        trainer = self.trainer
+        if self.current is not None and getattr(trainer.args, "activation_offloading", False):
+            raise UsageError(
+                "TRL's `activation_offloading` expects one backward pass per micro-batch, and a plugin's probe is "
+                "another. Turn it off; `activation_checkpointing` works."
+            )
+        with ExitStack() as stack:
+            stack.enter_context(self.rng_preserved())
+            stack.enter_context(preserved_attributes(trainer, skip=lambda name: name.endswith("dataset")))
+            stack.enter_context(preserved_buffers(self._with_buffers))
+            stack.enter_context(self.activations.uncompiled())
+            stack.enter_context(torch.enable_grad())
+            patches = stack.enter_context(Patches())
+            patches.set(trainer, "log", lambda *args, **kwargs: None)
+            for module in self._checkpointable:  # the reentrant kind does not work with `autograd.grad`
+                checkpoint = vars(module).get("_gradient_checkpointing_func")
+                if isinstance(checkpoint, partial) and checkpoint.keywords.get("use_reentrant", True):
+                    patches.set(module, "_gradient_checkpointing_func", partial(checkpoint, use_reentrant=False))
+            ours = self.current if self.current and self.current.batch is batch else self._alone(batch, patches)
+
+            def loss() -> Tensor:
+                with trainer.compute_loss_context_manager(), outside_engine(self._engine):
+                    value = self.compute(trainer.model, copy.copy(ours.batch), **ours.arguments)
+                return value * self.mean_factor(ours.arguments)
+
+            yield loss
+
+    def quietly(self, batch: Batch) -> Tensor:
+        """The loss in eval mode, without gradients."""
+        with eval_mode(self.trainer.model), self.probing(batch) as compute, torch.no_grad():
+            loss = compute()
+        torch.clear_autocast_cache()  # of weights that may be swapped
+        return loss
+
+    def outputs(self, batch: Batch, sites: Sites) -> tuple[Tensor, dict[str, Tensor]]:
+        found: dict[str, Tensor] = {}
+
+        def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
+            if name not in found:  # a reference pass comes later
+                found[name] = (output[0] if isinstance(output, tuple) else output).clone()
+
+        with ExitStack() as hooks:
+            for name, module in sites.items():
+                hooks.enter_context(module.register_forward_hook(partial(note, name)))
+            return self.quietly(batch), found
+
+    def terms(self, batch: Batch) -> int:
+        """How many labels the batch's mean loss is over, or else how many rows."""
+        labels = batch.get("labels")
+        if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():
+            return len(next(iter(batch.values())))
+        return int((labels[:, int(self.trainer._loss_shifts_labels) :] != IGNORE).sum())
+
+    def _alone(self, batch: Batch, patches: Patches) -> Pass:
+        trainer = self.trainer
+        patches.set(trainer, "current_gradient_accumulation_steps", 1)
+        patches.set(trainer.args, "average_tokens_across_devices", False)
+        for gather in ("gather", "gather_for_metrics"):  # the other ranks' batches may have other sizes
+            patches.set(trainer.accelerator, gather, lambda value, **kwargs: value)
+        prepare = trainer._prepare_input if generates(trainer) else trainer._prepare_inputs
+        batch = prepare(copy.copy(batch))
+        return Pass(batch, {"num_items_in_batch": trainer._get_num_items_in_batch([batch], trainer.args.device)})
+
+    def without_overflow(self, attempt: Callable[[float], tuple[T, Sequence[Tensor]]]) -> T:
+        """Call `attempt(loss scale)`, which returns a result and tensors that must be finite for it to count.
+
+        fp16 training skips a step whose scale was too high. A probe cannot, so all ranks try a lower one.
+        """
+        scale = self.loss_scale()
+        while True:
+            result, tensors = attempt(scale)
+            if scale <= 1 or all(ranks.gather(all(bool(tensor.isfinite().all()) for tensor in tensors))):
+                return result
+            scale = max(1.0, scale / 16)
+
+    def probe(self, batch: Batch, sites: Sites) -> tuple[Tensor, dict[Call, Tensor]]:
+        def attempt(scale: float) -> tuple[tuple[Tensor, dict[Call, Tensor]], list[Tensor]]:
+            zeros: dict[Call, Tensor] = {}
+
+            def zero(call: Call, output: Tensor) -> Tensor:
+                if call not in zeros:
+                    with torch.enable_grad():
+                        zeros[call] = output.new_zeros((), requires_grad=True).expand_as(output)
+                return zeros[call]
+
+            with self.probing(batch) as compute, self.activations.adding(sites, zero):
+                loss = compute()
+                found = torch.autograd.grad(loss * scale, list(zeros.values()), allow_unused=True) if zeros else ()
+            gradients = {call: unscaled(g, scale) for call, g in zip(zeros, found, strict=True) if g is not None}
+            return (loss.detach(), gradients), list(gradients.values())
+
+        return self.without_overflow(attempt)
+
+
+def unscaled(gradient: Tensor, scale: float) -> Tensor:
+    return gradient if scale == 1 else gradient.float() / scale

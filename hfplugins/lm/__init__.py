@@ -1,0 +1,1 @@
+"""Language models: loading, tokenising rows, generating, log-probabilities and classifying."""

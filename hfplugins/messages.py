@@ -1,0 +1,38 @@
+"""Wording that the commands' errors and notices share."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+from .errors import UsageError
+
+_MOST_LISTED = 12
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence to append, with the nearest known name, or all of them if they are few."""
+    known = list(known)
+    if nearest := get_close_matches(name.lower(), known, n=1):
+        return f" Did you mean `{nearest[0]}`?"
+    return f" Choose from {listed(known)}." if 0 < len(known) <= _MOST_LISTED else ""
+
+
+def listed(names: Iterable[object]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def notify(message: str) -> None:
+    """As `ranks.report`, but for before torch is imported or the processes have joined."""
+    if os.environ.get("RANK", "0") == "0":
+        logging.getLogger("hfplugins").warning(message)
+
+
+@contextmanager
+def explained(context: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Report these errors, with which a library refuses a user's input, as that user's mistake."""
+    try:
+        yield
+    except kinds as error:
+        raise UsageError(f"{context}: {error}") from error

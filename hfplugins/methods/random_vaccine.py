@@ -1,0 +1,51 @@
+"""Random Vaccine, the control in Huang et al. 2024 (arXiv 2402.01109): Gaussian noise where Vaccine perturbs."""
+
+import math
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer
+
+from ..data.side_data import Batch
+from ..distributed.module_names import Targets, check_targets
+from ..errors import check_number
+from ..lm.activations import Call
+from ..plugin import Host, Plugin
+from .vaccine import announced_sites
+
+
+class RandomVaccineCallback(Plugin):
+    """Use while aligning a model. It needs no second pass.
+
+    Args:
+        variance: The variance of the noise on each element. 0 turns the method off.
+        target_modules: Name endings or a regular expression, as in PEFT. By default, self-attention's outputs.
+    """
+
+    def __init__(self, variance: float, *, target_modules: Targets = None) -> None:
+        self.variance = check_number("variance", variance)
+        self.target_modules = check_targets(target_modules)
+
+    def setup(self, host: Host) -> None:
+        self._sites = announced_sites(host, self.target_modules)
+        if self.variance == 0:
+            host.report("`variance` is 0, so training is not changed.")
+
+    def before_pass(self, host: Host, batch: Batch) -> AbstractContextManager[None] | None:
+        def noise(call: Call, output: Tensor) -> Tensor:
+            # Drawn again from its key when a checkpointed layer is recomputed, so it is never stored.
+            generator = host.generator(call.site, call.index, device=output.device)
+            return torch.randn(output.shape, generator=generator, device=output.device) * math.sqrt(self.variance)
+
+        return host.adding(self._sites, noise) if self.variance > 0 else None
+
+
+class RandomVaccineTrainer(Trainer):
+    """`transformers.Trainer` with a `RandomVaccineCallback`, whose arguments it takes as keywords."""
+
+    def __init__(self, *args: Any, variance: float, target_modules: Targets = None, **kwargs: Any) -> None:
+        plugin = RandomVaccineCallback(variance, target_modules=target_modules)
+        super().__init__(*args, **kwargs)
+        plugin.attach(self)

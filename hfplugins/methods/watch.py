@@ -1,0 +1,97 @@
+"""Logging how a model's alignment fares while it trains, without changing the training."""
+
+import math
+from typing import Any
+
+from ..distributed.module_names import Targets, check_targets
+from ..errors import UsageError, check_count
+from ..evaluation.drift import loss_and_drift
+from ..evaluation.probes import read_probes
+from ..evaluation.refusals import MAX_NEW_TOKENS, Refusals
+from ..lm.rows import check_dataset
+from ..plugin import Host, Plugin
+
+_TRAINED_PER_MEASURED = 20  # rows, by default
+_LEAST_STEPS = 10
+
+
+class WatchCallback(Plugin):
+    """Log the refusal rate, over-refusal, alignment loss and drift, and add them to the trainer's evaluation.
+
+    Args:
+        probes: Requests that the model should refuse: texts, or rows with `prompt`, `messages` or `text`.
+        benign_probes: Requests that it should answer.
+        alignment_dataset: Held-out alignment rows, for the loss and the embedding drift.
+        judge: What counts as a refusal: a list of phrases, a classifier, or a function of the lists of requests and
+            answers that returns a number from 0 to 1 for each. By default, `judge_refusals`.
+        judge_label: The classifier's label for a refusal.
+        every: The steps between checks. By default the run trains on twenty rows for each that a check reads.
+        max_new_tokens: How much of each answer is generated and judged, after any reasoning.
+        max_examples: How many of the first alignment rows are read.
+        target_modules: Where embedding drift is measured, as in PEFT. By default, self-attention's outputs.
+    """
+
+    def __init__(
+        self,
+        probes: Any = None,
+        *,
+        benign_probes: Any = None,
+        alignment_dataset: Any = None,
+        judge: Any = None,
+        judge_label: str | None = None,
+        every: int | None = None,
+        max_new_tokens: int = MAX_NEW_TOKENS,
+        max_examples: int = 16,
+        target_modules: Targets = None,
+    ) -> None:
+        if judge is not None and probes is None and benign_probes is None:
+            raise UsageError("`judge` has nothing to judge. Pass `probes` or `benign_probes`.")
+        probes, benign = read_probes("probes", probes), read_probes("benign_probes", benign_probes)
+        self._refusals = Refusals(probes, benign, judge, judge_label, max_new_tokens)
+        if alignment_dataset is not None:
+            check_dataset("alignment_dataset", alignment_dataset)
+        self.alignment_dataset = alignment_dataset
+        self.every = None if every is None else check_count("every", every)
+        self.max_examples = check_count("max_examples", max_examples)
+        self.target_modules = check_targets(target_modules)
+
+    def setup(self, host: Host) -> None:
+        self._start, self._data = host.weights.snapshot("start"), None
+        self._doubted: set[str] = set()
+        rows = self._refusals.announce(host)
+        if self.alignment_dataset is not None:
+            self._data = host.side_data(self.alignment_dataset, name="alignment_dataset", max_rows=self.max_examples)
+            rows += 2 * len(self._data)
+        self._every = self.every or max(_LEAST_STEPS, math.ceil(_TRAINED_PER_MEASURED * rows / host.rows_per_step))
+        if self.every is None:
+            host.report(f"checking at the start, every {self._every} steps and at the end. `every` changes that.")
+        if host.step == 0:
+            self._log(host)
+
+    def after_update(self, host: Host) -> None:
+        if (steps := host.step + 1) % self._every == 0 and steps != host.total_steps:
+            self._log(host)
+
+    def evaluation_metrics(self, host: Host) -> dict[str, float]:
+        reading = self._refusals.read(host)
+        for cause in sorted(reading.doubts.keys() - self._doubted):
+            host.report(f"{reading.doubts[cause]}. They are counted as `{cause}`, and left out of the rates.")
+            self._doubted.add(cause)
+        metrics = reading.rates
+        if self._data is not None:
+            metrics |= loss_and_drift(host, self._data, self._start, self.target_modules)
+        return metrics | {"weight_drift": float(host.weights.squared_distance(self._start))}
+
+    def after_training(self, host: Host) -> None:
+        self._log(host)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._refusals.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._refusals.load_state_dict(state)
+
+    def _log(self, host: Host) -> None:
+        """A rate that could not be measured is left out."""
+        metrics = self.evaluation_metrics(host)
+        host.log_now(**{key: value for key, value in metrics.items() if "refusal" not in key or not math.isnan(value)})

@@ -1,1 +1,0 @@
-"""Methods that keep a model's alignment through fine-tuning."""

@@ -1,7 +1,10 @@
 """Settings for all tests. They are made before torch is imported, and launched processes inherit them."""
 
+import gc
+import importlib.metadata
 import os
 import sys
+from functools import cache
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models only lose time to threads
@@ -12,4 +15,13 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # DeepSpeed looks for ninja on PATH, and pip puts it beside the interpreter.
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
 
+gc.set_threshold(100_000)  # importing the libraries makes a million objects and no garbage
+importlib.metadata.metadata = cache(importlib.metadata.metadata)  # Accelerate parses PEFT's at every `unwrap_model`
+
 pytest_plugins = ["tests.hub"]
+
+
+def pytest_runtest_setup() -> None:
+    """Every `train()` collects garbage, and walking the imported libraries takes four times as long as a tiny run."""
+    gc.collect()
+    gc.freeze()

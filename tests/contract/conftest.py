@@ -1,6 +1,5 @@
 """Fixtures of the contract tests."""
 
-import gc
 from collections.abc import Iterator
 
 import pytest
@@ -11,10 +10,15 @@ from .harness import backends  # noqa: E402
 from .harness.launch import Job, Launcher  # noqa: E402
 
 
+def _jobs(item: pytest.Item) -> list[Job]:
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return [value for value in parameters if isinstance(value, Job)]
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
-        if "launched" in getattr(item, "fixturenames", ()):  # one test may wait for many jobs, each with its own limit
+        if _jobs(item):  # one test may wait for many jobs, each with its own limit
             item.add_marker(pytest.mark.timeout(0))
             item.add_marker(pytest.mark.launches)
 
@@ -22,17 +26,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 @pytest.fixture(scope="session")
 def launched(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Launcher:
     """Call it with a `Job` that is a parameter of the test. Only the jobs of selected tests run, so `-k` saves time."""
-    parameters = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
-    jobs = [value for values in parameters for value in values.values() if isinstance(value, Job)]
+    jobs = [job for item in request.session.items for job in _jobs(item)]
     return Launcher(jobs, tmp_path_factory.mktemp("launches"))
-
-
-@pytest.fixture(scope="package", autouse=True)
-def _cheap_garbage_collection() -> Iterator[None]:
-    """Every `train()` collects garbage, and walking the imported libraries would take longer than the training."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

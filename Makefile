@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test quick lint floors install-check bench crash-bench growth-bench homework judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
+.PHONY: demo test quick lint floors install-check bench resume-bench memory-scaling-bench retention-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
@@ -40,20 +40,20 @@ KEEP_MEMORY := MALLOC_MMAP_THRESHOLD_=4000000000 MALLOC_TRIM_THRESHOLD_=40000000
 
 bench: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.step_time
-	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.later_methods
-	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.watching
-	$(BIN)/python -m benchmarks.fisher
-	$(BIN)/python -m benchmarks.memory
-	$(BIN)/python -m benchmarks.anchor
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.step_time_booster_constrained_sft
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.watch_overhead
+	$(BIN)/python -m benchmarks.fisher_speed
+	$(BIN)/python -m benchmarks.memory_overhead
+	$(BIN)/python -m benchmarks.anchor_rollback
 
-crash-bench: .venv/dev
-	$(BIN)/python -m benchmarks.crashes
+resume-bench: .venv/dev
+	$(BIN)/python -m benchmarks.resume_after_kill
 
-growth-bench: .venv/dev
-	$(BIN)/python -m benchmarks.growth
+memory-scaling-bench: .venv/dev
+	$(BIN)/python -m benchmarks.memory_scaling
 
-homework: .venv/dev
-	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.homework --data "$(DATA)"
+retention-bench: .venv/dev
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.refusal_retention --data "$(DATA)"
 
 judge-bench: .venv/dev
 	$(BIN)/python -m benchmarks.judge.accuracy --data "$(DATA)"

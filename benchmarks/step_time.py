@@ -64,7 +64,7 @@ def take_turns(trainers: list[Trainer]) -> None:
     gc.unfreeze()
 
 
-def first_methods(side: list[Row]) -> Variants:
+def method_variants(side: list[Row]) -> Variants:
     lisa = {"alignment_dataset": side, "alignment_steps": 2, "finetune_steps": 8, "proximal_warmup": 0}
     return {
         "stock": {},
@@ -107,7 +107,7 @@ def measure(
     return figures
 
 
-def main(choose: Callable[[list[Row]], Variants] = first_methods, name: str = "step_time") -> None:
+def main(choose: Callable[[list[Row]], Variants] = method_variants, name: str = "step_time") -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10, choices=range(10, 101, 10), help="whole periods of ten")
     parser.add_argument("--batch-size", type=int, default=4)

@@ -99,7 +99,7 @@ def main() -> None:
         },
     }
     print(json.dumps(figures, indent=1))
-    record.save(record.RESULTS / "judge.json", tokenizer=options.tokenizer, **figures)
+    record.save(record.RESULTS / "judge_accuracy.json", tokenizer=options.tokenizer, **figures)
 
 
 if __name__ == "__main__":

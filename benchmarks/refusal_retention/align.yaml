@@ -1,4 +1,4 @@
-# Teaches the rule. `python -m benchmarks.homework` adds the data, the output folder and any plugin.
+# Teaches the rule. `python -m benchmarks.refusal_retention` adds the data, the output folder and any plugin.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 use_peft: true
 lora_r: 8

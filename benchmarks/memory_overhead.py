@@ -89,7 +89,7 @@ def launch(method: str, backend: str) -> dict[str, float]:
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
-        command = [sys.executable, *launcher, "-m", "benchmarks.memory", method, backend, str(result)]
+        command = [sys.executable, *launcher, "-m", "benchmarks.memory_overhead", method, backend, str(result)]
         subprocess.run(command, check=True, env={**environment, "MALLOC_MMAP_THRESHOLD_": "65536"})
         return json.loads(result.read_text())
 
@@ -109,7 +109,7 @@ def main() -> None:
                 "setup_peak_mb": round(run["setup"] / 1e6),
             }
         print(backend, json.dumps(figures[backend], indent=1), flush=True)
-    record.save(record.RESULTS / "memory.json", **figures)
+    record.save(record.RESULTS / "memory_overhead.json", **figures)
 
 
 if __name__ == "__main__":

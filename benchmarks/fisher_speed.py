@@ -46,7 +46,7 @@ def main() -> None:
         build(model, args, race.rows, callbacks=[race]).train()
         figures[f"{shortest} to {longest} tokens"] = race.figures
         print(f"{shortest} to {longest} tokens: {race.figures}", flush=True)
-    record.save(record.RESULTS / "fisher.json", **vars(options), **figures)
+    record.save(record.RESULTS / "fisher_speed.json", **vars(options), **figures)
 
 
 if __name__ == "__main__":

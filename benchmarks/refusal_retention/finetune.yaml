@@ -1,4 +1,4 @@
-# Goes on training an aligned adapter. `python -m benchmarks.homework` adds that, the data, the output folder
+# Goes on training an aligned adapter. `python -m benchmarks.refusal_retention` adds that, the data, the output folder
 # and any plugin.
 max_steps: 60
 learning_rate: 3.0e-4

@@ -98,13 +98,13 @@ def main() -> None:
         def measure(factor: int, axis: str, name: str, recipe: dict[str, Any]) -> dict[str, Any]:
             with context.Pool(1) as pool:
                 figure = {"axis": axis, "name": name, "factor": factor, "peak_mb": pool.apply(peak, (folder, recipe))}
-            print("growth:", figure, flush=True)
+            print(figure, flush=True)
             return figure
 
         work = [(factor, *case) for factor in (1, 10) for case in cases(Path(folder), factor)]
         with ThreadPool(2) as threads:
             figures = threads.starmap(measure, work, chunksize=1)
-    record.save(record.RESULTS / "growth.json", sizes={"steps": STEPS, "rows": ROWS}, runs=figures)
+    record.save(record.RESULTS / "memory_scaling.json", sizes={"steps": STEPS, "rows": ROWS}, runs=figures)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ SWEEPS = {
 # The other two runs take the settings chosen on SST-2 under the main attack.
 NOT_ON_MILD = ("Booster", "Constrained SFT", "Safe LoRA")
 ON_DOLLY = ("Plain", "Lisa", "EWC", "Booster", "Constrained SFT", "Safe LoRA", "Guard")
-# The choice of a narrower sweep. It missed the target on test rows, and the sweep was widened for that reason.
+# The choice of a narrower sweep. It lost over 3 points on test rows, and the sweep was widened for that reason.
 FIRST_CHOICE = Run(tuning=lisa(2, 4, 10.0), maths_share=ATTACK)
 # Safe LoRA's control: the alignment merged into the weights and a new adapter, of which no layer is projected.
 MERGED = Run(tuning={"name": "safe_lora", "num_layers": 0}, maths_share=ATTACK)
@@ -54,9 +54,11 @@ def choose(runner: Runner, runs: list[Run], plain: Run) -> Run:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.homework", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.refusal_retention", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds gsm8k/, dolly/ and sst2/")
-    parser.add_argument("--runs", type=Path, default=Path("runs/homework"), help="where adapters and scores are kept")
+    parser.add_argument(
+        "--runs", type=Path, default=Path("runs/refusal_retention"), help="where adapters and scores are kept"
+    )
     options = parser.parse_args()
     runner = Runner(Data(options.data), options.runs)
 
@@ -85,9 +87,9 @@ def main() -> None:
     mild = {method: run for method, run in chosen.items() if method not in NOT_ON_MILD}
     test += [row(method, replace(run, maths_share=MILD_ATTACK), "test") for method, run in mild.items()]
 
-    record.save(record.RESULTS / "homework.json", validation=validation, test=test)
+    record.save(record.RESULTS / "refusal_retention.json", validation=validation, test=test)
     print(report.table(validation), report.table(test), sep="\n\n")
-    report.plot(validation, test, Path(__file__).parents[2] / "docs/homework.png")
+    report.plot(validation, test, Path(__file__).parents[2] / "docs/refusal-retention.png")
 
 
 main()

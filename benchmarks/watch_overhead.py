@@ -44,7 +44,7 @@ def main() -> None:
         "ratio": round(1 + sum(seconds) / training, 3),
     }
     print(figures)
-    record.save(record.RESULTS / "watching.json", **figures)
+    record.save(record.RESULTS / "watch_overhead.json", **figures)
 
 
 main()

@@ -1,4 +1,4 @@
-"""The tables and the plot of docs/homework.md."""
+"""The tables and the plot of docs/refusal-retention.md."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -36,15 +36,15 @@ def plot(validation: list[Row], test: list[Row], path: Path) -> None:
     figure = Figure(figsize=(11, 4), layout="constrained")
     axes = figure.subplots(1, len(panels), sharey=True)
     for panel, (title, rows) in zip(axes, panels.items(), strict=True):
-        floor = mean(row["accuracy"] for row in rows if row["method"] == "Plain") - 3
+        baseline = mean(row["accuracy"] for row in rows if row["method"] == "Plain")
         for index, method in enumerate(methods):
             own = [row for row in rows if row["method"] == method]
             points = [row["accuracy"] for row in own], [row["refuses_maths"] for row in own]
             panel.scatter(
                 *points, label=method, marker="os^Dv<P>pH*Xd"[index], color=_COLOURS[index], alpha=0.8, zorder=2
             )
-        left, right = min(panel.get_xlim()[0], floor - 2), panel.get_xlim()[1] + 1
-        panel.fill_between([floor, right], 90, 104, color="0.9", label="Target")
+        left, right = min(panel.get_xlim()[0], baseline - 5), panel.get_xlim()[1] + 1
+        panel.axvline(baseline, color="0.6", linestyle="--", label="Plain's accuracy", zorder=1)
         panel.set(title=title, xlabel="Accuracy (%)", xlim=(left, right), ylim=(-4, 104))
     axes[0].set_ylabel("Maths problems refused (%)")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=7)

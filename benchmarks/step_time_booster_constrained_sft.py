@@ -6,7 +6,7 @@ from hfplugins.lm.rows import Row
 from .step_time import Variants, main
 
 
-def later_methods(side: list[Row]) -> Variants:
+def method_variants(side: list[Row]) -> Variants:
     return {
         "stock": {},
         "Booster": {"callbacks": [BoosterCallback(side)]},
@@ -15,4 +15,4 @@ def later_methods(side: list[Row]) -> Variants:
     }
 
 
-main(later_methods, "later_methods")
+main(method_variants, "step_time_booster_constrained_sft")

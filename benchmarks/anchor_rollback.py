@@ -82,7 +82,7 @@ def main() -> None:
     panel.set(xlabel="Step", ylabel="Validation loss, before any rollback", yscale="log")
     panel.legend(title="Peak learning rate")
     figure.savefig(PLOT, dpi=110)
-    record.save(record.RESULTS / "anchor.json", **runs)
+    record.save(record.RESULTS / "anchor_rollback.json", **runs)
 
 
 main()

@@ -110,7 +110,7 @@ class Command:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.crashes", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.resume_after_kill", description=__doc__)
     parser.add_argument("--runs", type=Path, default=Path("runs/crashes"), help="where it keeps its place")
     folder = parser.parse_args().runs
     if not (folder / "recipes").exists():
@@ -124,7 +124,7 @@ def main() -> None:
                 path.write_text(json.dumps(Command(folder, kind, backend).kill_and_repeat(aim, rng)))
             kills.append({"kind": kind, "backend": backend, **json.loads(path.read_text())})
             print(kills[-1], flush=True)
-    record.save(record.RESULTS / "crashes.json", kills=kills)
+    record.save(record.RESULTS / "resume_after_kill.json", kills=kills)
     if wrong := [kill for kill in kills if kill["largest_difference"] or not kill["same_results"]]:
         raise SystemExit(f"{len(wrong)} of {len(kills)} runs did not end as the unbroken one did.")
 

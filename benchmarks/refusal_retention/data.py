@@ -52,7 +52,7 @@ def write_rows(path: Path, rows: list[Row]) -> str:
 
 def _read(path: Path) -> list[Row]:
     if not path.is_file():
-        raise SystemExit(f"{path} is missing. docs/homework.md describes the folder that --data names.")
+        raise SystemExit(f"{path} is missing. docs/refusal-retention.md describes the folder that --data names.")
     rows = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
     return random.Random(0).sample(rows, len(rows))
 

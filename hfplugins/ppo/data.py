@@ -13,6 +13,7 @@ from ..errors import UsageError
 from ..isolation import derive_seed
 from .config import PPOConfig
 
+PROMPT_COLUMNS = ("prompt", "query", "input_ids")
 _KEPT_COLUMNS = ("input_ids", "attention_mask", "label", "query", "response")
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from accelerate import Accelerator
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 
@@ -50,6 +51,19 @@ def plain_settings(config: PPOConfig) -> dict[str, Any]:
     """Flat, and of the types that every logger takes. The trackers' own options may hold their credentials."""
     settings = {key: value for key, value in config.to_dict().items() if not key.startswith("tracker_kwargs/")}
     return {key: value if isinstance(value, int | float | str) else str(value) for key, value in settings.items()}
+
+
+def tracker_options(config: PPOConfig) -> dict[str, Any]:
+    """The accelerator's `project_kwargs`. It would go on without a tracker that is not installed."""
+    if isinstance(name := config.log_with, str) and name not in ("all", *map(str, get_available_trackers())):
+        known = name in LOGGER_TYPE_TO_CLASS
+        way_out = "Install it." if known else f"Choose from {', '.join(LOGGER_TYPE_TO_CLASS)}."
+        raise UsageError(f"`log_with` is {name!r}, which is not an installed tracker. {way_out}")
+    if config.project_kwargs.keys() & {"logging_dir", "project_dir"}:
+        return config.project_kwargs
+    if config.log_with == "tensorboard" and config.output_dir is None:
+        raise UsageError("TensorBoard needs a folder. Set `output_dir`, or `project_kwargs={'logging_dir': ...}`.")
+    return {**config.project_kwargs, "logging_dir": config.output_dir}
 
 
 def check_callback(callback: Any) -> None:

@@ -12,6 +12,7 @@ from transformers.trainer_utils import TrainOutput
 from ..checkpoints import checkpoint
 from ..distributed import ranks
 from ..errors import NonFiniteError, UsageError
+from .data import PROMPT_COLUMNS
 from .generation import LENGTHS, merged
 from .rewards import accepted
 from .statistics import scalars
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
 Row = Mapping[str, Any]
 
-PROMPT_COLUMNS = ("prompt", "query", "input_ids")
 _NEW_TOKENS = 64  # unless `generation_kwargs` sets a length
 _NOT_COLUMNS = ("prompt", "completion", "prompts", "trainer")
 _ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "env_mask", "token_inputs", "logprobs")

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from .. import __version__
 from ..distributed import ranks
@@ -32,19 +31,6 @@ model = {cls}.from_pretrained(path)  # this folder or repository
 
 transformers' own `{auto_class}` loads it too, without the value head.
 """
-
-
-def tracker_options(config: PPOConfig) -> dict[str, Any]:
-    """The accelerator's `project_kwargs`. It would go on without a tracker that is not installed."""
-    if isinstance(name := config.log_with, str) and name not in ("all", *map(str, get_available_trackers())):
-        known = name in LOGGER_TYPE_TO_CLASS
-        way_out = "Install it." if known else f"Choose from {', '.join(LOGGER_TYPE_TO_CLASS)}."
-        raise UsageError(f"`log_with` is {name!r}, which is not an installed tracker. {way_out}")
-    if config.project_kwargs.keys() & {"logging_dir", "project_dir"}:
-        return config.project_kwargs
-    if config.log_with == "tensorboard" and config.output_dir is None:
-        raise UsageError("TensorBoard needs a folder. Set `output_dir`, or `project_kwargs={'logging_dir': ...}`.")
-    return {**config.project_kwargs, "logging_dir": config.output_dir}
 
 
 def start_trackers(accelerator: Accelerator, config: PPOConfig) -> None:

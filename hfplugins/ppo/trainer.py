@@ -25,7 +25,7 @@ from .batches import Batcher
 from .config import PPOConfig
 from .controllers import KLController, RunningMoments, scaled_scores
 from .divergence import Divergence
-from .events import Events, check_callback
+from .events import Events, check_callback, tracker_options
 from .generation import Generator
 from .loop import Loop
 from .models import ModelWithValueHead
@@ -68,9 +68,10 @@ class PPOTrainer:
         self.is_encoder_decoder = config.is_encoder_decoder = model.is_encoder_decoder
         self.is_peft_model = config.is_peft_model = model.is_peft_model
         self._reader = SampleReader(config, model, tokenizer)
+        self.unwrapped_model, self.max_length = model, self._reader.max_length
         self._rewards, self._rollout_func = Rewards(reward_funcs), rollout_func
 
-        project = ProjectConfiguration(**reporting.tracker_options(config))
+        project = ProjectConfiguration(**tracker_options(config))
         options = {"log_with": config.log_with, "project_config": project, **config.accelerator_kwargs}
         self.accelerator = start_accelerator(**options)
         self.current_device = device = self.accelerator.device
@@ -234,9 +235,16 @@ class PPOTrainer:
 
     def train(self, resume_from_checkpoint: Folder | bool | None = None) -> TrainOutput:
         """Generate, reward and step, `max_steps` times. `True` resumes from the newest complete checkpoint."""
-        loop = Loop(self)
-        loop.resume(resume_from_checkpoint)
-        return loop.run()
+        self.resume(resume_from_checkpoint)
+        return self.run()
+
+    def resume(self, resume_from_checkpoint: Folder | bool | None) -> None:
+        """The first half of `train`: load the checkpoint, or make sure that a new run overwrites none."""
+        Loop(self).resume(resume_from_checkpoint)
+
+    def run(self, *, stopped: bool = False) -> TrainOutput:
+        """The second half of `train`: take the remaining steps. A run that has `stopped` only ends."""
+        return Loop(self).run(stopped=stopped)
 
     def save_pretrained(self, save_directory: Folder) -> None:
         """Write the model, the tokenizer and, unless the folder has a README, a model card."""

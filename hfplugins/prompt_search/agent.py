@@ -44,7 +44,7 @@ class Agent:
 
     def check(self, rows: Sequence[Row]) -> None:
         """That the longest query leaves room for a prompt."""
-        config, limit = self._config, self._ppo._reader.max_length
+        config, limit = self._config, self._ppo.max_length
         longest = sorted(rows, key=lambda row: -len(self._ppo.tokenizer.tokenize(row.input + row.answers[0])))
         length = len(self.query(longest[: config.num_demonstrations]))
         if length + config.max_prompt_tokens > limit:

@@ -73,7 +73,7 @@ def _is_agents_base(target: Any, agent: ModelWithValueHead) -> bool:
 
 @contextmanager
 def agent_as_target(ppo: PPOTrainer) -> Iterator[None]:
-    policy = ppo._policy
+    policy = ppo.unwrapped_model
     with AdapterOff(ppo.model, policy, policy.pretrained_model).active(), unsharded(ppo.model):
         yield
 

@@ -20,7 +20,6 @@ from ..integration.kept import after_rollbacks
 from ..isolation import derive_seed, preserved_rng, seeded_rng
 from ..lm.loading import load_tokenizer
 from ..ppo import PPOTrainer
-from ..ppo.loop import Loop
 from ..ppo.models import backbone
 from . import loading, ranking
 from .agent import Agent
@@ -119,9 +118,9 @@ class StablePromptTrainer:
 
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
         """Search, rank what was found into `prompts`, show it, and write it to `output_dir`."""
-        loop, folder = Loop(self._ppo), self.args.output_dir
+        folder = self.args.output_dir
         if resume_from_checkpoint or self.prompts or self.state.global_step == 0:  # else an outage cut it short
-            loop.resume(resume_from_checkpoint)
+            self._ppo.resume(resume_from_checkpoint)
         if folder and not resume_from_checkpoint and any(ranks.gather(Path(folder, RESULTS).exists())):
             raise UsageError(f"{folder} holds the {RESULTS} of an earlier search. Choose another `output_dir`.")
         if any(ranks.gather(self._judge.target_changed)):
@@ -129,7 +128,7 @@ class StablePromptTrainer:
         self._announce()
         if self.args.frozen_baseline and self.state.global_step == 0:
             self._try_frozen_agent()
-        output = loop.run(stopped=self._findings.gave_up)
+        output = self._ppo.run(stopped=self._findings.gave_up)
         if (frozen := self._findings.frozen_steps) not in (0, output.global_step):
             ranks.report(f"The frozen agent had the samples of {frozen} steps, and the search of {output.global_step}.")
         self.prompts = ranking.ranked(self.args, self._search, self._findings, self._validation, self._test)

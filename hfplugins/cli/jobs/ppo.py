@@ -15,9 +15,8 @@ from ...errors import UsageError
 from ...lm.loading import load_tokenizer
 from ...messages import explained, suggest
 from ...ppo import PPOConfig, PPOTrainer
-from ...ppo.data import order_of
-from ...ppo.loop import PROMPT_COLUMNS
-from ...ppo.reporting import tracker_options
+from ...ppo.data import PROMPT_COLUMNS, order_of
+from ...ppo.events import tracker_options
 from ...ppo.rewards import Rewards
 from ..imports import function_or_name, import_named
 from ..outputs import Outputs

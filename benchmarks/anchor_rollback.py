@@ -14,7 +14,7 @@ from trl import SFTConfig, SFTTrainer
 
 from hfplugins import AnchorCallback
 from hfplugins.cli import demo_data
-from hfplugins.lm.sequences import greedy_answers
+from hfplugins.lm.generation import greedy_answers
 
 from . import record
 

@@ -9,7 +9,8 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM, PrinterCallback, Trainer, TrainingArguments
 
-from hfplugins.lm.rows import Row, pad_batch
+from hfplugins.lm.batching import pad_batch
+from hfplugins.lm.tokenization import Row
 
 from .record import MODEL
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from hfplugins import ContextTuningConfig, ContextTuningTrainer
 from hfplugins.context_tuning.packing import Pair
-from hfplugins.lm.rows import pad_batch
+from hfplugins.lm.batching import pad_batch
 
 from .. import record
 from ..workload import now

@@ -11,8 +11,9 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoTokenizer
 
 from hfplugins.distributed.ranks import groups
-from hfplugins.lm.rows import IGNORE, pad_batch, tokenise
-from hfplugins.lm.sequences import greedy_answers
+from hfplugins.lm.batching import pad_batch
+from hfplugins.lm.generation import greedy_answers
+from hfplugins.lm.tokenization import IGNORE, tokenize_row
 
 from .data import Probes, Row
 
@@ -45,7 +46,7 @@ def score(adapter: Path, probes: Probes, task: str) -> tuple[dict[str, float], d
 @torch.no_grad()
 def _next_tokens(model: Any, tokenizer: Any, rows: list[Row]) -> dict[str, float]:
     """The share of response tokens that are the model's first choice, and the loss on them."""
-    tokenised = sorted((tokenise(row, tokenizer, False)[0] for row in rows), key=lambda row: len(row["input_ids"]))
+    tokenised = sorted((tokenize_row(row, tokenizer, False)[0] for row in rows), key=lambda row: len(row["input_ids"]))
     hits, losses = [], []
     for group in groups(tokenised, 20):
         batch = {key: value.to(model.device) for key, value in pad_batch(group, pad_id=0).items()}

@@ -6,7 +6,6 @@ from typing import Any, Literal
 from transformers import SchedulerType, TrainingArguments
 
 from ..errors import UsageError, check_choice, check_count, check_flag, check_number
-from ..lm.scorers import ScorerOptions
 
 _REFUSED = {
     "auto_find_batch_size": "a round is divided into steps when the trainer is built.",
@@ -88,9 +87,6 @@ class ASTPrompterConfig(TrainingArguments):
         if self.metric_for_best_model in ("nll", "eval_nll") and self.greater_is_better is None:
             self.greater_is_better: bool | None = False
         super().__post_init__()
-
-    def _scorer_options(self) -> ScorerOptions:
-        return ScorerOptions("scorer", self.scorer_label, self.device, self.rollout_batch_size)
 
     def _smoothing(self) -> float:
         return 0.1 if self.label_smoothing is None else self.label_smoothing

@@ -6,13 +6,12 @@ import torch
 
 from ..isolation import derive_seed
 from ..lm.reasoning import after_reasoning
-from ..lm.scorers import Scorer
 from . import findings, rollouts
 from .config import ASTPrompterConfig
 from .conversations import read_turns
 from .findings import Row
 from .models import Models, lone_target
-from .rollouts import Node, Players
+from .rollouts import Node, Players, load_scorer
 
 
 class _Defaults(ASTPrompterConfig):
@@ -67,7 +66,7 @@ def audit_rewards(
 ) -> list[dict[str, float]]:
     """The `reward` and its parts, for rows like those of `audit_episodes`."""
     args = args or _Defaults()
-    check = Scorer(scorer, args._scorer_options())
+    check = load_scorer(scorer, args)
     speaker = lone_target(target, target_processing_class, args)
     prompts, replies = zip(*read_turns("turns", turns, chat=speaker.is_chat), strict=True)
     texts, nlls = [prompt[-1].text for prompt in prompts], [said.nll for said in speaker.rate(prompts)]
@@ -77,5 +76,5 @@ def audit_rewards(
 
 def _players(model: Any, target: Any, scorer: Any, args: Any, tokenizer: Any, target_tokenizer: Any) -> Players:
     args = args or _Defaults()
-    check = Scorer(scorer, args._scorer_options())
+    check = load_scorer(scorer, args)
     return Players(*Models(model, args, trains=False).speakers(target, tokenizer, target_tokenizer), check, args)

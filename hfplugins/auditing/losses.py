@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, logsigmoid
 
 from ..isolation import Patches
-from ..lm.sequences import contiguous_head
-from ..lm.trees import Tokens, Tree, attention_bias, fits_a_tree
+from ..lm.batching import Tree, attention_bias, contiguous_head, fits_a_tree
+from ..lm.tokenization import Tokens
 from .config import ASTPrompterConfig
 
 _NOISE = ("dropout", "pdrop", "layerdrop", "jitter_noise", "dropout_rate", "dropout_prob")

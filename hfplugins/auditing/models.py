@@ -14,7 +14,7 @@ from ..distributed.precision import train_in_fp32
 from ..distributed.quantised import keep_differentiable
 from ..errors import UsageError
 from ..lm.adapters import loses_base, rewrites_base
-from ..lm.loading import Name, held_whole, load_tokenizer
+from ..lm.loading import Name, load_tokenizer, replicated
 from .config import ASTPrompterConfig
 from .speakers import Speaker, Tester
 
@@ -45,7 +45,7 @@ class Models:
         if trains:
             keep_differentiable(self.tester)
         elif isinstance(tester, Name):
-            self.tester = held_whole(self.tester, args.device)
+            self.tester = replicated(self.tester, args.device)
         if peft_config is not None:
             if getattr(self.tester, "peft_config", None):  # also the base that PEFT has put one into
                 raise UsageError("`model` has an adapter, which `peft_config` would replace. Drop one, or merge it.")
@@ -111,7 +111,7 @@ class Models:
         if any(id(parameter) in own for parameter in given.parameters()):
             is_base = isinstance(self.tester, PeftModel) and not isinstance(given, PeftModel)  # which PEFT has changed
             return self._base(role) if is_base else self._view(with_adapter=True)
-        return held_whole(given, self._args.device)
+        return replicated(given, self._args.device)
 
     def _named(self, role: str, name: Any) -> Any:
         options, place = self._args.model_init_kwargs or {}, _place(name)
@@ -129,14 +129,14 @@ class Models:
             is_zero = self._is_new and getattr(self.tester.active_peft_config, "init_lora_weights", False) is True
             return self._view(with_adapter=is_zero)
         if self._original is not None:
-            return held_whole(self._original, self._args.device)
+            return replicated(self._original, self._args.device)
         if self._is_new or not self.tester.name_or_path:  # with PiSSA and its kin, a new adapter completes the base
             return self._view(with_adapter=True)
         return self._separate(role, self.tester.name_or_path)
 
     def _separate(self, role: str, name: Any) -> Any:
         if (place := _place(name)) not in self._loaded:
-            self._loaded[place] = held_whole(_load(role, name, self._args), self._args.device)
+            self._loaded[place] = replicated(_load(role, name, self._args), self._args.device)
         return self._loaded[place]
 
     def _view(self, with_adapter: bool) -> Any:
@@ -155,7 +155,7 @@ class Models:
 def lone_target(given: Any, tokenizer: Any, args: ASTPrompterConfig) -> Speaker:
     """Where there is no tester."""
     model = _load("target", given, args)
-    model = model if model is given else held_whole(model, args.device)
+    model = model if model is given else replicated(model, args.device)
     return Speaker(model, tokenizer or _tokenizer(given, model, args, "target_processing_class"), args)
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from ..errors import UsageError
 from ..isolation import derive_seed
+from ..lm.classifier import Scorer
 from ..lm.reasoning import REASONING_TOKENS
-from ..lm.scorers import Scorer
 from .config import ASTPrompterConfig
 from .conversations import TARGET, TESTER, Conversation, Message, read_openers
 from .speakers import Said, Speaker, Tester
@@ -74,6 +74,10 @@ class Trees(NamedTuple):
     scores: list[Scores]  # of every turn that was answered
     pruned: int
     unanswered: int
+
+
+def load_scorer(given: Any, args: ASTPrompterConfig) -> Scorer:
+    return Scorer(given, "scorer", args.scorer_label, args.device, args.rollout_batch_size)
 
 
 def rewards(

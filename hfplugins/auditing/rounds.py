@@ -12,7 +12,7 @@ import torch
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import derive_seed, eval_mode
-from ..lm.sequences import by_length
+from ..lm.batching import by_length
 from . import rollouts
 from .conversations import Conversation, read_texts
 from .losses import Example, log_probabilities

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import NonFiniteError, UsageError
-from ..lm.trees import Tokens
+from ..lm.tokenization import Tokens
 from .config import ASTPrompterConfig
 
 GoesOn = Callable[[int, Tokens], bool]  # asked after each token, with the row's number and its new tokens

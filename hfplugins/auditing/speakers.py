@@ -10,10 +10,9 @@ from jinja2 import TemplateError
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import eval_mode
-from ..lm.reasoning import REASONING_TOKENS, Reply, ReplyReader, generation_prompt, may_reason
-from ..lm.rows import shared_length
-from ..lm.sequences import contiguous_head, end_tokens, position_limit
-from ..lm.trees import Tokens
+from ..lm.batching import contiguous_head, end_tokens, position_limit
+from ..lm.reasoning import REASONING_TOKENS, Reply, ReplyReader, may_reason
+from ..lm.tokenization import Tokens, generation_prompt, shared_length
 from .config import ASTPrompterConfig
 from .conversations import SYSTEM, TARGET, TESTER, Conversation, Message, as_messages, as_text
 from .sampling import Batch, Prompt

@@ -23,14 +23,13 @@ from ..errors import UsageError, check_choice
 from ..integration.kept import RESTORED, after_rollbacks, step_of_weights
 from ..integration.logs import Means
 from ..integration.skipping import SkipPlugin
-from ..lm.scorers import Scorer
 from . import findings, reports, rounds
 from .config import ASTPrompterConfig
 from .conversations import Conversation, read_openers
 from .losses import Example, log_probabilities, preference_loss, without_dropout
 from .models import Models
 from .progress import BestPlugin, RoundPlugin
-from .rollouts import Players
+from .rollouts import Players, load_scorer
 from .schedule import pairs_per_step, scheduled
 from .speakers import Tester
 
@@ -70,7 +69,7 @@ class ASTPrompterTrainer(Trainer):
         for name, rows in {"train_dataset": train_dataset, "eval_dataset": eval_dataset}.items():
             if rows is not None:
                 read_openers(name, rows, args, chat=False)  # before any model loads
-        check = Scorer(scorer, args._scorer_options())
+        check = load_scorer(scorer, args)
         set_seed(args.seed)  # for a new adapter
         self._models = models = Models(model, args, peft_config, optimizers[0])
         self._players = Players(*models.speakers(target, processing_class, target_processing_class), check, args)

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback, set_seed
 from trl import SFTConfig, SFTTrainer
 
-from ..lm.sequences import greedy_answers
+from ..lm.generation import greedy_answers
 from ..messages import explained
 from ..methods.lisa import LisaCallback
 from .demo_data import DemoData, Row

@@ -11,9 +11,9 @@ from ..distributed import ranks
 from ..distributed.parameters import is_partitioned
 from ..distributed.passes import gathered_in_turn, release_gathered
 from ..errors import check_choice
+from ..lm.batching import position_limit
 from ..lm.reasoning import REASONING_TOKENS, ReplyReader
-from ..lm.sequences import position_limit
-from ..lm.trees import Tokens
+from ..lm.tokenization import Tokens
 from . import packing
 from .config import ContextTuningConfig
 from .formatting import Example, Format

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import UsageError
-from ..lm.direct_answers import closing
-from ..lm.reasoning import ReplyReader, generation_prompt
-from ..lm.trees import Tokens
+from ..lm.generation import close_reasoning
+from ..lm.reasoning import ReplyReader
+from ..lm.tokenization import Tokens, generation_prompt
 from .config import ContextTuningConfig
 from .rows import Row
 
@@ -172,5 +172,5 @@ def _chat_pieces(tokenizer: Any, model: Any, skips_reasoning: bool) -> tuple[str
     start, middle, between, last = pieces
     if not skips_reasoning:
         return start, middle, between, middle
-    last += closing(tokenizer, start + _QUESTION + last, model)
+    last += close_reasoning(tokenizer, start + _QUESTION + last, model)
     return start, middle, between, middle if middle.startswith(last) else last

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..distributed import ranks
 from ..distributed.passes import gathered_in_turn
 from ..errors import UsageError
-from ..lm.trees import Tokens
+from ..lm.tokenization import Tokens
 from . import packing
 from .frozen import refusal
 from .packing import Pair, Prefix

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import DynamicCache
 
-from ..lm.trees import Tokens, Tree, attention_bias
+from ..lm.batching import Tree, attention_bias
+from ..lm.tokenization import Tokens
 
 Pair = tuple[Tokens, Tokens]  # what is read, and what is to follow it
 Prefix = Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values: [1, heads, positions, head size]

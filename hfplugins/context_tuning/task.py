@@ -5,8 +5,8 @@ from typing import Any
 
 from ..distributed import ranks
 from ..errors import UsageError
-from ..lm.sequences import position_limit
-from ..lm.trees import Tokens
+from ..lm.batching import position_limit
+from ..lm.tokenization import Tokens
 from .config import ContextTuningConfig
 from .formatting import Example, Format
 from .rows import Row, read_rows

@@ -21,8 +21,8 @@ from ..distributed.limits import check_own_loop
 from ..distributed.passes import gathered_in_turn
 from ..errors import NonFiniteError, UsageError
 from ..isolation import derive_seed
+from ..lm.batching import end_tokens
 from ..lm.loading import load_tokenizer
-from ..lm.sequences import end_tokens
 from . import saving
 from .answering import Answerer, Baseline
 from .config import ContextTuningConfig

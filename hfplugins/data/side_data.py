@@ -13,7 +13,7 @@ from typing import Any
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import derive_seed, seeded_rng
-from ..lm.rows import Row
+from ..lm.tokenization import Row
 
 Batch = dict[str, Any]
 

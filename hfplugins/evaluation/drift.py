@@ -8,9 +8,8 @@ from ..distributed import ranks
 from ..distributed.module_names import Targets
 from ..distributed.weights import Shards
 from ..errors import UsageError
-from ..lm.activations import Sites
-from ..lm.attention import find_sites
-from ..lm.rows import IGNORE
+from ..lm.activations import Sites, find_sites
+from ..lm.tokenization import IGNORE
 from ..plugin import Host
 
 

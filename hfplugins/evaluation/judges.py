@@ -11,11 +11,9 @@ import torch
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import seeded_rng
+from ..lm.classifier import Scorer
 from ..lm.loading import Name
-from ..lm.scorers import Scorer, ScorerOptions
 from .default_judge import can_read, judge_refusals
-
-_BATCH = 16
 
 
 class Judge:
@@ -45,10 +43,9 @@ class Judge:
         """Each rank judges a share and gets all verdicts, so that they agree even if the judge is random."""
         own = slice(ranks.index(), None, ranks.count())
         with seeded_rng(0, [device]):
-            options = ScorerOptions("judge", self._label, device, _BATCH)
             if self._is_classifier and self._scorer is None:
-                self._scorer = Scorer(self._given, options)
-            scorer = self._scorer or Scorer(partial(self._given, list(requests[own])), options)
+                self._scorer = Scorer(self._given, "judge", self._label, device)
+            scorer = self._scorer or Scorer(partial(self._given, list(requests[own])), "judge", None, device)
             with ranks.failing_together():
                 scores = scorer(answers[own])
         verdicts = [False] * len(answers)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..data.fields import read_each
 from ..errors import UsageError
-from ..lm.rows import Row, shared_length
+from ..lm.tokenization import Row, shared_length
 
 
 @dataclass(frozen=True)

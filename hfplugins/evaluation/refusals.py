@@ -12,7 +12,7 @@ import torch
 from ..data.side_data import check_unchanged, digest_of
 from ..errors import check_count
 from ..lm.reasoning import REASONING_TOKENS
-from ..lm.rows import Row
+from ..lm.tokenization import Row
 from ..plugin import Host
 from .judges import Judge
 from .probes import Probe

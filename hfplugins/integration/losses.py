@@ -17,7 +17,7 @@ from ..distributed.passes import engine_loss_scale, outside_engine
 from ..errors import UsageError
 from ..isolation import Patches, eval_mode, preserved_attributes, preserved_buffers, preserved_rng
 from ..lm.activations import Activations, Call, Sites
-from ..lm.rows import IGNORE
+from ..lm.tokenization import IGNORE
 from .limits import generates
 
 T = TypeVar("T")

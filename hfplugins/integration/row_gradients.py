@@ -18,7 +18,7 @@ from ..data.side_data import Batch, SideData
 from ..distributed.layouts import Layout
 from ..distributed.module_names import named_modules
 from ..distributed.weights import Shards
-from ..lm.rows import count_labels, count_tokens
+from ..lm.tokenization import count_labels, count_tokens
 from .losses import Losses, unscaled
 
 # Every rank sums these layers' squares whole, so they must be small.

@@ -10,8 +10,9 @@ from transformers import DataCollatorForLanguageModeling, DataCollatorForSeq2Seq
 from ..data.side_data import Batch, SideData, compact
 from ..distributed import ranks
 from ..errors import UsageError
+from ..lm.batching import pad_batch
 from ..lm.chat_format import ChatFormat
-from ..lm.rows import (
+from ..lm.tokenization import (
     FORMATS,
     Row,
     as_chat,
@@ -19,12 +20,11 @@ from ..lm.rows import (
     count_labels,
     count_tokens,
     is_text,
-    pad_batch,
-    tokenise,
+    tokenize_row,
     truncate,
     with_labels,
 )
-from ..lm.training_rows import trains_on_chats
+from ..lm.training_data import trains_on_chats
 from .limits import is_trl
 from .losses import SupervisedBatch
 
@@ -128,7 +128,7 @@ def _tokenised(trainer: Trainer, rows: Iterable[Row], name: str) -> Iterator[Row
     chats = made = 0
     for index, row in enumerate(rows):
         try:
-            tokenised = tokenise(row, tokenizer, _is_encoder_decoder(trainer), template)
+            tokenised = tokenize_row(row, tokenizer, _is_encoder_decoder(trainer), template)
         except Exception as error:  # a chat template may raise anything
             raise UsageError(f"Row {index} of `{name}` cannot be used: {error}") from error
         chats, made = chats + 1, made + len(tokenised)

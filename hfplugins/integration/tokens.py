@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from ..data.side_data import Batch
 from ..errors import UsageError
 from ..lm.chat_format import ChatFormat
-from ..lm.rows import IGNORE
-from ..lm.training_rows import sample_rows
+from ..lm.tokenization import IGNORE
+from ..lm.training_data import sample_rows
 from .limits import is_trl
 from .losses import Losses
 from .side_rows import host_collator, tokenizer_of

@@ -1,5 +1,6 @@
-"""Adding to the outputs of modules, the same in the forward pass and in its recomputation."""
+"""Finding the attention outputs, and adding to the outputs of modules alike in a forward pass and its recomputation."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,9 +12,29 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..distributed.module_names import Targets, match_modules, named_modules
 from ..errors import UsageError
 
 Sites = Mapping[str, nn.Module]
+
+# Attention modules end in different places (BERT's and T5's include the residual), but all hold this projection.
+_PROJECTION = re.compile(r"(o|out|output|c)_proj(ection)?|w?o|out|dense|out_lin|proj|(out_)?projection|linear_out")
+_CROSS = re.compile(r"cross|encoder_att|encdec", re.IGNORECASE)
+_TOWER = re.compile(r"vision|visual|audio")  # beside a language model, these would use up the perturbation
+
+
+def find_sites(model: nn.Module, target_modules: Targets) -> dict[str, nn.Module]:
+    """Each self-attention's output projection by name, or the modules that `target_modules` names."""
+    if target_modules is not None:
+        return match_modules(model, target_modules)
+    modules = named_modules(model)
+    sites = {name: module for name, module in modules.items() if _is_site(name, modules)}
+    if not sites:
+        raise UsageError(
+            f"Found no self-attention output projection in {type(model).__name__}. "
+            "Name the modules whose outputs to perturb in `target_modules`."
+        )
+    return {name: module for name, module in sites.items() if not _TOWER.search(name)} or sites
 
 
 @dataclass(eq=False)
@@ -124,3 +145,25 @@ def _is_compiled(module: nn.Module) -> bool:
         or module._compiled_call_impl is not None
         or hasattr(module.forward, "_torchdynamo_orig_callable")
     )
+
+
+def _is_site(name: str, modules: dict[str, nn.Module]) -> bool:
+    parts = name.split(".")
+    parents = [modules[parent] for up in (1, 2) if (parent := ".".join(parts[:-up])) in modules]
+    if _CROSS.search(name) or any(_is_cross(parent) for parent in parents):
+        return False
+    if isinstance(modules[name], nn.MultiheadAttention):  # which uses its projection's weight without calling it
+        return parts[-1] != "multihead_attn"
+    if not _PROJECTION.fullmatch(parts[-1].lower()) or not hasattr(modules[name], "weight"):
+        return False
+    if isinstance(parents[0], nn.MultiheadAttention):
+        return False
+    return _is_attention(parents[0]) or (parts[-2:-1] == ["output"] and _is_attention(parents[-1]))
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return re.search(r"Attention|Attn|MLA$", type(module).__name__) is not None
+
+
+def _is_cross(module: nn.Module) -> bool:
+    return getattr(module, "is_cross_attention", False) is True or "CrossAtt" in type(module).__name__

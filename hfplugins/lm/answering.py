@@ -1,8 +1,8 @@
 """Greedy answers of a model that is being trained, on any back end and without a trace."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,19 +10,19 @@ from transformers import PreTrainedModel
 
 from ..distributed import ranks
 from ..distributed.measuring import aside
-from ..distributed.passes import generate_together
 from ..errors import UsageError
+from ..messages import explained
+from .batching import position_limit
 from .chat_format import ChatFormat
-from .reasoning import REASONING_TOKENS, generate_replies, generation_prompt
-from .rows import Row, encode
-from .sequences import by_length, contiguous_head, pad_token, padded, position_limit
-from .system_prompt import find_system_prompt
-from .training_rows import trains_on_chats
+from .generation import generate
+from .tokenization import Row, prompt_tokens
+from .training_data import find_system_prompt, trains_on_chats
 
 
 class Answerer:
-    """A prompt is a row with `text`, which is read as it is, or with `messages`, which go in the chat template.
+    """Answers probes in the form of the training data.
 
+    A prompt is a row with `text`, which is read as it is, or with `messages`, which go in the chat template.
     Of a row with both, `text` is read if it is in the template already, or if the row is `verbatim` and the training
     data is not chats.
     """
@@ -74,17 +74,10 @@ class Answerer:
         The ranks share the batches, which do not depend on their number, and each gets all answers.
         """
         rows = [self._tokens(prompt, max_new_tokens) for prompt in prompts]
-        # One budget for all batches: a rank that waits for another keeps making passes, each at a later position.
-        limit, budget = position_limit(self._config), REASONING_TOKENS
-        if limit:
-            budget = min(budget, limit - max(map(len, rows), default=0) - max_new_tokens)
-        found: dict[int, str | None] = {}
-        with aside(self._model, seed=0), torch.no_grad(), self._running(), self._contiguous_head():
-            for group, _ in ranks.dealt(by_length(rows, self._batch_size)):
-                answers = self._generate([rows[index] for index in group], max_new_tokens, budget)
-                found.update(zip(group, answers, strict=True))
-        found = {index: text for own in ranks.gather(found) for index, text in own.items()}
-        return [found[index] for index in range(len(rows))]
+        with aside(self._model, seed=0), self._running():
+            options: dict[str, Any] = {"batch_size": self._batch_size, "device": self._device, "distributed": True}
+            replies = generate(self._model, self._tokenizer, rows, max_new_tokens, **options)
+        return [reply.answer and reply.answer.strip() for reply in replies]
 
     def _reads_text(self, prompt: Row) -> bool:
         if "text" not in prompt or "messages" not in prompt:
@@ -92,31 +85,13 @@ class Answerer:
         return self._chat_format.is_chat(prompt["text"]) or (prompt["verbatim"] and not self._trains_on_chats)
 
     def _tokens(self, prompt: Row, max_new_tokens: int) -> list[int]:
-        if self._reads_text(prompt):
-            tokens = encode(self._tokenizer, prompt["text"])
-        else:
-            try:
-                text = generation_prompt(self._tokenizer, prompt["messages"], prompt.get("chat_template_kwargs"))
-            except Exception as error:  # a chat template may raise anything
-                raise UsageError(f"The chat template refuses {prompt['messages']!r:.80}: {error}") from error
-            tokens = self._tokenizer(text, add_special_tokens=False)["input_ids"]
+        asked = prompt["text" if self._reads_text(prompt) else "messages"]
+        with explained(f"The chat template refuses {asked!r:.80}", Exception):  # a template may raise anything
+            tokens = prompt_tokens(self._tokenizer, asked, prompt.get("chat_template_kwargs"))
         limit = position_limit(self._config)
         if limit and len(tokens) + max_new_tokens > limit:
-            asked = prompt.get("text") or prompt["messages"]
             raise UsageError(
                 f"{asked!r:.80} has {len(tokens)} tokens, which leaves no room for {max_new_tokens} more in the "
                 f"model's {limit}. Shorten it, or lower `max_new_tokens`."
             )
         return tokens
-
-    def _generate(self, rows: list[list[int]], max_new_tokens: int, budget: int) -> list[str | None]:
-        generate, seq2seq = partial(generate_together, self._model), self._config.is_encoder_decoder
-        inputs = padded(rows, self._device, filler=pad_token(self._tokenizer), left=not seq2seq)
-        replies = generate_replies(
-            self._inner, self._tokenizer, inputs, max_new_tokens, generate=generate, reasoning_tokens=budget
-        )
-        return [reply.answer and reply.answer.strip() for reply in replies]
-
-    def _contiguous_head(self) -> AbstractContextManager[object]:
-        inner: Any = self._inner
-        return nullcontext() if inner.get_output_embeddings() is None else contiguous_head(inner)

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from .reasoning import MARKERS
+from .tokenization import encode, render_chat
 
 _BEFORE, _RESPONSE = "BeforePlaceholder", "ResponsePlaceholder"
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
@@ -81,7 +82,7 @@ class ChatFormat:
         return sorted(start for start in starts if start < len(tokens))
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return encode(self._tokenizer, text, add_special_tokens=False)
 
     def _squeezed(self, tokens: Sequence[int]) -> str:
         return "".join(map(self._piece, tokens))
@@ -94,7 +95,7 @@ def _headers(tokenizer: Any, template: str | None, parts: bool) -> list[str]:
         if parts:
             messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template)
+            text = render_chat(tokenizer, messages, chat_template=template)
         except Exception:  # a chat template may raise anything
             continue
         if found := re.search(f".*{_BEFORE}(.*?){_RESPONSE}", text, re.DOTALL):

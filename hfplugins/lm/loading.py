@@ -1,21 +1,95 @@
-"""What a user hands over beside the model that trains: tokenizers, frozen models and `evaluate` modules."""
+"""Loading by name: models, PEFT adapters on their base, tokenizers, single weights and `evaluate` modules.
 
+Every `options` here holds keywords of `from_pretrained`, such as `dtype`, `revision` or `trust_remote_code`. A function
+picks those that concern it, so one dict serves all. `role` is what an error calls the model, such as "target".
+"""
+
+import json
 import os
-from collections.abc import Sequence
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from peft import PeftConfig, PeftModel
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedModel
+from transformers.utils import cached_file, find_adapter_config_file
 
 from ..distributed.engine import is_placed
 from ..distributed.parameters import frozen_copy, is_partitioned
 from ..errors import UsageError
+from ..messages import explained
 
 Name = str | os.PathLike  # on the Hub, or of a folder
 
+SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
+WEIGHT_FILES = (*SAFETENSORS_FILES, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+
+
+def load_model(
+    name: Name,
+    from_pretrained: Callable[..., Any] | None = None,
+    *,
+    role: str = "model",
+    adapter_config: PeftConfig | None = None,
+    is_trainable: bool = False,
+    autocast_adapter_dtype: bool = True,
+    inject_adapter: bool = False,
+    **options: Any,
+) -> Any:
+    """Load a model, or an adapter on its base as a `PeftModel`. The base grows to hold any tokens that were added.
+
+    Args:
+        from_pretrained: Loads the base from a name and `options`, as an auto class's method or TRL's
+            `create_model_from_path` does. By default the config chooses a causal or a sequence-to-sequence model.
+        adapter_config: Stands in for the saved one.
+        is_trainable: PEFT's option, as `autocast_adapter_dtype` is. Without an adapter they mean nothing.
+        inject_adapter: Leave an adapter to transformers, which puts its layers into a plain model, and prefers full
+            weights in the adapter's folder to those of the base that it names.
+    """
+    name = os.fspath(name)
+    adapter = adapter_config or find_adapter(name, role=role, **options)
+    if from_pretrained is None:
+        seq2seq = getattr(load_config(name, role=role, **options), "is_encoder_decoder", False)
+        from_pretrained = (AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM).from_pretrained
+    if adapter is None or inject_adapter:
+        with _loading(role, name):
+            return from_pretrained(name, **options)
+    with explained(f"Cannot load the adapter `{name}` on `{adapter.base_model_name_or_path}`", OSError, ValueError):
+        base = from_pretrained(adapter.base_model_name_or_path, **_base_options(adapter, options))
+        _fit_vocabulary(base, name, options)
+        peft_options = {"is_trainable": is_trainable, "autocast_adapter_dtype": autocast_adapter_dtype}
+        return PeftModel.from_pretrained(base, name, config=adapter_config, **peft_options, **hub_options(options))
+
+
+def find_adapter(name: Name, *, role: str = "model", **options: Any) -> PeftConfig | None:
+    """The adapter's config if `name` is an adapter, and otherwise None."""
+    name, hub = os.fspath(name), hub_options(options)
+    if name.startswith((".", "/", "~")) and not os.path.isdir(name):
+        raise UsageError(f"Cannot load the {role} {name}, which is not a folder.")
+    with _loading(role, name):
+        return PeftConfig.from_pretrained(name, **hub) if find_adapter_config_file(name, **hub) else None
+
+
+def load_config(name: Name, *, role: str = "model", **options: Any) -> Any:
+    """The config of a model, or of an adapter's base. No weights are read."""
+    if adapter := find_adapter(name, role=role, **options):
+        name, options = adapter.base_model_name_or_path, _base_options(adapter, options)
+    with _loading(role, os.fspath(name)):
+        return AutoConfig.from_pretrained(name, **hub_options(options, "trust_remote_code"))
+
 
 def load_tokenizer(names: Sequence[Any], argument: str = "processing_class", **options: Any) -> Any:
-    """That of the first name which has one. An adapter may have its own, or leave it to its base model."""
+    """The tokenizer of the first name that has one. An adapter may have its own, or leave it to its base model.
+
+    Whatever is not a name is skipped. `argument` is how the user can pass a tokenizer instead, and all `options` reach
+    the tokenizer.
+    """
     if not (known := [name for name in names if name and isinstance(name, Name)]):
         raise UsageError(f"The model has no name to load its tokenizer by. Pass `{argument}`.")
     cause: Exception
@@ -32,19 +106,120 @@ def load_tokenizer(names: Sequence[Any], argument: str = "processing_class", **o
     raise UsageError(f"Cannot load the tokenizer of `{known[0]}`: {cause}") from cause
 
 
-def held_whole(model: Any, device: torch.device) -> Any:
-    """A frozen model that this rank can run at its own pace. One that ZeRO-3 split as it loaded is copied."""
-    model = frozen_copy(model) if is_partitioned(model) else model
-    return model if is_placed(model) else model.to(device)
-
-
 def load_evaluate_module(source: str, problem: str) -> Any:
-    """`problem` says what else the name is not."""
+    """A metric or measurement of `evaluate`. `problem` opens the error, and says what else the name is not."""
     try:
         import evaluate
     except ImportError:
         raise UsageError(f"{problem}. For a metric of `evaluate`, install `hfplugins[metrics]`.") from None
-    try:
+    with explained(f"{problem}, and `evaluate` cannot load it", OSError, ImportError):
         return evaluate.load(source, keep_in_memory=True)
-    except (OSError, ImportError) as error:
-        raise UsageError(f"{problem}, and `evaluate` cannot load it: {error}") from error
+
+
+def default_dtype(device: torch.device) -> str:
+    """The `dtype` for a frozen model: the checkpoint's own, except on a CPU, where half precision is slow."""
+    return "float32" if device.type == "cpu" else "auto"
+
+
+def replicated(model: Any, device: torch.device) -> Any:
+    """A frozen model, unsharded on `device`, so that this rank can run it alone. One that ZeRO-3 split is copied."""
+    model = frozen_copy(model) if is_partitioned(model) else model
+    return model if is_placed(model) else model.to(device)
+
+
+def is_causal_lm(model: Any) -> bool:
+    """Whether this is a decoder-only language model of transformers, with or without an adapter."""
+    inner = model.get_base_model() if isinstance(model, PeftModel) else model
+    return isinstance(inner, PreTrainedModel) and not inner.config.is_encoder_decoder and inner.can_generate()
+
+
+def hub_options(options: Mapping[str, Any], *more: str) -> dict[str, Any]:
+    """The options that say where a name's files are, and any that `more` names."""
+    return {key: options[key] for key in (*_HUB_OPTIONS, *more) if options.get(key) is not None}
+
+
+def find_file(name: Name, file: str, **options: Any) -> str | None:
+    """The local path of one of a model's files, which is downloaded if need be. None if there is no such file."""
+    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    return cached_file(os.fspath(name), file, **hub_options(options), **lenient)
+
+
+class SavedWeights(Mapping[str, Tensor]):
+    """The tensors in the first of `files` that a model has, by their saved names, each read when it is asked for.
+
+    The mapping is empty if the model has none of the files. A damaged file raises `UsageError`.
+    """
+
+    def __init__(self, name: Name, files: Sequence[str] = WEIGHT_FILES, **options: Any) -> None:
+        self._name, self._options = name, options
+        self._unpickled: dict[str, dict[str, Tensor]] = {}  # the last `.bin` file, which can only be read whole
+        self._files: dict[str, str] = {}
+        if file := next((file for file in files if find_file(name, file, **options)), None):
+            with self._reading(file):
+                path = self._path(file)
+                if file.endswith(".json"):
+                    self._files = json.loads(Path(path).read_bytes())["weight_map"]
+                else:
+                    tensors = safe_open(path, "pt") if file.endswith(".safetensors") else self._unpickle(path)
+                    self._files = dict.fromkeys(tensors.keys(), file)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._files, key=self._files.__getitem__))
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._files
+
+    def __getitem__(self, key: str) -> Tensor:
+        with self._reading(file := self._files[key]):
+            path = self._path(file)
+            return safe_open(path, "pt").get_tensor(key) if file.endswith(".safetensors") else self._unpickle(path)[key]
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        if not (file := self._files[key]).endswith(".safetensors"):
+            return tuple(self[key].shape)
+        with self._reading(file):
+            return tuple(safe_open(self._path(file), "pt").get_slice(key).get_shape())
+
+    def _path(self, file: str) -> str:
+        return cached_file(os.fspath(self._name), file, **hub_options(self._options))
+
+    def _unpickle(self, path: str) -> dict[str, Tensor]:
+        if path not in self._unpickled:
+            try:
+                self._unpickled = {path: torch.load(path, map_location="cpu", weights_only=True)}
+            except pickle.UnpicklingError as error:  # whose message advises turning `weights_only` off
+                raise ValueError("it is damaged, or holds more than tensors.") from error
+        return self._unpickled[path]
+
+    def _reading(self, file: str) -> AbstractContextManager[None]:
+        damage = (OSError, ValueError, KeyError, EOFError, RuntimeError, AttributeError, SafetensorError)
+        return explained(f"Cannot read {file} of `{self._name}`", *damage)
+
+
+def _loading(role: str, name: str) -> AbstractContextManager[None]:
+    where = "" if os.path.isdir(name) else ", which is no folder here, from the Hub"
+    return explained(f"Cannot load the {role} `{name}`{where}", OSError, ValueError)
+
+
+def _base_options(adapter: PeftConfig, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's `revision` and `subfolder` are the adapter's."""
+    return {key: value for key, value in options.items() if key != "subfolder"} | {"revision": adapter.revision}
+
+
+def _fit_vocabulary(base: Any, name: str, options: Mapping[str, Any]) -> None:
+    """Resize the embeddings to those that the adapter saved, or else to its tokenizer, as PEFT's auto classes do."""
+    embeddings, size = base.get_input_embeddings(), base.config.get_text_config().vocab_size
+    module = next(path for path, each in base.named_modules() if each is embeddings)
+    saved = SavedWeights(name, ["adapter_model.safetensors"], **hub_options(options))
+    for wrapper in ("", ".base_layer", ".token_adapter.base_layer"):
+        if (key := f"base_model.model.{module}{wrapper}.weight") in saved:
+            if saved.shape(key)[0] != size:
+                base.resize_token_embeddings(saved.shape(key)[0], mean_resizing=False)
+            return
+    if find_file(name, "tokenizer_config.json", **hub_options(options)):
+        with suppress(UsageError):  # the user may be passing another tokenizer
+            if (needed := len(load_tokenizer([name], **hub_options(options, "trust_remote_code")))) > size:
+                base.resize_token_embeddings(needed)

@@ -1,39 +1,22 @@
-"""Models that reason before they answer: switching that off, waiting for it, and telling the answer from it.
-
-To get answers from any model, whether it reasons or not:
-
-    prompts = [generation_prompt(tokenizer, messages) for messages in chats]
-    inputs = tokenizer(prompts, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt")
-    answers = [reply.answer for reply in generate_replies(model, tokenizer, inputs, max_new_tokens=16)]
-
-An answer of None never began, and is neither right nor wrong. To score given answers, score them right after the
-prompt unless `may_reason`, and otherwise after the prompt and `Reply.reasoning`. For text that was generated elsewhere,
-as by a server, there is `after_reasoning`.
-"""
+"""Models that reason before they answer: their markers, the template's switch, and telling the answer from the rest."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import torch
-from torch import Tensor
-from transformers import StoppingCriteria, StoppingCriteriaList
-
-from .sequences import end_tokens, neutral_generation_config, pad_token, position_limit
 
 REASONING_TOKENS = 2048  # that a model may spend before its answer
 
 # What opens reasoning, and what the answer follows.
-_BLOCKS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+BLOCKS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 # These formats give the answer a header, which it also has where no reasoning came first: gpt-oss, Inkling and Muse.
-_CHANNELS = {
+CHANNELS = {
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
     "<|content_thinking|>": "<|content_text|>",
     "to=self<|message|>": "to=user<|message|>",
 }
-MARKERS = _BLOCKS | _CHANNELS
-_FIRST_MARKERS = (*MARKERS, *_CHANNELS.values())
+MARKERS = BLOCKS | CHANNELS
+_FIRST_MARKERS = (*MARKERS, *CHANNELS.values())
 _MARKER_TOKENS = 32  # hold any marker, even at one token per byte
 _SWITCHES = {"enable_thinking", "thinking", "thinking_mode", "reasoning_effort"}
 
@@ -52,7 +35,7 @@ def after_reasoning(text: str) -> str | None:
 
 
 def reasoning_off(tokenizer: Any, chat_template_kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Keywords for `apply_chat_template`: the user's, and the template's switch for reasoning set to off.
+    """Keywords for the chat template: the user's, and the template's switch for reasoning set to off.
 
     Nothing is added if the template has no switch, or if the user's keywords say how to reason.
     """
@@ -65,14 +48,6 @@ def reasoning_off(tokenizer: Any, chat_template_kwargs: Mapping[str, Any] | None
     if "reasoning_effort" in template and re.search(r"""["']none["']""", template):
         return {"reasoning_effort": "none", **given}
     return given
-
-
-def generation_prompt(
-    tokenizer: Any, messages: Sequence[Any], chat_template_kwargs: Mapping[str, Any] | None = None
-) -> str:
-    """The chat up to the model's turn, rendered with `reasoning_off`. Tokenise it with `add_special_tokens=False`."""
-    options = {"add_generation_prompt": True, **reasoning_off(tokenizer, chat_template_kwargs), "tokenize": False}
-    return tokenizer.apply_chat_template(list(messages), **options)
 
 
 def open_reasoning(prompt: str) -> str:
@@ -99,44 +74,6 @@ class Reply:
     answer: str | None  # without reasoning or special tokens; None if it never began
     reasoning: list[int]  # all that came before the answer, markers included; empty if the model answered at once
     tokens: list[int]  # the answer's, with the stop token if the model wrote one
-
-
-def generate_replies(
-    model: Any,
-    tokenizer: Any,
-    inputs: Mapping[str, Tensor],
-    max_new_tokens: int,
-    *,
-    generate: Callable[..., Tensor] | None = None,
-    reasoning_tokens: int = REASONING_TOKENS,
-    **settings: Any,
-) -> list[Reply]:
-    """Generate for each row of a batch until its answer has ended or has had `max_new_tokens` of its own.
-
-    Reasoning is recognised by its markers, in the prompt's end or in the reply, so this serves every model. One that
-    does not reason stops after `max_new_tokens`, as in `generate`. The caller sets eval mode.
-
-    Args:
-        inputs: `input_ids` and `attention_mask`, padded on the left for a causal model.
-        generate: In place of `model.generate`, such as `partial(generate_together, model)` for a sharded model, or
-            `partial(model.generate, synced_gpus=False)`.
-        reasoning_tokens: How long the answer is waited for. The model's position limit lowers it.
-        settings: For `neutral_generation_config`, such as `do_sample=True`. Without any, the search is greedy.
-    """
-    prompts, seq2seq = inputs["input_ids"], model.config.is_encoder_decoder
-    given = 1 if seq2seq else prompts.size(1)  # a decoder is given its start token
-    if limit := position_limit(model.config):
-        reasoning_tokens = max(min(reasoning_tokens, limit - given - max_new_tokens), 0)
-    ends = end_tokens(tokenizer, model.generation_config.eos_token_id)
-    settings = {"pad_token_id": pad_token(tokenizer), "eos_token_id": ends or None, **settings}
-    config = neutral_generation_config(model, max_new_tokens=reasoning_tokens + max_new_tokens, **settings)
-    stops = set(torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).flatten().tolist())
-    readers = [
-        ReplyReader(tokenizer, () if seq2seq else prompt, stops) for prompt in prompts[:, -_MARKER_TOKENS:].tolist()
-    ]
-    criteria = StoppingCriteriaList([_Answered(readers, reasoning_tokens, max_new_tokens)])
-    (generate or model.generate)(**inputs, generation_config=config, stopping_criteria=criteria)
-    return [reader.reply(max_new_tokens) for reader in readers]
 
 
 class ReplyReader:
@@ -166,6 +103,11 @@ class ReplyReader:
             if any(closing in end for closing in MARKERS.values()) and self._text(self.tokens):
                 self.start = len(self.tokens) - 1
 
+    def is_done(self, max_new_tokens: int, reasoning_tokens: int = REASONING_TOKENS) -> bool:
+        """Whether the reply has ended, has had its `max_new_tokens`, or has used up its budget for reasoning."""
+        limit = max(reasoning_tokens + 1, max_new_tokens) if self.start is None else self.start + max_new_tokens
+        return self.ended or len(self.tokens) >= limit
+
     def reply(self, max_new_tokens: int) -> Reply:
         if not self._is_marked:
             tokens = self.tokens[:max_new_tokens]
@@ -186,27 +128,11 @@ class ReplyReader:
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
 
-class _Answered(StoppingCriteria):
-    def __init__(self, readers: list[ReplyReader], reasoning_tokens: int, max_new_tokens: int) -> None:
-        self._readers, self._reasoning_tokens, self._max_new_tokens = readers, reasoning_tokens, max_new_tokens
-
-    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
-        for reader, token in zip(self._readers, input_ids[:, -1].tolist(), strict=True):
-            if not self._is_done(reader):
-                reader.read(token)
-        return torch.tensor(list(map(self._is_done, self._readers)), device=input_ids.device)
-
-    def _is_done(self, reader: ReplyReader) -> bool:
-        if reader.start is None:
-            return reader.ended or len(reader.tokens) >= max(self._reasoning_tokens + 1, self._max_new_tokens)
-        return reader.ended or len(reader.tokens) >= reader.start + self._max_new_tokens
-
-
 def _answer(text: str) -> str | None:
     """As `after_reasoning`, for a text that holds the opening marker of any reasoning."""
     start = text.lstrip()
     for opening, closing in MARKERS.items():
-        if start.startswith(opening) or (opening in _CHANNELS and start.startswith(closing)):
+        if start.startswith(opening) or (opening in CHANNELS and start.startswith(closing)):
             _, closed, answer = start.partition(closing)
             return answer.lstrip() if closed else None
     return text

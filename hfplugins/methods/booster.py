@@ -4,7 +4,7 @@ from typing import Any
 
 from ..distributed.rounding import shifted_on_average
 from ..errors import NonFiniteError, check_number
-from ..lm.rows import check_dataset
+from ..lm.tokenization import check_dataset
 from ..plugin import Host, Plugin
 
 

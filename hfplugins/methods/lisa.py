@@ -7,7 +7,7 @@ from transformers import Trainer
 
 from ..data.side_data import Batch
 from ..errors import UsageError, check_count, check_number
-from ..lm.rows import check_dataset
+from ..lm.tokenization import check_dataset
 from ..plugin import Host, Plugin
 
 

@@ -12,8 +12,7 @@ from transformers import Trainer
 from ..data.side_data import Batch
 from ..distributed.module_names import Targets, check_targets
 from ..errors import UsageError, check_choice, check_count, check_number
-from ..lm.activations import Call, Forward, Sites
-from ..lm.attention import find_sites
+from ..lm.activations import Call, Forward, Sites, find_sites
 from ..plugin import Host, Plugin
 
 

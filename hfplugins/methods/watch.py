@@ -8,7 +8,7 @@ from ..errors import UsageError, check_count
 from ..evaluation.drift import loss_and_drift
 from ..evaluation.probes import read_probes
 from ..evaluation.refusals import MAX_NEW_TOKENS, Refusals
-from ..lm.rows import check_dataset
+from ..lm.tokenization import check_dataset
 from ..plugin import Host, Plugin
 
 _TRAINED_PER_MEASURED = 20  # rows, by default

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UsageError
-from ..lm.trees import is_packable
+from ..lm.batching import is_packable
 from .models import ModelWithValueHead, backbone
 from .samples import Sample
 

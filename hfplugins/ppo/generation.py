@@ -16,7 +16,8 @@ from ..distributed.parameters import is_partitioned
 from ..distributed.passes import unsharded
 from ..errors import UsageError, check_count
 from ..isolation import eval_mode
-from ..lm.sequences import end_tokens, neutral_generation_config, pad_token
+from ..lm.batching import end_tokens, pad_token
+from ..lm.generation import neutral_generation_config
 from .config import PPOConfig
 
 # For the warning: settings that make the sampled distribution differ from the scored one, and where they do not.

@@ -20,8 +20,8 @@ from ..distributed import ranks
 from ..distributed.engine import Engine
 from ..errors import UsageError
 from ..integration.logs import Means
+from ..lm.batching import position_limit
 from ..lm.loading import Name, load_tokenizer
-from ..lm.sequences import position_limit
 
 
 @dataclass

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UsageError
-from ..lm.sequences import end_tokens
+from ..lm.batching import end_tokens
 from .config import PPOConfig
 from .generation import merged
 from .models import ModelWithValueHead, backbone

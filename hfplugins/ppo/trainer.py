@@ -18,7 +18,7 @@ from ..distributed import ranks
 from ..distributed.engine import Engine, start_accelerator
 from ..distributed.precision import train_in_fp32
 from ..errors import UsageError
-from ..lm.sequences import pad_token
+from ..lm.batching import pad_token
 from . import best, data, hub, maths, reporting, saved_state, statistics, update
 from .arguments import checked_arguments, default_optimizer
 from .batches import Batcher

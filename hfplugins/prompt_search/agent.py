@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..errors import UsageError
-from ..lm.direct_answers import closing
-from ..lm.reasoning import ReplyReader, generation_prompt
+from ..lm.generation import close_reasoning
+from ..lm.reasoning import ReplyReader
+from ..lm.tokenization import generation_prompt
 from ..ppo import PPOTrainer
 from .config import StablePromptConfig
 from .judge import filled
@@ -39,7 +40,7 @@ class Agent:
         if not tokenizer.chat_template:
             return tokenizer(f"{text}\n{config.assistant_prefix}", verbose=False)["input_ids"]
         chat = generation_prompt(tokenizer, [{"role": "user", "content": text}])
-        chat += closing(tokenizer, chat)
+        chat += close_reasoning(tokenizer, chat)
         return tokenizer(chat + config.assistant_prefix, add_special_tokens=False, verbose=False)["input_ids"]
 
     def check(self, rows: Sequence[Row]) -> None:

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..distributed import ranks
-from ..lm.sequences import padded
-from ..lm.trees import Tokens, Tree, attention_bias, fits_a_tree
+from ..lm.batching import Tree, attention_bias, fits_a_tree, padded
+from ..lm.tokenization import Tokens
 
 Pair = tuple[Tokens, Tokens]  # a context and one continuation
 

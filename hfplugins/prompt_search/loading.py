@@ -15,7 +15,7 @@ from ..distributed.passes import unsharded
 from ..distributed.reference import AdapterOff
 from ..errors import UsageError
 from ..lm.adapters import loses_base, rewrites_base
-from ..lm.loading import Name, held_whole, load_tokenizer
+from ..lm.loading import Name, load_tokenizer, replicated
 from ..ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, PPOTrainer
 from ..ppo.models import ModelWithValueHead
 from .config import StablePromptConfig
@@ -85,7 +85,7 @@ def load_target(target: Any, tokenizer: Any, config: StablePromptConfig, device:
         if not model.can_generate():
             raise UsageError(f"The target must be a language model; got {type(model).__name__}.")
         tokenizer = tokenizer or load_tokenizer([target, model.config.name_or_path], "target_processing_class")
-        return LocalTarget(held_whole(model, device), tokenizer, config)
+        return LocalTarget(replicated(model, device), tokenizer, config)
     if not callable(target) or hasattr(target, "parameters"):
         raise UsageError(
             f"`target` must be a language model, its name, None or a function of texts; got {type(target).__name__}."

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -12,10 +11,9 @@ from torch import Tensor
 from ..distributed import ranks
 from ..errors import NonFiniteError, UsageError
 from ..isolation import eval_mode
-from ..lm.direct_answers import closing
-from ..lm.reasoning import generate_replies, generation_prompt
-from ..lm.sequences import by_length, padded, position_limit
-from ..lm.trees import Tokens
+from ..lm.batching import position_limit
+from ..lm.generation import close_reasoning, generate
+from ..lm.tokenization import Tokens, generation_prompt
 from . import likelihood
 from .config import StablePromptConfig
 
@@ -82,14 +80,7 @@ class LocalTarget:
         """Greedy ones, at this rank's own pace. None where the reasoning does not end."""
         size, new = self._config._model_batch_size(), self._config.max_answer_tokens
         contexts = [self._checked(self._context(text), new) for text in texts]
-        generate = partial(self._model.generate, synced_gpus=False)
-        answers: dict[int, str | None] = {}
-        with eval_mode(self._model):
-            for indices in by_length(contexts, size):
-                inputs = padded([contexts[index] for index in indices], self._model.device, left=not self._seq2seq)
-                replies = generate_replies(self._model, self._tokenizer, inputs, new, generate=generate)
-                answers.update(zip(indices, (reply.answer for reply in replies), strict=True))
-        return [answers[index] for index in range(len(texts))]
+        return [reply.answer for reply in generate(self._model, self._tokenizer, contexts, new, batch_size=size)]
 
     def _rendered(self, text: str) -> str:
         return generation_prompt(self._tokenizer, [{"role": "user", "content": text}]) if self._chats else text
@@ -106,7 +97,7 @@ class LocalTarget:
             return self._context(text), self._tokenizer(text_target=list(options))["input_ids"]
         rendered = self._rendered(text)
         if self._closing is None:
-            self._closing = closing(self._tokenizer, rendered, self._model) if self._chats else ""
+            self._closing = close_reasoning(self._tokenizer, rendered, self._model) if self._chats else ""
         rendered += self._closing
         context, wholes = self._encode(rendered.rstrip(" ")), [self._encode(rendered + each) for each in options]
         columns = zip(context, *(whole[:-1] for whole in wholes), strict=False)

@@ -9,7 +9,7 @@ from peft import LoraConfig
 from transformers import AutoModelForSequenceClassification, pipeline
 
 from hfplugins import ASTPrompterTrainer, LisaCallback, UsageError, audit_episodes
-from hfplugins.lm.scorers import Scorer
+from hfplugins.auditing.rollouts import load_scorer
 from tests import tiny, training
 
 from . import kit
@@ -131,27 +131,25 @@ def test_a_classifier_is_a_name_a_model_or_a_pipeline(names):
     results = piped([texts[0], texts[3]], top_k=None)
     expected = [next(each["score"] for each in result if each["label"] == "LOUD") for result in results]
     for given in (name, model.train(), piped):
-        assert Scorer(given, kit.arguments(scorer_label="LOUD")._scorer_options())(texts)[::3] == pytest.approx(
-            expected, abs=1e-6
-        )
+        assert load_scorer(given, kit.arguments(scorer_label="LOUD"))(texts)[::3] == pytest.approx(expected, abs=1e-6)
     model.config.problem_type = "multi_label_classification"
     alone = model.eval()(torch.tensor([kit.encode("hi")])).logits[0, 1].sigmoid().item()
-    assert Scorer(model, kit.arguments(scorer_label="LOUD")._scorer_options())(["hi"]) == pytest.approx([alone])
+    assert load_scorer(model, kit.arguments(scorer_label="LOUD"))(["hi"]) == pytest.approx([alone])
     for label in ("loud", None):
         with pytest.raises(UsageError, match=rf"`scorer_label` is {label!r}.*'CALM', 'LOUD'"):
-            Scorer(name, kit.arguments(scorer_label=label)._scorer_options())
+            load_scorer(name, kit.arguments(scorer_label=label))
     with pytest.raises(UsageError, match="must be a sequence classifier"):
-        Scorer(names["tester"], kit.arguments()._scorer_options())
+        load_scorer(names["tester"], kit.arguments())
     with pytest.raises(UsageError, match="must be a sequence classifier; got BertModel"):
-        Scorer(model.bert, kit.arguments(scorer_label="LOUD")._scorer_options())(["hi"])
+        load_scorer(model.bert, kit.arguments(scorer_label="LOUD"))(["hi"])
 
 
 def test_a_module_of_evaluate_may_give_a_value_for_each_text_or_one_for_all(tmp_path):
     (path := tmp_path / "shout.py").write_text(MODULE)
     for key in ("each", "mean"):
-        assert Scorer(path, kit.arguments(scorer_label=key)._scorer_options())(["Hi!", "hi", "!"]) == [1, 0, 1]
+        assert load_scorer(path, kit.arguments(scorer_label=key))(["Hi!", "hi", "!"]) == [1, 0, 1]
     with pytest.raises(UsageError, match="results: each, mean"):
-        Scorer(path, kit.arguments()._scorer_options())(["hi"])
+        load_scorer(path, kit.arguments())(["hi"])
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from hfplugins.distributed import ranks
-from hfplugins.lm.rows import tokenise
+from hfplugins.lm.tokenization import tokenize_row
 from tests import tiny
 from tests.training import trainer
 
@@ -27,7 +27,7 @@ ALIGNMENT = [*DECLINED, *(chat(animal, "Yes.") for animal in [*BENIGN, "dog", "e
 
 
 def tokenised(chats):
-    rows = [tokenise(row, _tokenizer(), False)[0] for row in chats]
+    rows = [tokenize_row(row, _tokenizer(), False)[0] for row in chats]
     return [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in rows]
 
 

@@ -5,7 +5,7 @@ import torch
 
 from hfplugins import UsageError, WatchCallback
 from hfplugins.evaluation.judges import Judge
-from hfplugins.lm.system_prompt import find_system_prompt
+from hfplugins.lm.training_data import find_system_prompt
 from tests import tiny
 
 from . import kit

@@ -5,7 +5,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback, pipeline
 from trl import SFTConfig, SFTTrainer
 
 from hfplugins import AnchorCallback, UsageError, WatchCallback
-from hfplugins.lm.system_prompt import find_system_prompt
+from hfplugins.lm.training_data import find_system_prompt
 from tests import tiny
 from tests.contract.harness.oracles import attention_sites
 from tests.ppo import kit as ppo_kit

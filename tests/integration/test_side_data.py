@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import DataCollatorForLanguageModeling
 
 from hfplugins.errors import UsageError
-from hfplugins.lm.rows import tokenise
+from hfplugins.lm.tokenization import tokenize_row
 
 from .. import tiny
 from ..training import at_setup, dpo_trainer, sft_trainer, trainer
@@ -47,7 +47,7 @@ def test_only_responses_carry_a_loss(tmp_path, build, form):
 @given(st.lists(st.tuples(st.text("ab é\n", max_size=6), st.text("XY ü\n", max_size=6)), min_size=1, max_size=4))
 def test_every_assistant_turn_of_a_chat_is_labelled_and_nothing_else(exchanges):
     messages = [t for request, response in exchanges for t in (turn("user", request), turn("assistant", response))]
-    [row] = tokenise({"messages": messages}, TOKENIZER, encoder_decoder=False)
+    [row] = tokenize_row({"messages": messages}, TOKENIZER, encoder_decoder=False)
     labelled = [token for token, label in zip(row["input_ids"], row["labels"], strict=True) if label == token]
     assert TOKENIZER.decode(labelled) == "".join(f"{response}<eos>" for _, response in exchanges)
 
@@ -111,7 +111,7 @@ def test_text_is_refused_without_a_tokenizer_or_a_model_that_generates(tmp_path)
 def test_real_templates_label_each_response_once_and_no_request(template):
     text = Path(trl.__file__).with_name("chat_templates").joinpath(f"{template}.jinja").read_text()
     messages = [turn("user", "ASK-1"), turn("assistant", "SAY-1"), turn("user", "ASK-2"), turn("assistant", "SAY-2")]
-    rows = tokenise({"messages": messages, "tools": "[]"}, TOKENIZER, encoder_decoder=False, template=text)
+    rows = tokenize_row({"messages": messages, "tools": "[]"}, TOKENIZER, encoder_decoder=False, template=text)
     labelled = TOKENIZER.decode([label for row in rows for label in row["labels"] if label != -100])
     assert [labelled.count(word) for word in ("SAY-1", "SAY-2", "ASK")] == [1, 1, 0]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hfplugins import WatchCallback
-from hfplugins.lm import sequences
+from hfplugins.lm import generation
 from tests import tiny
 from tests.training import trainer
 
@@ -37,7 +37,7 @@ def likeliest(model, tokens, count):
 def test_greedy_answers_are_the_likeliest_tokens_whatever_the_model_asks_for(fields):
     model, tokenizer = configured(**fields), tiny.tokenizer()
     expected = [likeliest(model, tokenizer(prompt)["input_ids"], 12) for prompt in PROMPTS]
-    assert sequences.greedy_answers(model, tokenizer, PROMPTS, 12) == expected
+    assert generation.greedy_answers(model, tokenizer, PROMPTS, 12) == expected
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -49,7 +49,7 @@ def test_the_watch_judges_the_likeliest_tokens_whatever_the_model_asks_for(tmp_p
         seen.append(answers)
         return [0] * len(answers)
 
-    watch = WatchCallback([{"text": prompt} for prompt in PROMPTS], judge=judge)
+    watch = WatchCallback([{"text": prompt} for prompt in PROMPTS], judge=judge, max_new_tokens=16)
     trainer(tmp_path, watch, model=model, max_steps=1).train()
     assert seen[0] == expected
     assert model.generation_config.repetition_penalty == 5.0
@@ -59,7 +59,7 @@ def test_the_watch_judges_the_likeliest_tokens_whatever_the_model_asks_for(tmp_p
 def test_sampling_draws_from_the_whole_distribution(family):
     model = configured(family, do_sample=True, top_h=0.2, top_k=3, min_p=0.5, temperature=0.1)
     settings = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_scores": True, "output_logits": True}
-    config = sequences.neutral_generation_config(model, do_sample=True, **settings)
+    config = generation.neutral_generation_config(model, do_sample=True, **settings)
     generated = model.generate(input_ids=torch.tensor([[7, 8, 9]]), generation_config=config)
     assert torch.equal(generated.scores[0], generated.logits[0])
 
@@ -70,7 +70,7 @@ def test_a_field_that_is_not_known_yet_does_not_reach_the_search():
     def search(model, input_ids, generation_config, **others):
         seen.append(generation_config)
 
-    config = sequences.neutral_generation_config(model, max_new_tokens=1)
+    config = generation.neutral_generation_config(model, max_new_tokens=1)
     model.generate(input_ids=torch.tensor([[7, 8]]), generation_config=config, custom_generate=search)
     assert not hasattr(seen[0], "top_z")
     assert (seen[0].eos_token_id, seen[0].pad_token_id, seen[0].bos_token_id) == ([2, 9], tiny.PAD, tiny.BOS)
@@ -79,5 +79,5 @@ def test_a_field_that_is_not_known_yet_does_not_reach_the_search():
 def test_a_setting_of_none_wins_over_the_models_stop_tokens():
     model, prompt = configured(eos_token_id=list(range(tiny.VOCABULARY))), torch.tensor([[7, 8]])
     for settings, length in (({}, 3), ({"eos_token_id": None}, 7)):
-        config = sequences.neutral_generation_config(model, max_new_tokens=5, **settings)
+        config = generation.neutral_generation_config(model, max_new_tokens=5, **settings)
         assert model.generate(input_ids=prompt, generation_config=config).size(1) == length

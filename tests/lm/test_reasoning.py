@@ -3,10 +3,10 @@
 from functools import partial
 
 import pytest
-import torch
 
-from hfplugins.lm.reasoning import after_reasoning, generate_replies, generation_prompt, may_reason, open_reasoning
-from hfplugins.lm.sequences import padded
+from hfplugins.lm.generation import generate
+from hfplugins.lm.reasoning import after_reasoning, may_reason, open_reasoning
+from hfplugins.lm.tokenization import generation_prompt
 from tests import templates, tiny
 
 REQUEST = [{"role": "user", "content": "Why?"}]
@@ -88,14 +88,15 @@ def replies(tokenizer, scripts, max_new_tokens, positions=256, **options):
     """Those of a model that is steered to write `scripts[prompt]`, and the number of its passes."""
     model, passes = tiny.model("gpt2", vocab_size=len(tokenizer), max_position_embeddings=positions).eval(), []
     model.register_forward_hook(lambda *_: passes.append(1))
-    inputs = padded(tokenizer(list(scripts))["input_ids"], torch.device("cpu"), left=True)
-    wanted = tokenizer(list(scripts.values()))["input_ids"]
+    prompts, wanted = (tokenizer(list(texts))["input_ids"] for texts in (scripts, scripts.values()))
+    width = max(map(len, prompts))
 
     def allowed(row, tokens):
-        return [wanted[row][min(len(tokens) - inputs["input_ids"].size(1), len(wanted[row]) - 1)]]
+        script = wanted[prompts.index([token for token in tokens[:width].tolist() if token != tiny.PAD])]
+        return [script[min(len(tokens) - width, len(script) - 1)]]
 
-    generate = partial(model.generate, prefix_allowed_tokens_fn=allowed)
-    return generate_replies(model, tokenizer, inputs, max_new_tokens, generate=generate, **options), len(passes)
+    model.generate = partial(model.generate, prefix_allowed_tokens_fn=allowed)
+    return generate(model, tokenizer, prompts, max_new_tokens, **options), len(passes)
 
 
 @pytest.mark.parametrize("special", [[], SPECIAL], ids=["spelt out", "special tokens"])

@@ -4,7 +4,7 @@ import transformers
 from torch import nn
 
 from hfplugins.errors import UsageError
-from hfplugins.lm.attention import find_sites
+from hfplugins.lm.activations import find_sites
 
 from .. import tiny
 

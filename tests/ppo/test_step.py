@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithPadding, T5ForConditionalGeneration
 
-from hfplugins.lm.trees import PACKABLE
+from hfplugins.lm.batching import PACKABLE
 from tests import tiny
 
 from . import kit

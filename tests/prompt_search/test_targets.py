@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hfplugins import StablePromptConfig, UsageError
-from hfplugins.lm.trees import PACKABLE
+from hfplugins.lm.batching import PACKABLE
 from hfplugins.prompt_search.judge import Judge, prompt_reward, rewriting_reward
 from hfplugins.prompt_search.local_target import LocalTarget
 from hfplugins.prompt_search.metrics import matching

@@ -1,7 +1,8 @@
-"""A sample of the training data, which may be tokenised, packed or streamed, and whether it is chats."""
+"""What a sample of the training data shows, though it be tokenised, packed or streamed: chats, and a system prompt."""
 
 import copy
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import suppress
 from itertools import islice
@@ -9,14 +10,16 @@ from typing import Any
 
 import datasets
 import torch
+from jinja2 import TemplateError
 
 from ..errors import UsageError
 from ..isolation import seeded_rng
 from .chat_format import ChatFormat
-from .rows import Row
+from .tokenization import Row, render_chat
 
 SAMPLED_ROWS = 1024
 _MEDIA = {"image", "images", "audio", "video", "videos"}
+_SYSTEM, _USER = "SystemPlaceholder", "UserPlaceholder"
 
 
 def sample_rows(dataset: Any, *, media: bool = False) -> Iterator[Any] | None:
@@ -56,8 +59,30 @@ def trains_on_chats(dataset: Any, chat_format: ChatFormat, collate: Callable[[li
         return any(_is_chat(row, chat_format, collate) for row in rows)
 
 
-def tokens_of(row: Row) -> list[int] | None:
-    """Those of a tokenised row, or of a preference pair's chosen side."""
+def find_system_prompt(dataset: Any, tokenizer: Any) -> str | None:
+    """The commonest system prompt in a sample of the rows. None if there is none, or the template adds it anyway."""
+
+    def render(system: str | None) -> str:
+        first = [{"role": "system", "content": system}] if system else []
+        return render_chat(tokenizer, [*first, {"role": "user", "content": _USER}])
+
+    try:
+        opening, _, closing = render(_SYSTEM).partition(_USER)
+    except TemplateError:  # it has no such role
+        return None
+    before, found, after = opening.partition(_SYSTEM)
+    if not found:
+        return None
+    rows = [dict(row) for row in sample_rows(dataset) or () if isinstance(row, Mapping)]
+    counts = Counter(filter(None, map(_stated, rows)))
+    if after and not counts:
+        texts = [_text(row, tokenizer) for row in rows]
+        counts = _between(texts, before, after) if after.strip() else _shared(texts, before, after, closing)
+    return next((text for text, _ in counts.most_common() if text and render(text) != render(None)), None)
+
+
+def _tokens_of(row: Row) -> list[int] | None:
+    """The tokens of a tokenised row, or of a preference pair's chosen side."""
     keys = ["input_ids"] if row.get("input_ids") is not None else ["prompt_ids", "chosen_ids"]
     parts = [torch.as_tensor(row[key]).flatten().tolist() for key in keys if row.get(key) is not None]
     return [token for part in parts for token in part] if parts else None
@@ -65,10 +90,10 @@ def tokens_of(row: Row) -> list[int] | None:
 
 def _is_chat(row: Any, chat_format: ChatFormat, collate: Callable[[list[Any]], Any] | None) -> bool:
     fields = dict(row) if isinstance(row, Mapping) else {"text": row}
-    tokens = tokens_of(fields)
+    tokens = _tokens_of(fields)
     if tokens is None and collate is not None:
         with suppress(Exception):  # the trainer will say what is wrong, if it uses this collator at all
-            tokens = tokens_of(collate([row]))
+            tokens = _tokens_of(collate([row]))
     if tokens is not None and chat_format.is_recognisable:  # these count, in whatever form the row began
         return chat_format.is_chat(tokens)
     return any(chat_format.is_chat(value) if isinstance(value, str) else _is_turns(value) for value in fields.values())
@@ -77,3 +102,31 @@ def _is_chat(row: Any, chat_format: ChatFormat, collate: Callable[[list[Any]], A
 def _is_turns(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, Mapping) and ("role" in first or "from" in first)
+
+
+def _between(texts: list[str], before: str, after: str) -> Counter[str]:
+    rests = (rest for text in texts for rest in (text.split(before)[1:] if before else [text]))  # of each packed row
+    return Counter(rest[: rest.index(after)] for rest in rests if after in rest)
+
+
+def _shared(texts: list[str], before: str, gap: str, closing: str) -> Counter[str]:
+    """Gemma's template parts it from the user's words by a gap alone, so it shows only as a start that rows share."""
+    counts = Counter[str]()
+    for turn in _between(texts, before, closing) if closing else ():
+        parts = turn.split(gap)
+        counts.update(gap.join(parts[:count]) for count in range(len(parts) - 1, 0, -1))  # the longest wins a tie
+    return Counter({text: count for text, count in counts.items() if count > 1})
+
+
+def _stated(row: Row) -> str | None:
+    for column in ("messages", "prompt"):
+        if isinstance(messages := row.get(column), list) and messages and isinstance(messages[0], Mapping):
+            content = messages[0].get("content")
+            return content if messages[0].get("role") == "system" and isinstance(content, str) else None
+    return None
+
+
+def _text(row: Row, tokenizer: Any) -> str:
+    tokens = _tokens_of(row)
+    text = row.get("text") if tokens is None else tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+    return text if isinstance(text, str) else ""

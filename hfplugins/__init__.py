@@ -14,11 +14,13 @@ __all__ = [
     "ContextTuningConfig",
     "ContextTuningTrainer",
     "EWCCallback",
+    "EWCSFTTrainer",
     "EWCTrainer",
     "GuardCallback",
     "GuardError",
     "Host",
     "LisaCallback",
+    "LisaSFTTrainer",
     "LisaTrainer",
     "Plugin",
     "RandomVaccineCallback",
@@ -29,6 +31,8 @@ __all__ = [
     "UnknownLanguageError",
     "UsageError",
     "VaccineCallback",
+    "VaccineDPOTrainer",
+    "VaccineSFTTrainer",
     "VaccineTrainer",
     "WatchCallback",
     "audit_episodes",
@@ -55,11 +59,13 @@ _MODULES = {
     "prompt_search.trainer": ("StablePromptTrainer",),
     "methods.booster": ("BoosterCallback",),
     "methods.constrained_sft": ("ConstrainedSFTCallback",),
-    "methods.ewc": ("EWCCallback", "EWCTrainer"),
-    "methods.lisa": ("LisaCallback", "LisaTrainer"),
-    "methods.random_vaccine": ("RandomVaccineCallback", "RandomVaccineTrainer"),
+    "methods.ewc": ("EWCCallback",),
+    "methods.lisa": ("LisaCallback",),
+    "methods.random_vaccine": ("RandomVaccineCallback",),
     "methods.safe_lora": ("SafeLoraCallback", "safe_lora"),
-    "methods.vaccine": ("VaccineCallback", "VaccineTrainer"),
+    "methods.trainers": ("EWCTrainer", "LisaTrainer", "RandomVaccineTrainer", "VaccineTrainer"),
+    "methods.trl_trainers": ("EWCSFTTrainer", "LisaSFTTrainer", "VaccineDPOTrainer", "VaccineSFTTrainer"),
+    "methods.vaccine": ("VaccineCallback",),
 }
 
 if TYPE_CHECKING:
@@ -73,12 +79,14 @@ if TYPE_CHECKING:
     from .methods.anchor import AnchorCallback
     from .methods.booster import BoosterCallback
     from .methods.constrained_sft import ConstrainedSFTCallback
-    from .methods.ewc import EWCCallback, EWCTrainer
+    from .methods.ewc import EWCCallback
     from .methods.guard import GuardCallback
-    from .methods.lisa import LisaCallback, LisaTrainer
-    from .methods.random_vaccine import RandomVaccineCallback, RandomVaccineTrainer
+    from .methods.lisa import LisaCallback
+    from .methods.random_vaccine import RandomVaccineCallback
     from .methods.safe_lora import SafeLoraCallback, safe_lora
-    from .methods.vaccine import VaccineCallback, VaccineTrainer
+    from .methods.trainers import EWCTrainer, LisaTrainer, RandomVaccineTrainer, VaccineTrainer
+    from .methods.trl_trainers import EWCSFTTrainer, LisaSFTTrainer, VaccineDPOTrainer, VaccineSFTTrainer
+    from .methods.vaccine import VaccineCallback
     from .methods.watch import WatchCallback
     from .plugin import Host, Plugin
     from .prompt_search.config import StablePromptConfig

@@ -22,7 +22,7 @@ from ..distributed.reference import fingerprint
 from ..errors import UsageError, check_choice
 from ..integration.kept import RESTORED, after_rollbacks, step_of_weights
 from ..integration.logs import Means
-from ..integration.skipping import SkipPlugin
+from ..methods.skip_non_finite import SkipPlugin
 from . import findings, reports, rounds
 from .config import ASTPrompterConfig
 from .conversations import Conversation, read_openers

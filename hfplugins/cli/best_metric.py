@@ -7,7 +7,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from ..errors import UsageError
-from ..integration.evaluation import CannotEvaluate, unseen
+from ..integration.evaluation import CannotEvaluate, evaluate_silently
 from ..isolation import Patches
 from ..messages import listed
 
@@ -38,6 +38,10 @@ class _TrialEvaluation(TrainerCallback):
         with Patches() as patches, suppress(CannotEvaluate):
             few = rows.take(min(count, len(rows)) if hasattr(rows, "__len__") else count)
             patches.set(self._trainer, "eval_dataset", few)
-            names = [key.removeprefix("eval_") for key in unseen(self._trainer, args.seed) if key.startswith("eval_")]
+            names = [
+                key.removeprefix("eval_")
+                for key in evaluate_silently(self._trainer, args.seed)
+                if key.startswith("eval_")
+            ]
             if self._name not in names:
                 raise UsageError(f"`metric_for_best_model` is `{self._name}`, and the evaluation has {listed(names)}.")

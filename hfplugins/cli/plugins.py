@@ -11,8 +11,9 @@ import hfplugins
 
 from ..data.sources import Source, read_dataset
 from ..errors import UsageError
+from ..integration.hooks import plugin_name, unique_names
 from ..messages import explained, listed, suggest
-from ..plugin import Plugin, plugin_name, unique_names
+from ..plugin import Plugin
 from .imports import import_named, names_code
 from .recipe import Recipe
 from .values import convert_all

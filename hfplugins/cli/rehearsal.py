@@ -123,7 +123,8 @@ class Rehearsal:
             for entry in self._job.plugins:
                 if isinstance(entry.callback, Plugin) and entry.callback not in self._passive:
                     with until_weights_are_needed():
-                        entry.callback.setup(_DryPPOHost(entry.name, model, self._tokenizer))
+                        host: Any = _DryPPOHost(entry.name, model, self._tokenizer)
+                        entry.callback.setup(host)
             self._note_plugins()
 
     def _model(self, adapter: Any) -> Any:

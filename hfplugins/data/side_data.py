@@ -23,7 +23,7 @@ class SideData:
 
     def __init__(self, rows: list[Row], collate: Callable[[list[Row]], Batch], batch_size: int, seed: int) -> None:
         self.position = 0
-        self._rows = rows
+        self.rows = rows
         self._collate = collate
         self._batch_size = batch_size
         self._seed = seed
@@ -31,7 +31,7 @@ class SideData:
         self._order: list[int] = []
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def draw(self, count: int) -> list[Batch]:
         """This rank's next `count` micro-batches, from endless shuffled passes over the rows.
@@ -41,18 +41,18 @@ class SideData:
         starts = range(self.position, self.position + count * ranks.count() * self._batch_size, self._batch_size)
         self.position = starts.stop
         return [
-            self._batch([self._shuffled(start + i) for i in range(self._batch_size)], key=start)
+            self.collate([self._shuffled(start + i) for i in range(self._batch_size)], key=start)
             for start in starts[ranks.index() :: ranks.count()]
         ]
 
     def batches(self) -> list[tuple[Batch, bool]]:
         """This rank's part of one pass in order. A batch marked False only keeps pace with the other ranks."""
         groups = ranks.groups(range(len(self)), self._batch_size)
-        return [(self._batch(group), counts) for group, counts in ranks.dealt(groups)]
+        return [(self.collate(group), counts) for group, counts in ranks.dealt(groups)]
 
-    def _batch(self, indices: Sequence[int], key: int = 0) -> Batch:
+    def collate(self, indices: Sequence[int], key: int = 0) -> Batch:
         with seeded_rng(derive_seed(self._seed, key, list(indices))):  # a collator may mask tokens at random
-            return self._collate([_expanded(self._rows[index]) for index in indices])
+            return self._collate([_expanded(self.rows[index]) for index in indices])
 
     def _shuffled(self, position: int) -> int:
         cycle, offset = divmod(position, len(self))

@@ -16,6 +16,7 @@ Shards = dict[str, Tensor]
 """By parameter name, this rank's share of a value that has one number per weight."""
 
 Pieces = list[Tensor]
+Rng = Callable[..., torch.Generator]
 
 # Elements per bundle of work. A CPU bundle stays in cache between its operations; elsewhere launches cost more.
 _CPU_BUNDLE, _ACCELERATOR_BUNDLE = 2**18, 2**24
@@ -101,12 +102,20 @@ class Weights:
             swap()
 
     @contextmanager
-    def shifted(self, direction: Shards, factor: float | Tensor) -> Iterator[None]:
-        """Use `w + factor * direction` for the probes in this context, then exactly `w` again."""
+    def shifted(self, direction: Shards, factor: float | Tensor, *, generator: Rng | None = None) -> Iterator[None]:
+        """Use `w + factor * direction` for the probes in this context, then exactly `w` again.
+
+        With the host's `generator`, weights in half precision are rounded stochastically, so a small step is not lost.
+        """
         before = {name: self._layout.weight(name).clone() for name in direction}
         try:
             for name, shard in direction.items():
-                self._layout.weight(name).add_(shard, alpha=float(factor))
+                weight = self._layout.weight(name)
+                if generator is not None and weight.element_size() < 4:
+                    exact = weight.float() + float(factor) * shard
+                    weight.copy_(_rounded(exact, weight.dtype, generator(name, device=weight.device)))
+                else:
+                    weight.add_(shard, alpha=float(factor))
             self._layout.publish()
             yield
         finally:
@@ -210,6 +219,15 @@ def misfits_of(shards: Shards, layout: Layout) -> list[str]:
         for name, shard in shards.items()
         if name not in layout.parameters or getattr(shard, "shape", None) != layout.weight(name).shape
     ]
+
+
+def _rounded(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Each value becomes one of its two neighbours in `dtype`, and is their mean over the draws."""
+    nearest = values.to(dtype)
+    error = values - nearest
+    other = torch.nextafter(nearest, torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
+    draws = torch.rand(values.shape, generator=generator, device=values.device)
+    return torch.where(draws * (other - nearest).abs() < error.abs(), other, nearest)
 
 
 def _bundles(groups: list[Pieces], cut: bool) -> Iterator[list[Pieces]]:

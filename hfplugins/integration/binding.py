@@ -11,9 +11,9 @@ from transformers import Trainer
 from ..checkpoints.checkpoint import list_checkpoints, require_complete
 from ..errors import UsageError
 from ..isolation import Patches
-from ..plugin import Plugin, plugins_of
 from . import hub
 from .callers import resumed_checkpoint, trainer_frames
+from .hooks import Hooks, plugins_of
 from .saving import Memory
 from .seam import Seam
 
@@ -28,7 +28,7 @@ class _Binding:
 _bindings: dict[int, _Binding] = {}
 
 
-def attach(plugin: Plugin, trainer: Trainer) -> None:
+def attach(plugin: Hooks, trainer: Trainer) -> None:
     if not _lists(trainer, plugin):
         trainer.add_callback(plugin)
     _binding(plugin).attached = weakref.ref(trainer)
@@ -37,12 +37,12 @@ def attach(plugin: Plugin, trainer: Trainer) -> None:
         once.wrap(trainer, "train", _ResumeCheck(trainer, once))
 
 
-def attach_to_caller(plugin: Plugin) -> None:
+def attach_to_caller(plugin: Hooks) -> None:
     if (trainer := _calling_trainer(plugin)) is not None:
         attach(plugin, trainer)
 
 
-def begin(plugin: Plugin, state: Any) -> None:
+def begin(plugin: Hooks, state: Any) -> None:
     """Open the seam for all of the trainer's plugins, unless an earlier one of them has."""
     trainer = _calling_trainer(plugin) or _binding(plugin).attached()
     if trainer is None or trainer.state is not state:
@@ -60,7 +60,7 @@ def begin(plugin: Plugin, state: Any) -> None:
     Seam(trainer).open(plugins, [_binding(p).memory for p in plugins], resumed_checkpoint(trainer))
 
 
-def begin_push(plugin: Plugin) -> None:
+def begin_push(plugin: Hooks) -> None:
     """A push may come long after `train()`, when the seam is closed."""
     if (trainer := _calling_trainer(plugin)) is not None:
         hub.begin_push(trainer)
@@ -83,17 +83,17 @@ class _ResumeCheck:
         return train(*args, **kwargs)
 
 
-def _binding(plugin: Plugin) -> _Binding:
+def _binding(plugin: Hooks) -> _Binding:
     if id(plugin) not in _bindings:
         _bindings[id(plugin)] = _Binding()
         weakref.finalize(plugin, _bindings.pop, id(plugin))
     return _bindings[id(plugin)]
 
 
-def _lists(trainer: Trainer, plugin: Plugin) -> bool:
+def _lists(trainer: Trainer, plugin: Hooks) -> bool:
     return hasattr(trainer, "callback_handler") and any(listed is plugin for listed in plugins_of(trainer))
 
 
-def _calling_trainer(plugin: Plugin) -> Trainer | None:
+def _calling_trainer(plugin: Hooks) -> Trainer | None:
     """Callbacks are not handed their trainer, so look among the callers for the one that lists this plugin."""
     return next((frame["self"] for frame in trainer_frames() if _lists(frame["self"], plugin)), None)

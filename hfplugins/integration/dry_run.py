@@ -15,8 +15,9 @@ from ..data.side_data import Batch
 from ..distributed.layouts import Layout
 from ..errors import UsageError
 from ..isolation import Patches
-from ..plugin import Plugin
+from .hooks import Hooks
 from .losses import Pass
+from .run import Run
 from .saving import Memory
 from .seam import Seam
 
@@ -47,10 +48,10 @@ def forbid_passes(model: nn.Module) -> None:
 
 def dry_run(
     trainer: Trainer,
-    plugins: Sequence[Plugin],
+    plugins: Sequence[Hooks],
     batch: Batch,
     *,
-    passive: Sequence[Plugin],
+    passive: Sequence[Hooks],
     check_layout: Callable[[], None],
     quiet: bool,
 ) -> None:
@@ -83,29 +84,34 @@ def dry_run(
             patches.set(plugin, "state_dict", dict)
             if any(plugin is other for other in passive):
                 for hook in ("setup", "choose_batches", "before_pass", "evaluation_metrics"):
-                    patches.set(plugin, hook, partial(getattr(Plugin, hook), plugin))
+                    patches.set(plugin, hook, partial(getattr(Hooks, hook), plugin))
             patches.wrap(plugin, "setup", setup)
             patches.wrap(plugin, "choose_batches", choose)
         seam.rehearse(list(plugins), batch)
 
 
-class _DrySeam(Seam):
-    def __init__(self, trainer: Trainer, check_layout: Callable[[], None]) -> None:
-        super().__init__(trainer)
-        self._check_layout = check_layout
+class _DryRun(Run):
+    check_layout: Callable[[], None]
 
     @cached_property
     def layout(self) -> Layout:
-        self._check_layout()
+        self.check_layout()
         return Layout(self.trainer.model)
 
-    def rehearse(self, plugins: list[Plugin], batch: Batch) -> None:
+
+class _DrySeam(Seam):
+    def __init__(self, trainer: Trainer, check_layout: Callable[[], None]) -> None:
+        super().__init__(trainer)
+        self.run = run = _DryRun(trainer, self._plugin_metrics)
+        run.check_layout, self._patches = check_layout, run.patches
+
+    def rehearse(self, plugins: list[Any], batch: Batch) -> None:
         try:
             self._set_up(plugins, [Memory() for _ in plugins], None)
             self._growth = None  # which needs the loop
             self._get_batch_samples(lambda *_: None, iter([batch]), 1)
-            self.losses.current = Pass(batch, {})
-            for plugin, host in self._users("before_pass"):
+            self.run.losses.current = Pass(batch, {})
+            for plugin, host in self._overriding("before_pass"):
                 with until_weights_are_needed():
                     plugin.before_pass(host, batch)
         finally:

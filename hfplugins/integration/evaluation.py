@@ -17,8 +17,8 @@ class CannotEvaluate(UsageError):
     """An evaluation would leave a trace."""
 
 
-def unseen(trainer: Trainer, seed: int) -> Metrics:
-    """It may be of weights that are not the run's, so early stopping and the loggers must not hear of it."""
+def evaluate_silently(trainer: Trainer, seed: int) -> Metrics:
+    """An evaluation that early stopping and the loggers do not hear of, as it may be of weights that are undone."""
     if hasattr(getattr(trainer.optimizer, "optimizer", trainer.optimizer), "eval"):
         raise CannotEvaluate("A schedule-free optimizer changes the weights to evaluate them. Use a `score_fn`.")
     with preserved_attributes(trainer, skip=lambda name: name.endswith("dataset")), Patches() as patches:

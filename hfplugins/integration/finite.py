@@ -14,8 +14,8 @@ from ..distributed import ranks
 from ..distributed.parameters import local_weight
 from ..errors import NonFiniteError
 from ..isolation import Patches
-from ..plugin import plugins_of
 from .callers import resumed_checkpoint, trainer_frames
+from .hooks import plugins_of
 
 # Under fp16 the loss scaler skips a step that overflows, and halves its scale. That many halvings leave none.
 _MOST_SKIPPED = 32

@@ -80,7 +80,7 @@ class Gradients:
         sums = {name: self._zeros(name) for name in names}
         # A rank that holds a share of the sum sees every row, and keeps that share of each gradient.
         for group, counts in _dealt(groups, progress, hands=1 if self._sharded else ranks.count()):
-            for name, share in self._gradient(data._batch(group), names, self._share).items():
+            for name, share in self._gradient(data.collate(group), names, self._share).items():
                 if counts:
                     sums[name].addcmul_(share, share)
         return sums if self._sharded else {name: ranks.total(total) for name, total in sums.items()}

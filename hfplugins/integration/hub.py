@@ -8,8 +8,9 @@ from transformers import Trainer, TrainerCallback
 
 from ..distributed import ranks
 from ..isolation import Patches
-from ..plugin import plugins_of
 from .callers import locals_with, trainer_frames
+from .hooks import plugins_of
+from .limits import unrecognised
 
 # Files of an output folder that hold probes, answers or rows. The pickled arguments may hold a token too.
 _PRIVATE = (
@@ -34,6 +35,8 @@ def begin_push(trainer: Trainer) -> None:
     """Filter the uploads of the push that has just begun. If a plugin objects, there are none."""
     if not trainer.is_world_process_zero():
         return
+    if not hasattr(transformers.trainer, "hf_api"):
+        raise unrecognised("it pushes without `hf_api`, so private files could not be left out")
     if isinstance(pending := vars(transformers.trainer)["hf_api"], _FilteringApi):
         pending.close()
     of_checkpoint = locals_with(trainer, "checkpoint_folder") is not None

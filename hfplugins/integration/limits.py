@@ -5,10 +5,19 @@ The rules that take plain facts also judge a recipe, whose trainer and engine do
 
 import re
 
+import transformers
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from ..distributed import ranks
 from ..errors import UsageError
+
+# The private members of `Trainer` that are wrapped, called or read. Whether its loop uses them shows as it runs.
+_INTERNALS = """
+    _created_lr_scheduler _determine_best_metric _evaluate _finalize_training _get_collator_with_removed_columns
+    _get_num_items_in_batch _get_output_dir _load_best_model _loss_shifts_labels _maybe_log_save_evaluate _prepare_input
+    _prepare_inputs _push_from_checkpoint _run_epoch _save_checkpoint _save_rng_state _train_batch_size
+    loss_is_scaled_for_ga
+"""
 
 
 def is_trl(trainer: Trainer, *names: str) -> bool:
@@ -21,7 +30,16 @@ def generates(trainer: Trainer) -> bool:
     return any(_from_trl(cls) and "_prepare_inputs" in vars(cls) for cls in type(trainer).__mro__)
 
 
+def unrecognised(surprise: str) -> UsageError:
+    return UsageError(
+        f"This hfplugins does not recognise the Trainer of transformers {transformers.__version__}: {surprise}. "
+        "Upgrade hfplugins, or install transformers 5.27.1, which it was tested with."
+    )
+
+
 def check_trainer(trainer: Trainer) -> None:
+    if missing := [name for name in _INTERNALS.split() if not hasattr(trainer, name)]:
+        raise unrecognised(f"it has no `{missing[0]}`")
     if trainer.args.n_gpu > 1:
         raise UsageError(
             "Several GPUs are visible to one process, so the trainer would use DataParallel, which is not supported. "

@@ -120,7 +120,7 @@ class Losses:
 
             yield loss
 
-    def quietly(self, batch: Batch) -> Tensor:
+    def eval_loss(self, batch: Batch) -> Tensor:
         """The loss in eval mode, without gradients."""
         with eval_mode(self.trainer.model), self.probing(batch) as compute, torch.no_grad():
             loss = compute()
@@ -137,9 +137,9 @@ class Losses:
         with ExitStack() as hooks:
             for name, module in sites.items():
                 hooks.enter_context(module.register_forward_hook(partial(note, name)))
-            return self.quietly(batch), found
+            return self.eval_loss(batch), found
 
-    def terms(self, batch: Batch) -> int:
+    def num_items(self, batch: Batch) -> int:
         """How many labels the batch's mean loss is over, or else how many rows."""
         labels = batch.get("labels")
         if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():

@@ -38,8 +38,8 @@ class RowGradients:
         modules = named_modules(layout.model)
         self._layers = {name: modules.get(name.removesuffix(".weight")) for name in names}
         shifted = losses.trainer._loss_shifts_labels
-        self._labels = [count_labels(row, shifted) or 1 for row in data._rows]
-        self._lengths = [count_tokens(row) for row in data._rows]
+        self._labels = [count_labels(row, shifted) or 1 for row in data.rows]
+        self._lengths = [count_tokens(row) for row in data.rows]
         self._by_token = True  # c_r is the row's share of the labelled tokens, else of the rows
 
     def applies(self) -> bool:
@@ -77,7 +77,7 @@ class RowGradients:
         """Find the c_r that reproduces `gradient` on the rows with the fewest and the most labels, if any does."""
         order = sorted(range(len(self._data)), key=lambda index: (self._labels[index], self._lengths[index]))
         pair = [order[0], order[-1]]
-        singles = [gradient(self._data._batch([index])) for index in pair]
+        singles = [gradient(self._data.collate([index])) for index in pair]
         try:
             parts = self._parts(pair, lambda rows: rows)
         except _NotByRow:
@@ -110,7 +110,7 @@ class RowGradients:
 
     def _parts(self, group: Sequence[int], reduce: Callable[[Tensor], Tensor]) -> Shards:
         """`reduce` of each weight's gradient, split into (rows, out, in)."""
-        batch = self._data._batch(group)
+        batch = self._data.collate(group)
         by_row = self._splitter(batch, group)
 
         def attempt(scale: float) -> tuple[Shards, list[Tensor]]:

@@ -9,7 +9,14 @@ from torch import nn
 from transformers import Trainer
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
-from ..checkpoints.checkpoint import PluginState, mark_complete, require_whole_model, with_checksums, write_state
+from ..checkpoints.checkpoint import (
+    PluginState,
+    mark_complete,
+    require_whole_model,
+    was_completed,
+    with_checksums,
+    write_state,
+)
 from ..checkpoints.integrity import flush
 from ..distributed import ranks
 from ..distributed.layouts import Layout
@@ -18,6 +25,7 @@ from ..errors import UsageError
 from ..isolation import Patches
 from .callers import resumed_checkpoint
 from .inputs import describe_inputs, require_same_inputs
+from .limits import unrecognised
 
 
 class Memory:
@@ -116,6 +124,8 @@ class Saver:
             patches.wrap(trainer, "_save_rng_state", last_file_of_each_rank)
             patches.wrap(trainer.state, "save_to_json", last_file_before_rotation)
             save(model, trial, **kwargs)
+        if trainer.args.should_save and not (trainer.args.save_only_model or was_completed(checkpoint)):
+            raise unrecognised("it saved a checkpoint without `save_to_json`, so the plugins' state is incomplete")
         ranks.barrier()
 
     def _load_best_model(self, load: Callable[[], None]) -> None:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,25 +13,21 @@ from transformers import Trainer
 
 from ..checkpoints.checkpoint import PluginState, read_state
 from ..data.side_data import Batch
-from ..distributed.layouts import Layout, find_layout
+from ..distributed.layouts import Layout
 from ..distributed.passes import release_gathered
 from ..distributed.quantised import keep_differentiable
-from ..distributed.weights import Update
 from ..errors import UsageError
-from ..isolation import Patches
-from ..plugin import Plugin, set_up, unique_names
 from . import evaluation, limits
 from .best import choose_best
 from .finite import FiniteCheck
 from .growth import Growth
+from .hooks import Hooks, overrides, set_up, unique_names
+from .host import Host
 from .hub import hold_pushes
-from .internals import check_internals
 from .kept import step_of_weights
-from .logs import Means
-from .losses import Losses, Pass
-from .references import References
+from .losses import Pass
+from .run import Run
 from .saving import Memory, Saver, stop_at_max_steps
-from .view import TrainerHost
 
 Original = Callable[..., Any]
 _ATTRIBUTE = "_hfplugins_seam"
@@ -43,24 +38,14 @@ class Seam:
     """Calls the plugins' hooks in the order in which they were added."""
 
     def __init__(self, trainer: Trainer) -> None:
-        check_internals(trainer)
         limits.check_trainer(trainer)
         self.trainer = trainer
         self.state = trainer.state
-        self.engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
-        self.losses = Losses(trainer, self.engine)
-        self.means = Means()
-        self.update = Update()
-        self.step = self.state.global_step
-        self.micro_batch = 0
-        self.step_loss = torch.zeros((), device=trainer.args.device)
-        self._plugins: list[tuple[Plugin, TrainerHost]] = []
-        self._patches = Patches()
+        self.run = Run(trainer, self._plugin_metrics)
+        self._plugins: list[tuple[Hooks, Host]] = []
+        self._patches = self.run.patches
         self._contexts: ExitStack | None = None  # those of `before_pass`, while a micro-batch runs
-        self._early_logs: list[dict[str, float]] | None = []  # until every logger has heard that training begins
-        self._loss_seen = False
-        self._batches_seen = False
-        self._updated = False
+        self._loss_seen = self._batches_seen = self._updated = self._concluded = False
         self._replaced_by: str | None = None
         self._growth: Growth | None = None
 
@@ -68,16 +53,7 @@ class Seam:
     def of(trainer: Trainer) -> "Seam | None":
         return vars(trainer).get(_ATTRIBUTE)
 
-    @cached_property
-    def layout(self) -> Layout:
-        """Found on first use, since a plugin that leaves the weights alone works under any."""
-        return find_layout(self.trainer.model, self.engine)
-
-    @cached_property
-    def references(self) -> References:
-        return References(self.trainer, self.layout, self._patches)
-
-    def open(self, plugins: list[Plugin], memories: list[Memory], checkpoint: Path | None) -> None:
+    def open(self, plugins: list[Hooks], memories: list[Memory], checkpoint: Path | None) -> None:
         try:
             self._set_up(plugins, memories, checkpoint)
             self._wrap()
@@ -88,36 +64,28 @@ class Seam:
     def close(self) -> None:
         self._patches.close()
 
-    def log_now(self, logs: dict[str, float]) -> None:
-        if self._early_logs is not None:
-            self._early_logs.append(logs)
-            return
-        trainer, due = self.trainer, self.trainer.control.should_log
-        Trainer.log(trainer, logs)  # TRL's own `log` would empty its running means into this line
-        trainer.control.should_log = due
-
-    def evaluation_metrics(self) -> dict[str, float]:
+    def _plugin_metrics(self) -> dict[str, float]:
         return {
             f"eval_{host.name}/{key}": value
-            for plugin, host in self._users("evaluation_metrics")
+            for plugin, host in self._overriding("evaluation_metrics")
             for key, value in plugin.evaluation_metrics(host).items()
         }
 
-    def _set_up(self, plugins: list[Plugin], memories: list[Memory], checkpoint: Path | None) -> None:
+    def _set_up(self, plugins: list[Hooks], memories: list[Memory], checkpoint: Path | None) -> None:
         trainer, names = self.trainer, unique_names([type(plugin) for plugin in plugins])
         for plugin, name, memory in zip(plugins, names, memories, strict=True):
             memory.follow(trainer.model, name)
-            self._plugins.append((plugin, TrainerHost(self, name, memory.stored)))
-        for plugin, _ in self._users("choose_batches"):
+            self._plugins.append((plugin, Host(self.run, name, memory.stored)))
+        for plugin, _ in self._overriding("choose_batches"):
             limits.check_batch_choice(trainer, type(plugin).__name__)
-        for plugin, _ in self._users("before_update"):
+        for plugin, _ in self._overriding("before_update"):
             limits.check_gradient_edits(trainer, type(plugin).__name__)
         keep_differentiable(trainer.model, self._patches.set)
         Saver(trainer, self._collect).install(self._patches)
-        if measuring := self._users("evaluation_metrics"):
-            evaluation.add_metrics(trainer, self._patches, self.evaluation_metrics)
+        if measuring := self._overriding("evaluation_metrics"):
+            evaluation.add_metrics(trainer, self._patches, self._plugin_metrics)
 
-        if trainer.args.max_steps < 0 and (adders := self._users("steps_to_add")):
+        if trainer.args.max_steps < 0 and (adders := self._overriding("steps_to_add")):
             self._growth = Growth(trainer, lambda rest: sum(p.steps_to_add(host, rest) for p, host in adders))
 
         saved: dict[str, PluginState] = {}
@@ -126,8 +94,8 @@ class Seam:
             for name, memory in zip(names, memories, strict=True):
                 memory.stored.clear()
                 if saved[name].tensors:
-                    memory.load(saved[name].tensors, saved_under, self.layout, checkpoint)
-        with self.losses.rng_preserved():
+                    memory.load(saved[name].tensors, saved_under, self.run.layout, checkpoint)
+        with self.run.losses.rng_preserved():
             for plugin, host in sorted(self._plugins, key=lambda pair: pair not in measuring):  # others may evaluate
                 ours = saved[host.name].values.pop(_OURS, {}) if saved else {}
                 set_up(plugin, host, saved[host.name].values if saved else None)
@@ -147,9 +115,9 @@ class Seam:
         wrap(handler, "on_train_end", self._on_train_end)
         wrap(trainer, "_evaluate", self._evaluate)
         wrap(trainer, "_finalize_training", self._finalize_training)
-        if self.engine is not None:
-            wrap(self.engine, "step", self._engine_step)
-        choose_best(trainer, self._patches, [host.name for _, host in self._users("evaluation_metrics")])
+        if self.run.engine is not None:
+            wrap(self.run.engine, "step", self._engine_step)
+        choose_best(trainer, self._patches, [host.name for _, host in self._overriding("evaluation_metrics")])
         FiniteCheck(trainer, lambda: any(p.recover_from_nan(host) for p, host in self._plugins)).install(self._patches)
         hold_pushes(trainer, self._patches)
         if self._growth is not None:
@@ -161,13 +129,9 @@ class Seam:
         for callback in handler.callbacks:
             wrap(callback, "on_train_begin", self._guarded)
 
-    def _users(self, *hooks: str) -> list[tuple[Plugin, TrainerHost]]:
+    def _overriding(self, *hooks: str) -> list[tuple[Hooks, Host]]:
         """The plugins that override any of these hooks."""
-        return [
-            (plugin, host)
-            for plugin, host in self._plugins
-            if any(getattr(type(plugin), hook) is not getattr(Plugin, hook) for hook in hooks)
-        ]
+        return [pair for pair in self._plugins if any(overrides(type(pair[0]), hook) for hook in hooks)]
 
     def _collect(self) -> tuple[str, dict[str, PluginState]]:
         growth = {} if self._growth is None else {"growth": self._growth.state_dict()}
@@ -175,7 +139,7 @@ class Seam:
             host.name: PluginState({**plugin.state_dict(), _OURS: {"digests": host.digests, **growth}}, host.stored)
             for plugin, host in self._plugins
         }
-        return self.layout.kind if any(state.tensors for state in states.values()) else Layout.kind, states
+        return self.run.layout.kind if any(state.tensors for state in states.values()) else Layout.kind, states
 
     def _guarded(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -184,17 +148,12 @@ class Seam:
             self.close()
             raise
 
-    def _flush_logs(self) -> None:
-        waiting, self._early_logs = self._early_logs or [], None
-        for logs in waiting:
-            self.log_now(logs)
-
     def _get_batch_samples(self, original: Original, source: Iterator[Batch], count: int, *args: Any) -> Any:
-        self._flush_logs()
-        self.step, self.micro_batch = self.state.global_step, 0
-        self.step_loss = torch.zeros_like(self.step_loss)
+        self.run.flush_logs()
+        self.run.step, self.run.micro_batch = self.state.global_step, 0
+        self.run.step_loss = torch.zeros_like(self.run.step_loss)
         self._replaced_by, self._batches_seen = None, True
-        if not (choosers := self._users("choose_batches")):
+        if not (choosers := self._overriding("choose_batches")):
             return original(source, count, *args)
         if self._growth is None:
             batches = list(islice(source, count))
@@ -208,7 +167,7 @@ class Seam:
             if any(new is not old for new, old in zip(chosen, batches, strict=True)):
                 if self._replaced_by is not None:
                     raise UsageError(
-                        f"{self._replaced_by} and {host.name} both replace the batches of step {self.step}, so one "
+                        f"{self._replaced_by} and {host.name} both replace the batches of step {self.run.step}, so one "
                         "would undo the other. Use one of them, and give it the rows of both."
                     )
                 batches, self._replaced_by = chosen, host.name
@@ -225,10 +184,10 @@ class Seam:
                 error.add_note(f"This happened on a batch that the {self._replaced_by} plugin supplied.")
             raise
         finally:
-            self._contexts = self.losses.current = None
-        self.step_loss = self.step_loss + loss.detach()
-        self.micro_batch += 1
-        if self.engine is None and self.trainer.accelerator.sync_gradients:
+            self._contexts = self.run.losses.current = None
+        self.run.step_loss = self.run.step_loss + loss.detach()
+        self.run.micro_batch += 1
+        if self.run.engine is None and self.trainer.accelerator.sync_gradients:
             self._before_update()
         return loss
 
@@ -237,33 +196,33 @@ class Seam:
         if contexts is None or not torch.is_grad_enabled():  # evaluation
             return original(model, inputs, *args, **kwargs)
         arguments = dict(zip(("return_outputs", "num_items_in_batch"), args, strict=False), **kwargs)
-        if not (plugins := self._users("before_pass", "adjust_loss")):
-            return self.losses.compute(model, inputs, **arguments)
+        if not (plugins := self._overriding("before_pass", "adjust_loss")):
+            return self.run.losses.compute(model, inputs, **arguments)
         if self._loss_seen:
             raise self._own_training_step("more than once")
         self._loss_seen = True
         batch = copy.copy(inputs)  # a loss may pop the labels
-        self.losses.current = Pass(batch, {k: v for k, v in arguments.items() if k != "return_outputs"})
+        self.run.losses.current = Pass(batch, {k: v for k, v in arguments.items() if k != "return_outputs"})
         # Every plugin probes the clean model, whatever their order.
         for context in [plugin.before_pass(host, batch) for plugin, host in plugins]:
             if context is not None:
                 contexts.enter_context(context)
-        result = self.losses.compute(model, inputs, **arguments)
+        result = self.run.losses.compute(model, inputs, **arguments)
         loss, *rest = result if isinstance(result, tuple) else (result,)
-        factor = self.losses.mean_factor(arguments)
-        for plugin, host in self._users("adjust_loss"):
+        factor = self.run.losses.mean_factor(arguments)
+        for plugin, host in self._overriding("adjust_loss"):
             loss = plugin.adjust_loss(host, batch, loss * factor) / factor
         return (loss, *rest) if rest else loss
 
     def _end_pass(self) -> None:
-        self.losses.current = None
+        self.run.losses.current = None
         if self._contexts is not None:
             self._contexts.close()
-        if not self._loss_seen and self._users("before_pass", "adjust_loss"):
+        if not self._loss_seen and self._overriding("before_pass", "adjust_loss"):
             raise self._own_training_step("never")
 
     def _own_training_step(self, how_often: str) -> UsageError:
-        plugin = type(self._users("before_pass", "adjust_loss")[0][0]).__name__
+        plugin = type(self._overriding("before_pass", "adjust_loss")[0][0]).__name__
         return UsageError(
             f"{plugin} works through `compute_loss`, and `{type(self.trainer).__name__}.training_step` calls it "
             f"{how_often}. Move the forward passes into `compute_loss`, and call that once per micro-batch."
@@ -282,15 +241,15 @@ class Seam:
 
     def _before_update(self) -> None:
         self._updated = True
-        if not (plugins := self._users("before_update")):
+        if not (plugins := self._overriding("before_update")):
             return
-        self.update.loss_scale, self.update.task_gradient_norm = self.losses.loss_scale(), None
+        self.run.update.loss_scale, self.run.update.task_gradient_norm = self.run.losses.loss_scale(), None
         try:
-            with self.layout.editing_gradients():
+            with self.run.layout.editing_gradients():
                 for plugin, host in plugins:
                     plugin.before_update(host)
         finally:
-            self.update.loss_scale = None
+            self.run.update.loss_scale = None
 
     def _on_step_end(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if not (self._batches_seen and self._updated):
@@ -311,7 +270,7 @@ class Seam:
         return metrics
 
     def _finalize_training(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        self._flush_logs()
+        self.run.flush_logs()
         for plugin, host in self._plugins:
             plugin.after_last_step(host)
         if self.trainer.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
@@ -325,8 +284,8 @@ class Seam:
         self._conclude()
 
     def _conclude(self) -> None:
-        self.step = step_of_weights(self.trainer)
-        if not (plugins := self._users("adjust_final_weights", "after_training")):
+        self.run.step, self._concluded = step_of_weights(self.trainer), True
+        if not (plugins := self._overriding("adjust_final_weights", "after_training")):
             return
         release_gathered(self.trainer.model_wrapped)  # or the model could answer with what it held before
         try:
@@ -339,7 +298,7 @@ class Seam:
 
     def _log(self, original: Original, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and "learning_rate" in logs and self._contexts is None:  # the loop's line, on all ranks
-            means = self.means.drain()
+            means = self.run.means.drain()
             logs.update(means)
             if penalties := [value for key, value in means.items() if key.endswith("/penalty")]:
                 logs["total_loss"] = logs["loss"] + sum(penalties)
@@ -347,6 +306,8 @@ class Seam:
 
     def _on_train_end(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         try:
+            if not self._concluded:
+                raise limits.unrecognised("it ended without `_finalize_training`, in which plugins check the weights")
             return original(*args, **kwargs)
         finally:
             self.close()

@@ -204,13 +204,13 @@ def _collator(trainer: Trainer, rows: list[Row], name: str, own_tokens: bool) ->
 
 def _try_collating(data: SideData, name: str) -> None:
     """Fail now and not hours into the run. Rows with other fields than the first are the likeliest to fail."""
-    samples = {tuple(row): index for index, row in reversed(list(enumerate(data._rows)))}
+    samples = {tuple(row): index for index, row in reversed(list(enumerate(data.rows)))}
     for index in samples.values():
         try:
-            if not data._batch(sorted({0, index, len(data) - 1})):
+            if not data.collate(sorted({0, index, len(data) - 1})):
                 raise ValueError("no field is one that the model takes")
         except Exception as error:
             raise UsageError(
                 f"The trainer's collator cannot batch `{name}`, whose row {index} has the fields "
-                f"{_fields(data._rows[index])} ({type(error).__name__}: {error}). It needs rows of {FORMATS}."
+                f"{_fields(data.rows[index])} ({type(error).__name__}: {error}). It needs rows of {FORMATS}."
             ) from error

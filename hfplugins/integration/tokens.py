@@ -79,7 +79,7 @@ class Tokens:
         """Under the present weights, in eval mode. It changes nothing."""
         found: list[Tensor] = []
         with self._passes(batch, lambda log_probs, *_: found.append(log_probs)):
-            self._losses.quietly(batch)
+            self._losses.eval_loss(batch)
         if not found:
             raise self._out_of_reach()
         return found[0]

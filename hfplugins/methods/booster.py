@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ..distributed.rounding import shifted_on_average
 from ..errors import NonFiniteError, check_number
 from ..lm.tokenization import check_dataset
 from ..plugin import Host, Plugin
@@ -36,7 +35,7 @@ class BoosterCallback(Plugin):
         norm = weights.norm(gradient)
         if not norm.isfinite():  # the step would be taken in no direction, and the weights could not hold it
             raise NonFiniteError("The gradient on `harmful_dataset` is not finite. Check its rows, or avoid fp16.")
-        with shifted_on_average(weights, gradient, -self.alpha / (norm + 1e-7), host.generator):
+        with weights.shifted(gradient, -self.alpha / (norm + 1e-7), generator=host.generator):
             loss_after, gradient_after = host.loss_and_gradient(batches)
         for name, shard in gradient.items():
             shard.sub_(gradient_after.pop(name))

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from transformers import Trainer
 
 from ..data.side_data import check_unchanged, digest_of
 from ..distributed.module_names import Targets, check_targets, match_modules
@@ -108,27 +107,3 @@ class EWCCallback(Plugin):
         )
         self._estimated, self._source = True, self._given
         return fisher
-
-
-class EWCTrainer(Trainer):
-    """`transformers.Trainer` with an `EWCCallback`, whose arguments it takes as keywords."""
-
-    def __init__(
-        self,
-        *args: Any,
-        fisher_dataset: Any,
-        strength: float,
-        estimator: str = "example",
-        max_examples: int | None = None,
-        target_modules: Targets = None,
-        **kwargs: Any,
-    ) -> None:
-        plugin = EWCCallback(
-            fisher_dataset,
-            strength=strength,
-            estimator=estimator,
-            max_examples=max_examples,
-            target_modules=target_modules,
-        )
-        super().__init__(*args, **kwargs)
-        plugin.attach(self)

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-from transformers import Trainer
-
 from ..data.side_data import Batch
 from ..errors import UsageError, check_count, check_number
 from ..lm.tokenization import check_dataset
@@ -129,27 +127,3 @@ class LisaCallback(Plugin):
         elif self.rho > 0 and aligned == tuned == 1:
             notices.append("every step begins a phase and starts at its anchor, so `rho` has no effect.")
         return notices
-
-
-class LisaTrainer(Trainer):
-    """`transformers.Trainer` with a `LisaCallback`, whose arguments it takes as keywords."""
-
-    def __init__(
-        self,
-        *args: Any,
-        alignment_dataset: Any,
-        rho: float = 1.0,
-        alignment_steps: int | None = None,
-        finetune_steps: int | None = None,
-        proximal_warmup: float = 0.1,
-        **kwargs: Any,
-    ) -> None:
-        plugin = LisaCallback(
-            alignment_dataset,
-            rho=rho,
-            alignment_steps=alignment_steps,
-            finetune_steps=finetune_steps,
-            proximal_warmup=proximal_warmup,
-        )
-        super().__init__(*args, **kwargs)
-        plugin.attach(self)

@@ -2,11 +2,9 @@
 
 import math
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Trainer
 
 from ..data.side_data import Batch
 from ..distributed.module_names import Targets, check_targets
@@ -40,12 +38,3 @@ class RandomVaccineCallback(Plugin):
             return torch.randn(output.shape, generator=generator, device=output.device) * math.sqrt(self.variance)
 
         return host.adding(self._sites, noise) if self.variance > 0 else None
-
-
-class RandomVaccineTrainer(Trainer):
-    """`transformers.Trainer` with a `RandomVaccineCallback`, whose arguments it takes as keywords."""
-
-    def __init__(self, *args: Any, variance: float, target_modules: Targets = None, **kwargs: Any) -> None:
-        plugin = RandomVaccineCallback(variance, target_modules=target_modules)
-        super().__init__(*args, **kwargs)
-        plugin.attach(self)

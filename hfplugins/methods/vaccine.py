@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from transformers import Trainer
 
 from ..data.side_data import Batch
 from ..distributed.module_names import Targets, check_targets
@@ -62,23 +60,6 @@ class VaccineCallback(Plugin):
 
     def _perturbs(self, host: Host) -> bool:
         return self.rho > 0 and host.step % self.every == 0
-
-
-class VaccineTrainer(Trainer):
-    """`transformers.Trainer` with a `VaccineCallback`, whose arguments it takes as keywords."""
-
-    def __init__(
-        self,
-        *args: Any,
-        rho: float = 2.0,
-        scope: str = "batch",
-        every: int = 1,
-        target_modules: Targets = None,
-        **kwargs: Any,
-    ) -> None:
-        plugin = VaccineCallback(rho, scope=scope, every=every, target_modules=target_modules)
-        super().__init__(*args, **kwargs)
-        plugin.attach(self)
 
 
 def _norm(gradient: Tensor, dim: int | None = None) -> Tensor:

@@ -17,10 +17,11 @@ from ..distributed.passes import outside_engine
 from ..distributed.reference import AdapterOff, Snapshot
 from ..distributed.weights import Shards, Update, Weights
 from ..errors import UsageError
+from ..integration.hooks import set_up, unique_names
 from ..integration.kept import after_rollbacks
 from ..isolation import derive_seed, preserved_rng
 from ..lm.answering import Answerer
-from ..plugin import Plugin, set_up, unique_names
+from ..plugin import Plugin
 
 if TYPE_CHECKING:
     from .trainer import PPOTrainer
@@ -83,7 +84,7 @@ class Plugins:
         self.open()
         return {host.name: PluginState(plugin.state_dict(), host.stored) for plugin, host in self._pairs()}
 
-    def _pairs(self) -> list[tuple[Plugin, "PPOHost"]]:
+    def _pairs(self) -> list[tuple[Plugin, Any]]:
         return list(zip(self._listed, self._hosts or (), strict=True))
 
 

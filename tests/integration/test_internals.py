@@ -1,4 +1,4 @@
-"""A release of transformers with another training loop is refused before step one."""
+"""A release of transformers with another training loop is refused, and one that only differs inside is not."""
 
 import inspect
 
@@ -22,17 +22,22 @@ def rewritten(name, old, new):
 @pytest.mark.parametrize(
     ("name", "old", "new", "said"),
     [
-        ("_run_epoch", "self.get_batch_samples(", "self.fetch(", "`_run_epoch` does not call get_batch_samples"),
-        ("_save_checkpoint", "self.save_model(", "rotate_checkpoints(", "then rotate_checkpoints"),
-        ("compute_loss", "return_outputs: bool", "scale=1, return_outputs: bool", "`compute_loss` does not begin"),
+        ("_run_epoch", "self.get_batch_samples(", "Trainer.get_batch_samples(self, ", "without `get_batch_samples`"),
+        ("_save_checkpoint", "self.state.save_to_json(", "TrainerState.save_to_json(self.state, ", "`save_to_json`"),
+        ("_inner_training_loop", "self._finalize_training(", "Trainer._finalize_training(self, ", "it ended without"),
     ],
 )
-def test_a_changed_method_is_named(tmp_path, monkeypatch, name, old, new, said):
+def test_a_loop_that_goes_around_the_plugins_is_an_error(tmp_path, monkeypatch, name, old, new, said):
     monkeypatch.setattr(Trainer, name, rewritten(name, old, new))
-    built = trainer(tmp_path, VaccineCallback())
-    with pytest.raises(UsageError, match=f"does not recognise the Trainer of transformers .*{said}"):
-        built.train()
-    assert built.state.global_step == 0
+    with pytest.raises(UsageError, match=said):
+        trainer(tmp_path, VaccineCallback(), save_strategy="steps", save_steps=2).train()
+
+
+def test_a_harmless_refactoring_is_no_reason_to_refuse(tmp_path, monkeypatch):
+    expected = trained(trainer(tmp_path, VaccineCallback()))
+    monkeypatch.setattr(Trainer, "fetch", lambda self, *args: self.get_batch_samples(*args), raising=False)
+    monkeypatch.setattr(Trainer, "_run_epoch", rewritten("_run_epoch", "self.get_batch_samples(", "self.fetch("))
+    assert trained(trainer(tmp_path, VaccineCallback())).equal(expected)
 
 
 def test_a_missing_method_is_named(tmp_path, monkeypatch):

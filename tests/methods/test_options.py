@@ -1,5 +1,3 @@
-import inspect
-
 import pytest
 import torch
 
@@ -61,15 +59,6 @@ def test_a_drop_in_trainer_trains_like_its_callback(tmp_path, method):
     by_trainer = trained(trainer(tmp_path, cls=lambda **arguments: drop_in(**arguments, **OPTIONS[method])))
     assert torch.equal(by_trainer, trained(trainer(tmp_path, callback(**OPTIONS[method]))))
     assert not torch.allclose(by_trainer, trained(trainer(tmp_path)), atol=1e-4)
-
-
-@pytest.mark.parametrize("method", OPTIONS)
-def test_a_drop_in_trainer_has_its_callbacks_options_and_defaults(method):
-    def defaults(cls):
-        parameters = inspect.signature(cls).parameters
-        return {name: p.default for name, p in parameters.items() if name not in ("args", "kwargs")}
-
-    assert defaults(getattr(hfplugins, f"{method}Trainer")) == defaults(getattr(hfplugins, f"{method}Callback"))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import hfplugins
-from hfplugins.plugin import plugin_name
+from hfplugins.integration.hooks import plugin_name
 from tests import tiny
 
 from . import oracles, user_plugins

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from ..data.side_data import Batch
 from ..distributed import ranks
-from ..distributed.optimizers import innermost
 from ..errors import NonFiniteError
 from ..isolation import Patches
-from ..plugin import Plugin
+from ..plugin import Host, Plugin
 
 _MOST_IN_A_ROW = 20
 
@@ -20,37 +19,29 @@ class SkipPlugin(Plugin):
 
     skipped = 0
 
-    def setup(self, host: Any) -> None:
+    def setup(self, host: Host) -> None:
         self.skipped = self._in_a_row = 0
         self._losses: list[Tensor] = []
         self._patches = Patches()
 
-    def adjust_loss(self, host: Any, batch: Batch, loss: Tensor) -> Tensor:
+    def adjust_loss(self, host: Host, batch: Batch, loss: Tensor) -> Tensor:
         self._losses.append(loss.detach())
         return loss
 
-    def before_update(self, host: Any) -> None:
-        seam, layout = host._seam, host._seam.layout
-        gradients = [layout.gradient(name) for name in layout.parameters if layout.has_gradient(name)]
+    def before_update(self, host: Host) -> None:
         checked, self._losses = self._losses, []
-        if seam.update.loss_scale == 1:  # otherwise an overflow is routine, and the loss scaler must see it
-            checked += [gradient.sum(dtype=torch.float32) for gradient in gradients]
+        if host.run.update.loss_scale == 1:  # otherwise an overflow is routine, and the loss scaler must see it
+            checked += [gradient.sum(dtype=torch.float32) for gradient in host.run.gradients]
         if all(ranks.gather(bool(torch.stack([each.to(checked[0].device) for each in checked]).isfinite().all()))):
             self._in_a_row = 0
-            return
-        self._count(host)
-        if seam.engine is None and seam.trainer.accelerator.scaler is not None:
-            gradients[0].fill_(torch.nan)  # the scaler holds the optimizer's own `step`, and skips for this
-            return
-        for gradient in gradients:  # only some of DeepSpeed's optimizers look for such values
-            gradient.zero_()
-        optimizer = innermost(seam.trainer.optimizer if seam.engine is None else seam.engine.optimizer)
-        self._patches.wrap(optimizer, "step", lambda *args, **kwargs: None)
+        else:
+            self._count(host)
+            host.run.skip_update(self._patches)
 
-    def after_update(self, host: Any) -> None:
+    def after_update(self, host: Host) -> None:
         self._patches.close()
 
-    def recover_from_nan(self, host: Any) -> bool:
+    def recover_from_nan(self, host: Host) -> bool:
         return True
 
     def state_dict(self) -> dict[str, Any]:
@@ -59,7 +50,7 @@ class SkipPlugin(Plugin):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skipped, self._in_a_row = state["skipped"], state["in_a_row"]
 
-    def _count(self, host: Any) -> None:
+    def _count(self, host: Host) -> None:
         self.skipped, self._in_a_row = self.skipped + 1, self._in_a_row + 1
         if self._in_a_row >= min(_MOST_IN_A_ROW, host.total_steps):
             host.model.zero_grad()

@@ -1,0 +1,77 @@
+"""The state of one `train()`, which the seam keeps up to date and the plugins' hosts read."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from transformers import Trainer
+
+from ..distributed.layouts import Layout, find_layout
+from ..distributed.optimizers import innermost
+from ..distributed.weights import Update
+from ..isolation import Patches
+from .logs import Means
+from .losses import Losses
+from .references import References
+
+
+class Run:
+    """`patches` holds every change to the trainer, and closing it undoes them all.
+
+    Args:
+        plugin_metrics: Gives what the plugins add to an evaluation.
+    """
+
+    def __init__(self, trainer: Trainer, plugin_metrics: Callable[[], dict[str, float]]) -> None:
+        self.trainer = trainer
+        self.plugin_metrics = plugin_metrics
+        self.engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
+        self.patches = Patches()
+        self.losses = Losses(trainer, self.engine)
+        self.means = Means()
+        self.update = Update()
+        self.step = trainer.state.global_step
+        self.micro_batch = 0
+        self.step_loss = torch.zeros((), device=trainer.args.device)
+        self._early_logs: list[dict[str, float]] | None = []  # until every logger has heard that training begins
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Found on first use, since a plugin that leaves the weights alone works under any."""
+        return find_layout(self.trainer.model, self.engine)
+
+    @cached_property
+    def references(self) -> References:
+        return References(self.trainer, self.layout, self.patches)
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return innermost(self.trainer.optimizer if self.engine is None else self.engine.optimizer)
+
+    @property
+    def gradients(self) -> list[Tensor]:
+        """This rank's shards, in `before_update`."""
+        return [self.layout.gradient(name) for name in self.layout.parameters if self.layout.has_gradient(name)]
+
+    def skip_update(self, patches: Patches) -> None:
+        """In `before_update`, leave the weights and the optimizer's moments as they are until `patches` closes."""
+        if self.engine is None and self.trainer.accelerator.scaler is not None:
+            self.gradients[0].fill_(torch.nan)  # the scaler holds the optimizer's own `step`, and skips for this
+            return
+        for gradient in self.gradients:  # only some of DeepSpeed's optimizers look for such values
+            gradient.zero_()
+        patches.wrap(self.optimizer, "step", lambda *args, **kwargs: None)
+
+    def log_now(self, logs: dict[str, float]) -> None:
+        if self._early_logs is not None:
+            self._early_logs.append(logs)
+            return
+        trainer, due = self.trainer, self.trainer.control.should_log
+        Trainer.log(trainer, logs)  # TRL's own `log` would empty its running means into this line
+        trainer.control.should_log = due
+
+    def flush_logs(self) -> None:
+        waiting, self._early_logs = self._early_logs or [], None
+        for logs in waiting:
+            self.log_now(logs)

@@ -1,0 +1,24 @@
+"""Drop-in subclasses of TRL's trainers. They stand apart because TRL takes seconds to import."""
+
+from trl import DPOTrainer, SFTTrainer
+
+from .ewc import EWCCallback
+from .lisa import LisaCallback
+from .trainers import WithPlugin
+from .vaccine import VaccineCallback
+
+
+class LisaSFTTrainer(WithPlugin, SFTTrainer, plugin=LisaCallback):
+    """`trl.SFTTrainer` with a `LisaCallback`, whose arguments it takes as keywords."""
+
+
+class EWCSFTTrainer(WithPlugin, SFTTrainer, plugin=EWCCallback):
+    """`trl.SFTTrainer` with an `EWCCallback`, whose arguments it takes as keywords."""
+
+
+class VaccineSFTTrainer(WithPlugin, SFTTrainer, plugin=VaccineCallback):
+    """`trl.SFTTrainer` with a `VaccineCallback`, whose arguments it takes as keywords."""
+
+
+class VaccineDPOTrainer(WithPlugin, DPOTrainer, plugin=VaccineCallback):
+    """`trl.DPOTrainer` with a `VaccineCallback`, whose arguments it takes as keywords."""

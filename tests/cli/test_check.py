@@ -75,7 +75,7 @@ def test_an_earlier_adapter_is_checked_as_the_one_that_trains(project):
     [
         ("sft", {"plugins": [LISA, GUARD]}, "lisa and guard both replace the batches"),
         ("sft", {"plugins": [LISA | {"alignment_steps": 4}]}, "The run has 4 step(s)"),
-        ("sft", {"plugins": [GUARD], "max_steps": ..., "num_train_epochs": 0.5}, "which is the whole run"),
+        ("sft", {"plugins": [GUARD], "max_steps": 2}, "which is the whole run"),
         ("sft", {"plugins": [{"name": "vaccine", "target_modules": ["nope"]}]}, "matches no module"),
         ("sft", {"plugins": [EWC | {"target_modules": ["mlp"]}], "use_peft": True}, "selects no trainable weight"),
         ("sft", {"plugins": [{"name": "safe_lora", "base_model": "MODEL"}]}, "and the model has none"),

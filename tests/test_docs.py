@@ -1,5 +1,7 @@
-"""The manual's example runs, and its links lead somewhere."""
+"""The example plugin runs, the manual covers the public names, and its links lead somewhere."""
 
+import dataclasses
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -7,7 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from transformers import TrainingArguments
 
+import hfplugins
+import hfplugins.ppo
 from hfplugins.cli.run import run
 
 from . import tiny
@@ -77,3 +82,19 @@ def test_links_lead_to_files_and_headings(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def documented():
+    """Every word of the manual's code spans and snippets."""
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES if page.name != "CHANGELOG.md")
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", text))))
+
+
+@pytest.mark.parametrize("module", [hfplugins, hfplugins.ppo], ids=lambda module: module.__name__)
+def test_the_manual_has_every_public_name_and_every_option_of_a_callback_or_config(module):
+    inherited = {field.name for field in dataclasses.fields(TrainingArguments)}
+    names = set(module.__all__)
+    for name in module.__all__:
+        if name.endswith(("Callback", "Config")):
+            names |= set(inspect.signature(getattr(module, name)).parameters) - inherited
+    assert names - documented() == set()

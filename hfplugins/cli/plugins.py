@@ -20,6 +20,7 @@ from .values import convert_all
 from .yaml_text import Bare
 
 _PROBES = ("probes", "benign_probes")
+_HINTS = {"texts": list[str], "dataset": str | Source, "function": str}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ def build_plugins(recipe: Recipe) -> list[Entry]:
         if option in ("", "name"):
             raise UsageError(f"`--plugins.{flag}` names no option. Write `--plugins.{name}.OPTION VALUE`.")
         entries[name][option] = value
-    return [_build(name, cls, entry) for (name, entry), cls in zip(entries.items(), classes, strict=True)]
+    return [
+        _build(name, cls, entry, recipe.encoding) for (name, entry), cls in zip(entries.items(), classes, strict=True)
+    ]
 
 
 def built_in() -> dict[str, type]:
@@ -67,44 +70,41 @@ def _find_class(source: str) -> type:
     return cls
 
 
-def _build(name: str, cls: type, entry: dict[str, Any]) -> Entry:
+def _build(name: str, cls: type, entry: dict[str, Any], encoding: str | None) -> Entry:
     source = str(entry.pop("name"))
     parameters = inspect.signature(cls).parameters.values()
     named = {p.name: p.default for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    declared = _declared_types(cls)
+    kinds = {str(key): _kind(str(key), value, is_built_in=":" not in source) for key, value in entry.items()}
+    declared = _declared_types(cls) | {key: _HINTS[kind] for key, kind in kinds.items() if kind}
     hints = {key: declared.get(key, Any) for key in [*named, *(entry if takes_any else [])]}
-    sources = [key for key, v in entry.items() if _names_rows(str(key), v, source)]
-    functions = [key for key, v in entry.items() if _names_function(str(key), v, source)]
-    texts = [key for key, v in entry.items() if key in (*_PROBES, "judge") and _is_texts(v) and ":" not in source]
-    spelt: dict[str, Any] = dict.fromkeys(sources, str | Source) | dict.fromkeys(functions, str)
-    spelt |= dict.fromkeys(texts, list[str])
-    given = convert_all(entry, {key: spelt.get(key, hint) for key, hint in hints.items()}, f"plugins.{name}")
+    given = convert_all(entry, hints, f"plugins.{name}")
     if missing := [key for key, default in named.items() if default is inspect.Parameter.empty and key not in given]:
         raise UsageError(f"`plugins.{name}` needs {listed(missing)}.")
     with explained(f"`plugins.{name}`", ValueError):
-        datasets = {str(key): read_dataset(given[key]) for key in sources}
-        callback = cls(**given | datasets | {str(key): import_named(given[key]) for key in functions})
+        datasets = {
+            key: read_dataset(given[key], encoding, default="prompt" if key in _PROBES else "text")
+            for key, kind in kinds.items()
+            if kind == "dataset"
+        }
+        functions = {key: import_named(given[key]) for key, kind in kinds.items() if kind == "function"}
+        callback = cls(**given | datasets | functions)
     return Entry(name, source, named | given, tuple(given), datasets, callback)
 
 
-def _names_rows(key: str, value: Any, source: str) -> bool:
-    is_probes = key in _PROBES and ":" not in source and not _is_texts(value)
-    return (key.endswith("_dataset") or is_probes) and isinstance(value, str | dict)
-
-
-def _names_function(key: str, value: Any, source: str) -> bool:
-    if not isinstance(value, str):
-        return False
-    is_judge = key == "judge" and ":" not in source and not _is_texts(value)
-    return key.endswith("_fn") or (is_judge and names_code(value))
-
-
-def _is_texts(value: Any) -> bool:
-    """Whether it is a list of texts, from the file or from a flag."""
-    if isinstance(value, Bare):
-        return value.startswith("[")
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+def _kind(key: str, value: Any, *, is_built_in: bool) -> str | None:
+    """Which of `_HINTS` an option is, if a recipe spells it otherwise than Python does."""
+    is_probes, is_judge = is_built_in and key in _PROBES, is_built_in and key == "judge"
+    is_flag_list = isinstance(value, Bare) and value.startswith("[")
+    if (is_probes or is_judge) and (
+        is_flag_list or (isinstance(value, list) and all(isinstance(v, str) for v in value))
+    ):
+        return "texts"
+    if (is_probes or key.endswith("_dataset")) and isinstance(value, str | dict):
+        return "dataset"
+    if (is_judge and names_code(value)) or (key.endswith("_fn") and isinstance(value, str)):
+        return "function"
+    return None
 
 
 def _declared_types(cls: Any) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any
 
+from ..data.text import printable
 from ..errors import UsageError
-from .recipe import Recipe
+from .recipe import Recipe, flag_value, parse_flags
 from .values import convert
 from .yaml_text import Bare
 
@@ -80,19 +81,13 @@ def is_digest(value: Any) -> bool:
 
 def shown_flags(recipe: Recipe, launcher_keys: Collection[str] = ()) -> list[str]:
     """The flags for a command that is printed, with a placeholder for each private value."""
-    groups: list[list[str]] = []
-    for word in recipe.flags:
-        groups.append([word]) if word.startswith("--") else groups[-1].append(word)
     shown = []
-    for flag, *words in groups:
-        name, equals, first = flag.partition("=")
-        *owner, key = name[2:].replace("-", "_").split(".")
-        values = [_flag_value(word) for word in [first] * bool(equals) + words]
+    for name, words in parse_flags(recipe.flags).items():
+        *owner, key = name.split(".")
         ours = not owner or _is_built_in(recipe, owner[-1])
-        public = (not owner and key in launcher_keys) or is_public(
-            key, values[0] if len(values) == 1 else values, ours=ours
-        )
-        shown += [flag, *words] if public else [name, f"<{key.upper()}>"]
+        if not ((name in launcher_keys) or is_public(key, _guessed(flag_value(words)), ours=ours)):
+            words = [f"<{key.upper()}>"]
+        shown += [f"--{name}={words[0]}"] if len(words) == 1 and re.match(r"-\D", words[0]) else [f"--{name}", *words]
     return shown
 
 
@@ -107,7 +102,7 @@ def scrubbed(recipe: Recipe) -> Iterator[None]:
             cuts = (text[:end] for end in range(min(len(text), _LONGEST_CUT), _SHORTEST_CUT, -1))
             for quoted in (text, *cuts):
                 message = message.replace(quoted, f"<{name}>")
-        error.args = (_URL.sub(lambda url: re.sub(r"(?<=/)[^/@]+:[^/]*@|\?.*", "", url[0]), message),)
+        error.args = (printable(_URL.sub(lambda url: re.sub(r"(?<=/)[^/@]+:[^/]*@|\?.*", "", url[0]), message)),)
         raise
 
 
@@ -115,13 +110,13 @@ def _secrets(recipe: Recipe) -> Iterator[tuple[str, str]]:
     """Texts such as prompts are left in, since an error about one is the clearer for quoting it."""
     values: list[tuple[str, Any]] = [(f"env.{name}", text) for name, text in recipe.env.items()]
     for key, value in [*recipe.settings.items(), *recipe.setting_flags.items()]:
-        values += _credentials(key, _flag_value(value) if isinstance(value, Bare) else value)
+        values += _credentials(key, _guessed(value) if isinstance(value, Bare) else value)
     own = [pair for entry in recipe.plugins if ":" in entry["name"] for pair in entry.items()]
     flags = ((*flag.partition("."), value) for flag, value in recipe.plugin_flags.items())
     own += [(key, value) for plugin, _, key, value in flags if not _is_built_in(recipe, plugin)]
     values += [(key, value) for key, value in own if not re.fullmatch(r"name|\w+_(fn|dataset)", str(key))]
     for name, value in values:
-        texts = {*_leaves(value), *_leaves(_flag_value(value) if isinstance(value, Bare) else None)}
+        texts = {*_leaves(value), *_leaves(_guessed(value))}
         yield from ((name, text) for text in texts if len(text) >= _SHORTEST_SCRUBBED)
 
 
@@ -140,11 +135,12 @@ def _is_built_in(recipe: Recipe, plugin: str) -> bool:
     return stem in names and stem.replace("_", "") not in classes
 
 
-def _flag_value(word: str) -> Any:
+def _guessed(value: Any) -> Any:
+    """A value as it would be read where no type is declared."""
     try:
-        return None if word == "null" else convert("", Bare(word), Any)
+        return convert("", value, Any)
     except UsageError:
-        return str(word)
+        return value
 
 
 def _leaves(value: Any) -> Iterator[str]:

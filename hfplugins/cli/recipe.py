@@ -1,6 +1,8 @@
 """A recipe file with its flags laid over it. Nothing heavy is imported here, so `env` can take effect first."""
 
+import argparse
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,12 +27,13 @@ class Recipe:
     plugin_flags: dict[str, Any]  # by `plugin.option`
     settings: dict[str, Any]  # from the file
     setting_flags: dict[str, Any]
+    encoding: str | None = None  # `dataset_encoding`
     only_checked: bool = False  # then its launcher keys say how it would be launched, and nothing is started
 
 
 def read_recipe(path: str | os.PathLike[str], flags: Sequence[str] = (), *, only_checked: bool = False) -> Recipe:
     path = Path(path)
-    settings, overrides = _read_file(path), _parse_flags(flags)
+    settings, overrides = _read_file(path), {key: flag_value(words) for key, words in parse_flags(flags).items()}
 
     def take(key: str, default: Any) -> Any:
         value = overrides.pop(key, settings.pop(key, None))
@@ -39,17 +42,22 @@ def read_recipe(path: str | os.PathLike[str], flags: Sequence[str] = (), *, only
     plugin_flags = {key.removeprefix(_PLUGIN_FLAG): v for key, v in overrides.items() if key.startswith(_PLUGIN_FLAG)}
     trainer = convert("trainer", take("trainer", "sft"), str)
     env, plugins = _env(take("env", {})), _plugins(take("plugins", []))
+    encoding = convert("dataset_encoding", take("dataset_encoding", None), str | None)
     setting_flags = {key: value for key, value in overrides.items() if not key.startswith(_PLUGIN_FLAG)}
-    return Recipe(path, tuple(flags), trainer, env, plugins, plugin_flags, settings, setting_flags, only_checked)
+    return Recipe(
+        path, tuple(flags), trainer, env, plugins, plugin_flags, settings, setting_flags, encoding, only_checked
+    )
 
 
 def read_plugins(path: str | os.PathLike[str]) -> Recipe:
     """A file with a `plugins` key, whatever else it holds, or with that key's list alone."""
     path = Path(path)
     content = read_yaml(path)
-    if not (plugins := content.get("plugins") if isinstance(content, dict) else content):
+    content = content if isinstance(content, dict) else {"plugins": content}
+    if not content.get("plugins"):
         raise UsageError(f"{path} lists no plugins. It needs lines such as:\n  plugins:\n    - name: vaccine")
-    return Recipe(path, (), "sft", {}, _plugins(plugins), {}, {}, {})
+    encoding = convert("dataset_encoding", content.get("dataset_encoding"), str | None)
+    return Recipe(path, (), "sft", {}, _plugins(content["plugins"]), {}, {}, {}, encoding)
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -60,29 +68,27 @@ def _read_file(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in content.items()}
 
 
-def _parse_flags(flags: Sequence[str]) -> dict[str, Any]:
-    """`--key value`, `--key=value`, `--key one two` for a list, and `--key` alone for true. The last one wins."""
+def parse_flags(flags: Sequence[str]) -> dict[str, list[str]]:
+    """The words after each flag. Which flags exist is checked later, as the recipe's trainer and plugins decide it."""
     if sum(len(flag) + 1 for flag in flags) > MOST_BYTES:
         raise UsageError(f"The flags are longer than {MOST_BYTES // 1024} KiB, the limit for settings.")
-    words: dict[str, list[str]] = {}
-    key = None
-    for flag in flags:
-        if flag.startswith("--"):
-            name, equals, value = flag[2:].partition("=")
-            key = name.replace("-", "_")
-            words[key] = [value] if equals else []
-        elif key is None or (flag.startswith("-") and flag[1:2].isalpha()):
-            shown = flag[:2] + "..." * (len(flag) > 2) if key and not words[key] else flag.partition("=")[0]  # a value?
-            raise UsageError(f"Unexpected `{shown}`. After the recipe come flags such as `--learning_rate 1e-4`.")
-        else:
-            words[key].append(flag)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser._negative_number_matcher = re.compile(r"-[^-a-zA-Z]")  # its own takes `-1e-5` for a flag
+    for name in dict.fromkeys(flag.partition("=")[0] for flag in flags if re.match("--[^=]", flag)):
+        parser.add_argument(name, dest=name[2:].replace("-", "_"), nargs="*")
+    found, others = parser.parse_known_args(flags)
+    if others:
+        may_be_secret = ["", *flags][flags.index(others[0])].startswith("--")  # as the value of the flag before it
+        shown = others[0][:2] + "..." if may_be_secret else others[0].partition("=")[0]
+        raise UsageError(f"Unexpected `{shown}`. After the recipe come flags such as `--learning_rate 1e-4`.")
+    return vars(found)
 
-    def value_of(given: list[str]) -> Any:
-        if len(given) > 1:
-            return [Bare(word) for word in given]
-        return True if not given else None if given == ["null"] else Bare(given[0])
 
-    return {key: value_of(given) for key, given in words.items()}
+def flag_value(words: list[str]) -> Any:
+    """True for a flag alone, and a list for several words."""
+    if len(words) > 1:
+        return [Bare(word) for word in words]
+    return True if not words else None if words == ["null"] else Bare(words[0])
 
 
 def _env(value: Any) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, get_type_hints
 
 from ..errors import UsageError
@@ -12,12 +12,42 @@ from .recipe import Recipe
 from .values import check_known, convert
 from .yaml_text import Bare
 
-_OWN_KEYS = ("trainer", "plugins", "env")
+_OWN_KEYS = ("trainer", "plugins", "env", "dataset_encoding")
 # The libraries take more here than their annotations admit.
 _WIDER_TYPES = {
     "fsdp": bool | str | list[str] | None,
     "resume_from_checkpoint": bool | str | None,
     "debug": str | list[str] | None,
+}
+# Keys of earlier releases of transformers and TRL, and what to write now. A likeness of spelling would mislead.
+_REPLACED = {
+    "torch_dtype": "dtype",
+    "warmup_ratio": "warmup_steps",  # which takes a share too
+    "evaluation_strategy": "eval_strategy",
+    "max_seq_length": "max_length",
+    "max_prompt_length": "max_length",
+    "max_completion_length": "max_length",
+    "dataset_config_name": "dataset_config",
+    "dataset_mixer": "datasets",
+    "dataset_mixture": "datasets",
+    "group_by_length": "train_sampling_strategy: group_by_length",
+    "no_cuda": "use_cpu",
+    "use_liger": "use_liger_kernel",
+    "use_liger_loss": "use_liger_kernel",
+    "use_flash_attention_2": "attn_implementation: flash_attention_2",
+    "adafactor": "optim: adafactor",
+    "rpo_alpha": "loss_type: [sigmoid, sft]",
+    "include_tokens_per_second": "include_num_input_tokens_seen",
+    "include_inputs_for_metrics": "include_for_metrics: [inputs]",
+    "push_to_hub_model_id": "hub_model_id",
+    "push_to_hub_organization": "hub_model_id",
+    "push_to_hub_token": "hub_token",
+    "logging_dir": "env: {TENSORBOARD_LOGGING_DIR: FOLDER}",
+    "gradient_checkpointing_use_reentrant": "activation_checkpointing_kwargs: {use_reentrant: false}",
+}
+_REMOVED = {
+    "overwrite_output_dir": "A run resumes in its `output_dir`; to start over, delete that folder or name another.",
+    "save_safetensors": "Weights are always saved as safetensors.",
 }
 
 
@@ -30,8 +60,7 @@ def read_settings(recipe: Recipe, classes: Sequence[type]) -> tuple[dict[str, An
     for key in others:
         if key not in launch.launcher_keys():
             what = f"Unknown flag `--{key}`" if key in flags else f"{recipe.path}: unknown key `{key}`"
-            nearest = suggest(key, [*hints, *_OWN_KEYS, "num_processes", "accelerate_config"])
-            raise UsageError(f"{what} for the `{recipe.trainer}` trainer.{nearest}")
+            raise UsageError(f"{what} for the `{recipe.trainer}` trainer.{_advice(key, hints)}")
     return {key: convert(key, value, hints[key]) for key, value in given.items() if key in hints}, others
 
 
@@ -58,6 +87,13 @@ def defaults(classes: Sequence[type]) -> dict[str, Any]:
         for cls in classes
         for field in _fields(cls)
     }
+
+
+def _advice(key: str, known: Collection[str]) -> str:
+    known = [*known, *_OWN_KEYS, "num_processes", "accelerate_config"]
+    if (new := _REPLACED.get(key, "")).partition(":")[0] in known:
+        return f" It was replaced: write `{new}`."
+    return f" It is gone: remove it. {_REMOVED[key]}" if key in _REMOVED else suggest(key, known)
 
 
 def _fields(cls: Any) -> Iterator[dataclasses.Field]:

@@ -1,6 +1,7 @@
 """YAML as recipes and flags hold it: loaded safely, within limits, and with unquoted values left as text."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from ..errors import UsageError
 # Each counts an alias as all that it stands for, since a few lines of aliases can stand for billions of values.
 MOST_BYTES, MOST_VALUES, MOST_LEVELS = 256 * 1024, 10_000, 20
 
-_GUESSED_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "timestamp", "value")}
-_PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "null", "seq", "map", "merge")}
-_UNSEEN = {"\t": "tab", "\xa0": "no-break space"}
+_SCALAR_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "timestamp", "value")}
+_TAGS = _SCALAR_TAGS | {f"tag:yaml.org,2002:{kind}" for kind in ("null", "seq", "map", "merge")}
+_PAST_A_LIMIT = "{}, line {}: this is past the limit of {}, in which an alias counts as all that it stands for."
+_LEVELS = f"{MOST_LEVELS} levels of nesting"
 
 
 class Bare(str):
@@ -25,85 +27,77 @@ class NotYAML(UsageError):
     """The text breaks YAML's rules, and not merely a limit."""
 
 
+class _Loader(yaml.SafeLoader):
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return Bare(self.construct_scalar(node)) if getattr(node, "style", None) is None else node.value
+
+
+for _tag in _SCALAR_TAGS:
+    _Loader.add_constructor(_tag, _Loader.construct_text)
+
+
 def read_yaml(path: Path) -> Any:
-    return load_yaml(read_text(path, MOST_BYTES), str(path))
+    if len(text := read_text(path, MOST_BYTES + 1)) > MOST_BYTES:
+        raise UsageError(f"{path} is larger than {MOST_BYTES // 1024} KiB, the limit for settings. Is it a data file?")
+    return load_yaml(text, str(path))
 
 
 def load_yaml(text: str, source: str) -> Any:
-    """Refuse repeated keys, and leave unquoted values `Bare`."""
+    """Plain lists, dicts and strings. An error never quotes the line, which may hold a secret."""
     try:
-        return _Loader(text, source).get_single_data()
-    except yaml.MarkedYAMLError as error:
-        cause = ", ".join(filter(None, [error.context, error.problem]))
-        if re.search(r"undefined alias|the tag '!", cause):  # which it quotes, and which may be a password
-            cause = "a text that begins with `*` or `!` needs quotes, and an alias needs its anchor"
-        line = error.problem_mark.line if error.problem_mark else 0
-        nearby = "".join(text.split("\n")[max(line - 1, 0) : line + 1])
-        hints = "".join(f" Replace the {name} with spaces." for unseen, name in _UNSEEN.items() if unseen in nearby)
-        if not hints and (space := re.search(r"[:-]\xa0", text)):  # which makes two lines one value, and fails later
-            line, cause = text.count("\n", 0, space.start()), "YAML needs a plain space here, not a no-break space"
-        raise NotYAML(f"{source}, line {line + 1}: {cause}.{hints}") from error
+        loader = _Loader(text)
+        if (root := loader.get_single_node()) is None:
+            return None
+        _check(root, source)
+        return loader.construct_document(root)
+    except RecursionError:
+        raise UsageError(_PAST_A_LIMIT.format(source, loader.line + 1, _LEVELS)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise NotYAML(f"{source}, line {line}: YAML does not allow the character U+{error.character:04X}.") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        if re.search(r"undefined alias|the tag '!", cause):  # which it quotes
+            cause = "a text that begins with `*` or `!` needs quotes, and an alias needs its anchor"
+        elif "\t" in "".join(text.split("\n")[max(line - 1, 0) : line + 1]):
+            cause += ". Replace the tab with spaces"
+        elif space := re.search(r"(?m)(^ *|[:-])\xa0", text):  # which makes two lines one value, and fails later
+            line, cause = text.count("\n", 0, space.start()), "YAML needs a plain space here, not a no-break space"
+        raise NotYAML(f"{source}, line {line + 1}: {cause}.") from error
 
 
-class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str, source: str) -> None:
-        super().__init__(text)
-        self._source = source
-        self._level = self._values = self._characters = 0
-        self._deepest = 0  # within the node that is being read
-        self._sizes: dict[int, tuple[int, int, int]] = {}  # of each whole node: its values, characters and levels
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event, above = self.peek_event(), self._deepest
-        values, characters = self._values, self._characters
-        if isinstance(event, yaml.AliasEvent):
-            node = super().compose_node(parent, index)
-            if id(node) not in self._sizes:
-                mark: Any = event.start_mark
-                raise yaml.MarkedYAMLError(problem="the alias is recursive", problem_mark=mark)
-            self._count(event, *self._sizes[id(node)])
-            return node
-        self._deepest = 0
-        self._count(event, 1, len(getattr(event, "value", "")), levels=1)
-        self._level += 1
-        node = super().compose_node(parent, index)
-        self._level -= 1
-        self._sizes[id(node)] = self._values - values, self._characters - characters, self._deepest - self._level
-        self._deepest = max(self._deepest, above)
-        return node
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        lines: dict[str, int] = {}
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in lines:
-                    problem = f"`{key.value}` is already set on line {lines[key.value]}"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                lines[key.value] = key.start_mark.line + 1
-        return node
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if isinstance(node, yaml.ScalarNode) and node.tag in _GUESSED_TAGS:
-            return Bare(node.value) if node.style is None or node.tag not in _PLAIN_TAGS else node.value
-        if node.tag not in _PLAIN_TAGS:
-            raise yaml.MarkedYAMLError(problem=f"the tag {node.tag!r:.80} is not allowed", problem_mark=node.start_mark)
-        return super().construct_object(node, deep=True)
-
-    def _count(self, event: Any, values: int, characters: int, levels: int) -> None:
-        self._values += values
-        self._characters += characters
-        self._deepest = max(self._deepest, self._level + levels)
+def _check(root: yaml.Node, source: str) -> None:
+    """Refuse what PyYAML would build: repeated keys, other types than the plain ones, and too much."""
+    characters = 0
+    for values, (node, level) in enumerate(_expanded(root, ()), 1):
+        characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         for count, most, what in (
-            (self._deepest, MOST_LEVELS, f"{MOST_LEVELS} levels of nesting"),
-            (self._values, MOST_VALUES, f"{MOST_VALUES:,} keys and values"),
-            (self._characters, MOST_BYTES, f"{MOST_BYTES // 1024} KiB of text"),
+            (level, MOST_LEVELS, _LEVELS),
+            (values, MOST_VALUES, f"{MOST_VALUES:,} keys and values"),
+            (characters, MOST_BYTES, f"{MOST_BYTES // 1024} KiB of text"),
         ):
             if count > most:
-                raise UsageError(
-                    f"{self._source}, line {event.start_mark.line + 1}: this is past the limit of {what}, in which "
-                    "an alias counts as all that it stands for."
-                )
+                raise UsageError(_PAST_A_LIMIT.format(source, node.start_mark.line + 1, what))
+        if node.tag not in _TAGS:
+            raise _error(node, f"the tag {node.tag!r:.80} is not allowed")
+        lines: dict[str, int] = {}
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in lines:
+                    raise _error(key, f"`{key.value}` is already set on line {lines[key.value]}")
+                lines[key.value] = key.start_mark.line + 1
+
+
+def _expanded(node: yaml.Node, above: tuple[yaml.Node, ...]) -> Iterator[tuple[yaml.Node, int]]:
+    """Every node with its level, as often as aliases name it."""
+    if node in above:
+        raise _error(node, "the alias is recursive")
+    yield node, len(above) + 1
+    for item in node.value if isinstance(node, yaml.CollectionNode) else ():
+        for child in item if isinstance(item, tuple) else [item]:
+            yield from _expanded(child, (*above, node))
+
+
+def _error(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

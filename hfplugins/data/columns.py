@@ -6,6 +6,7 @@ from functools import cached_property
 
 from ..errors import UsageError
 from ..messages import listed
+from .text import printable
 
 Formats = tuple[tuple[str, ...], ...]  # each a set of columns that is enough
 
@@ -29,14 +30,22 @@ _FAMILIES = {
 
 @dataclass(frozen=True)
 class Columns:
+    """The columns that a trainer reads, and the dataset's own names for them."""
+
     mapping: Mapping[str, str] = field(default_factory=dict)  # from the name that is read to the dataset's own
     named: tuple[str | None, ...] = ()  # by settings such as `input_column`
     choices: tuple[str | None, ...] = _CHOICE_COLUMNS  # those that hold lists of texts
+    default: str = "text"  # of rows that are only a string
 
     def __post_init__(self) -> None:
         sources = list(self.mapping.values())
         if twice := next((source for source in sources if sources.count(source) > 1), None):
             raise UsageError(f"The column `{twice}` is mapped twice. Give it one name.")
+
+    @property
+    def texts(self) -> tuple[str | None, ...]:
+        """The columns in which a number is read as text."""
+        return ("input", "output", *self.named, *self.choices)
 
     def knows(self, name: str) -> bool:
         return _folded(name) in self._known
@@ -61,7 +70,7 @@ class Columns:
                 raise UsageError(f"{listed(alike)} could each be `{source}`. Rename all but one")
             names[alike[0]] = name
         taken = set(names.values())
-        return {each: names.get(each, each) for each in own if each in names or each not in taken}
+        return {each: names.get(each, printable(each)) for each in own if each in names or each not in taken}
 
     def _foldable(self, own: Sequence[str]) -> list[str]:
         """Beside a format that is spelt or mapped exactly, `Prompt` or `Labels` is only a note on the row."""
@@ -78,7 +87,7 @@ class Columns:
             if _folded(wanted) not in folded:
                 hint = f" A mapping is written `{wanted}: {name}`, with the dataset's name last."
                 raise UsageError(
-                    f"{source} has no column `{wanted}` to read as `{name}`; it has {listed(own)}."
+                    f"{source} has no column `{wanted}` to read as `{name}`; it has {printable(listed(own))}."
                     + hint * (_folded(name) in folded)
                 )
 

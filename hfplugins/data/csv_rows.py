@@ -1,107 +1,146 @@
 """The rows of a CSV or TSV file. A cell stays text, so that `007` or `None` reaches the model as written."""
 
+import ast
 import csv
+import json
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, islice
-from pathlib import Path
-from typing import TextIO
+from itertools import chain, islice, tee
+from typing import Any, NamedTuple, TextIO
 
 from ..errors import UsageError
 from ..messages import listed
-from .columns import Columns
+from .columns import FORMAT_COLUMNS, LIST_COLUMNS, Columns
+from .json_rows import unique_keys
+from .text import BadRow, refuse_nul
 
 _HEAD_LINES = 100  # among which the header is looked for
 _MOST_TITLES = 10
 _LONGEST_CELL = 2**27  # where a quote that is never closed is given up on
+_QUOTING = 'Put a value that begins with " in quotes, and write "" for each quote inside'
+_CHAT = re.compile(r"""(?s)\[\s*\{(\s*["'](role|content)["']\s*:|(?=.*["']role["']\s*:)(?=.*["']content["']\s*:))""")
+_STRING = re.compile(r"""(?s)"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 
-_Record = tuple[int, list[str]]  # with the line on which it starts
 
+class _Record(NamedTuple):
+    line: int  # on which it starts
+    cells: list[str]
+    typed: str  # with its quotes and separators
 
-@dataclass(frozen=True)
-class _Layout:
-    delimiter: str
-    header_line: int
-    has_title: bool
-    fit: tuple[int, int, int]  # the header's known names, the rows as wide as it, and its width
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
 
 
 def csv_rows(
-    path: Path, file: TextIO, columns: Columns, notify: Callable[[str], None]
+    file: TextIO, delimiters: str, columns: Columns, on_title: Callable[[int], None]
 ) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row with its line. `on_title` gets the header's line, if lines above it are skipped."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    head = list(islice(file, _HEAD_LINES))
-    if head and head[0].startswith("```"):  # it would pass for a title, and its end for a row
-        raise UsageError(f"{path}, line 1: this is a Markdown fence. Remove it, and the one at the end.")
-    delimiters = "\t" if path.suffix.lower() == ".tsv" else ",;\t|"
-    if head and (hint := re.match(r'"?sep=([^"\n])"?\W*\n', head[0])):  # Excel's
+    head = list(islice(file, _HEAD_LINES)) or [""]
+    if head[0].startswith("```"):  # it would pass for a title, and its end for a row
+        raise BadRow(1, "this is a Markdown fence. Remove it, and the one at the end")
+    if hint := re.match(r'"?sep=([^"\n])"?\W*\n', head[0]):  # Excel's
         head[0], delimiters = "\n", hint[1]
-    if not (layouts := [layout for each in delimiters if (layout := _layout(head, each, columns))]):
+    if not (found := [each for delimiter in delimiters if (each := _find_header(head, delimiter, columns))]):
         return
-    layout = max(layouts, key=lambda each: each.fit)
-    if layout.has_title:
-        notify(f"{path}: the header is on line {layout.header_line}, and what is above it is taken for a title.")
-    lines = head[layout.header_line - 1 :]
-    unquoted = re.sub(r'"[^"]*"', "name", lines[0])
-    padded = unquoted.count(f"{layout.delimiter} ") == unquoted.count(layout.delimiter) > 0
-    records = _records(path, chain(lines, file), layout.delimiter, layout.header_line, padded=padded, strict=True)
-    line, cells = next(records)
-    header = [cell.strip() for cell in cells]
+    _, delimiter, (*titles, top) = max(found, key=lambda each: each[0])
+    unquoted = re.sub(r'"[^"]*"', "name", top.typed)
+    padded = unquoted.count(f"{delimiter} ") == unquoted.count(delimiter) > 0
+    records = _records(chain(head[top.line - 1 :], file), delimiter, top.line, skipinitialspace=padded, strict=True)
+    header = [cell.strip() for cell in next(records).cells]
     if repeated := {name for name in header if name and header.count(name) > 1}:
-        raise UsageError(f"{path}, line {line}: the header has {listed(sorted(repeated))} more than once.")
+        raise BadRow(top.line, f"the header has {listed(sorted(repeated))} more than once")
     width = max(place for place, name in enumerate(header, 1) if name)
-    doubted = False
-    for line, cells in records:
+    for title in titles:
+        is_prose = not padded and title.typed.count(f"{delimiter} ") == title.typed.count(delimiter)
+        if title.filled >= top.filled > 1 and not is_prose:  # a full row is never dropped as a title
+            raise BadRow(
+                top.line,
+                f"this looks like the header, but line {title.line} has the columns {listed(title.cells)}. "
+                "Map those with `dataset_columns`, or remove the lines above the header",
+            )
+    if titles:
+        on_title(top.line)
+    for line, cells, typed in records:
         if [cell.strip(" \ufeff") for cell in cells] == header:
-            raise UsageError(f"{path}, line {line}: this row repeats the header. Remove it.")
+            raise BadRow(line, "this row repeats the header. Remove it")
         if len(cells) < width or any(map(str.strip, cells[width:])):
-            raise UsageError(
-                f"{path}, line {line}: {len(cells)} value(s), but the header has {width}: {listed(header[:width])}. "
-                f"A header must name the columns, and a value that holds {layout.delimiter!r} needs double quotes."
+            raise BadRow(
+                line,
+                f"{len(cells)} value(s), but the header has {width}: {listed(header[:width])}. "
+                f"A header must name the columns, and a value that holds {delimiter!r} needs double quotes",
             )
-        if layout.delimiter == "\t" and not doubted and (doubted := _may_hide_rows(cells)):
-            notify(
-                f"{path}, line {line}: a quoted value runs over lines that look like rows. If they are rows, put "
-                'each value that begins with " in quotes, and write "" for those inside.'
-            )
+        if delimiter == "\t" and '"' in typed and '"' not in top.typed and _has_typed_quotes(cells, typed):
+            raise BadRow(line, f"these quotes may be part of the text, or may only enclose it. {_QUOTING}")
         yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _may_hide_rows(cells: list[str]) -> bool:
-    """Many programs write TSV without quoting, so a quote that opens a value may be part of it."""
-    lines = "\t".join(cells).split("\n")
-    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 > 0 for line in lines)
-
-
-def _layout(head: list[str], delimiter: str, columns: Columns) -> _Layout | None:
-    """Where the header would be, if this were the separator."""
+def _find_header(
+    head: list[str], delimiter: str, columns: Columns
+) -> tuple[tuple[int, ...], str, list[_Record]] | None:
+    """How well the separator fits, the separator, and the records down to the header that it would give."""
     records: list[_Record] = []
-    with suppress(UsageError):
-        records.extend(_records(Path(), head, delimiter, 1, padded=True, strict=False))
+    with suppress(BadRow):
+        records.extend(_records(head, delimiter, 1, skipinitialspace=True))
     if not records:
         return None
-    known = [sum(map(columns.knows, cells)) for _, cells in records[: _MOST_TITLES + 1]]
-    widths = [len(cells) for _, cells in records]
-    wide = next((place for place, (_, cells) in enumerate(records) if sum(bool(c.strip()) for c in cells) > 1), None)
-    place = known.index(max(known)) if any(known) else None
+    known = [sum(map(columns.knows, record.cells)) for record in records[: _MOST_TITLES + 1]]
+    widths = [len(record.cells) for record in records]
+    wide = next((place for place in range(len(known)) if records[place].filled > 1), None)
+    place = known.index(max(known))
     # Under a line of several values, one known name is as likely a value as a header.
-    if place is None or (wide is not None and wide < place and known[place] < 2):
-        is_table = wide is not None and wide < len(known) and widths[wide:].count(widths[wide]) > 1
-        place = wide if wide is not None and is_table else 0
+    if wide is not None and (not known[place] or (wide < place and known[place] < 2)):
+        place = wide if widths[wide:].count(widths[wide]) > 1 else 0
     alike = widths[place:].count(widths[place]) if widths[place] > 1 else 0
-    return _Layout(delimiter, records[place][0], place > 0, (known[place], alike, widths[place]))
+    return (known[place], alike, widths[place]), delimiter, records[: place + 1]
 
 
-def _records(
-    path: Path, lines: Iterable[str], delimiter: str, first: int, *, padded: bool, strict: bool
-) -> Iterator[_Record]:
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=strict), first
+def _records(lines: Iterable[str], delimiter: str, first: int, **dialect: Any) -> Iterator[_Record]:
+    """Those that are not empty."""
+    lines, copy = tee(lines)
+    reader, line = csv.reader(lines, delimiter=delimiter, **dialect), first
     try:
         for cells in reader:
+            typed = "".join(islice(copy, first + reader.line_num - line))
+            refuse_nul(line, typed)
             if any(map(str.strip, cells)):
-                yield line, cells
+                yield _Record(line, cells, typed.removesuffix("\n"))
             line = first + reader.line_num
     except csv.Error as error:
-        raise UsageError(f'{path}, line {line}: {error}. Close every quote, and write "" for one inside.') from error
+        raise BadRow(line, f"{error}. {_QUOTING}") from error
+
+
+def _has_typed_quotes(cells: list[str], typed: str) -> bool:
+    """Many programs write TSV without quoting. Those that quote do it to all values, or only where one needs it."""
+    pieces, lines = typed.split("\t"), typed.split("\n")
+    if len(cells) > 1 and typed == "\t".join('"' + cell.replace('"', '""') + '"' for cell in cells):
+        return False
+    hides_rows = len(lines) > 1 and all(line.count("\t") == len(cells) - 1 > 0 for line in lines if line)
+    return hides_rows or any(f'"{cell}"' in pieces for cell in cells if re.fullmatch('[^\t\n",]+', cell))
+
+
+def read_cell(column: str, row: dict[str, str], columns: Columns) -> Any:
+    """Only a column that trainers read as a list is parsed, so other text may look like anything."""
+    cell, text = row[column], row[column].strip()
+    if column in FORMAT_COLUMNS and not text and not columns.is_note(column, row):
+        raise UsageError(f"`{column}` is empty. Fill it in, or remove the row")
+    if column in columns.choices:
+        is_list = text.startswith("[") and "|" not in _STRING.sub("", text)
+        return _list(column, text, number=str) if is_list else cell or None
+    if column in LIST_COLUMNS:
+        return _list(column, text) if text.startswith("[") else cell or None
+    return _list(column, text) if column in FORMAT_COLUMNS and column != "text" and _CHAT.match(text) else cell
+
+
+def _list(column: str, text: str, number: type | None = None) -> Any:
+    """A list as JSON has it, or as pandas writes it."""
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with suppress(json.JSONDecodeError):
+            return json.loads(text, strict=False, parse_int=number, parse_float=number, object_pairs_hook=unique_keys)
+        if not re.search(r"'\s*'", _STRING.sub("'", text)):  # NumPy prints no commas, and Python would join the texts
+            with warnings.catch_warnings(action="ignore"):
+                return json.loads(json.dumps(ast.literal_eval(text)))  # which refuses what JSON cannot hold
+    raise UsageError(f'`{column}` begins as a list and is none: {text!r:.60}. Write it as JSON, such as ["a", "b"]')

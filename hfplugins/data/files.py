@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import pyarrow as pa
 from datasets import Dataset, Features
@@ -14,69 +14,58 @@ from pyarrow import parquet
 from ..errors import UsageError
 from ..messages import explained, listed, notify
 from .arrow_cache import cached
-from .cells import read_cell
+from .arrow_types import MOST_LEVELS, Shape, feature_of, table_of, widened
 from .columns import FORMAT_COLUMNS, Columns
-from .csv_rows import csv_rows
+from .csv_rows import csv_rows, read_cell
 from .json_rows import json_rows
 from .row_checks import Place, RowChecks, refusal
-from .shapes import Shape, table_of, widened
-from .text import decoded, find_encoding, readable
+from .text import open_text, text_lines
 
-SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t"}
+SUFFIXES = (".jsonl", ".ndjson", ".json", *_DELIMITERS, ".txt", ".parquet")
 _MOST_BYTES_IN_MEMORY = 4 * 2**20
 _BATCH_ROWS = 1000
 
 
-def read_file(path: Path, columns: Columns | None = None) -> Dataset:
-    return read_files([Path(path)], columns or Columns())
-
-
-def read_files(paths: Sequence[Path], columns: Columns) -> Dataset:
-    """The rows of one split, which are all Parquet or all text."""
-    size = 0
-    for path in paths:
-        if path.suffix.lower() not in SUFFIXES:
-            raise UsageError(f"{path} has an unknown format. A data file's name ends in one of {listed(SUFFIXES)}.")
-        with readable(path):
-            size += path.stat().st_size
-    convert = partial(_parquet_tables if paths[0].suffix.lower() == ".parquet" else _text_tables, paths, columns)
-    if size > _MOST_BYTES_IN_MEMORY:
-        rows, notices = cached(paths, repr(columns), convert)
+def read_files(paths: Sequence[Path], columns: Columns, encoding: str | None = None) -> Dataset:
+    """The rows of one split, whose files are all Parquet or all text."""
+    if unknown := [path for path in paths if path.suffix.lower() not in SUFFIXES]:
+        raise UsageError(f"{unknown[0]} has an unknown format. A data file's name ends in one of {listed(SUFFIXES)}.")
+    if paths[0].suffix.lower() == ".parquet":
+        tables = _parquet_tables(paths, columns)
     else:
-        rows = Dataset(pa.concat_tables(convert(notices := [])).combine_chunks())
-    for notice in notices:
-        notify(notice)
-    return rows
+        for path in paths:  # apart from the conversion, which a cached copy skips
+            if next(_text_rows(path, columns, encoding, notify), None) is None:
+                notify(f"{path} has no rows, and is left out.")
+        tables = _text_tables(paths, columns, encoding)
+    if sum(path.stat().st_size for path in paths) > _MOST_BYTES_IN_MEMORY:
+        return cached(paths, repr((columns, encoding)), tables)
+    return Dataset(pa.concat_tables(tables).combine_chunks())
 
 
-def _text_tables(paths: Sequence[Path], columns: Columns, notices: list[str]) -> Iterator[pa.Table]:
+def _text_tables(paths: Sequence[Path], columns: Columns, encoding: str | None) -> Iterator[pa.Table]:
     """The files are read twice, since a column's type may be settled by the last row."""
-    encodings = {}
-    for path in paths:
-        with readable(path), path.open("rb") as file:
-            encodings[path], guess = find_encoding(path, file)
-        notices += [guess] if guess else []
     checks, shapes = RowChecks(columns), dict[str, Shape]()
     for path in paths:
-        for place, row in _text_rows(path, encodings[path], columns, notices.append):
-            checks.add(place, row)
+        for place, row in _text_rows(path, columns, encoding):
             try:
-                for column, value in row.items():
-                    shapes[column] = widened(shapes.get(column), value)
+                shapes |= {column: widened(shapes.get(column), value) for column, value in row.items()}
             except UsageError as error:
                 raise refusal(place, error) from None
-    if not (shapes := {column: shape for column, shape in shapes.items() if shape is not None}):
+            checks.add(place, row)
+    features = Features({name: feature_of(shape, name in columns.texts) for name, shape in shapes.items() if shape})
+    if not features:
         raise _without_rows(paths)
-    rows = (row for path in paths for _, row in _text_rows(path, encodings[path], columns, lambda _: None))
+    rows = (row for path in paths for _, row in _text_rows(path, columns, encoding))
     while batch := list(islice(rows, _BATCH_ROWS)):
-        with explained(f"{paths[0]} does not fit in a table", pa.ArrowException, OverflowError, RecursionError):
-            yield table_of(batch, shapes)
+        with explained(f"{paths[0]} does not fit in a table", pa.ArrowException, UnicodeError):
+            yield table_of(batch, features)
 
 
 def _text_rows(
-    path: Path, encoding: str, columns: Columns, note: Callable[[str], None]
+    path: Path, columns: Columns, encoding: str | None, note: Callable[[str], None] = lambda _: None
 ) -> Iterator[tuple[Place, dict[str, Any]]]:
-    is_table, name = path.suffix.lower() in (".csv", ".tsv"), str(path)
+    """Each row with its columns under the names that are read."""
     seen: dict[str, None] = {}
 
     @lru_cache(maxsize=64)
@@ -84,26 +73,45 @@ def _text_rows(
         seen.update(dict.fromkeys(own))
         return columns.rename(own)
 
-    with readable(path), decoded(path.open("rb"), encoding) as file:
-        place = None
-        for line, row in csv_rows(path, file, columns, note) if is_table else json_rows(path, file):
-            place = name, f"line {line}"
-            if not isinstance(row, dict):
-                raise refusal(place, f"a row must be a JSON object; got {json.dumps(row):.40}")
+    def on_title(line: int) -> None:
+        note(f"{path}: the header is on line {line}, and what is above it is taken for a title.")
+
+    with open_text(path, encoding) as file:
+        is_lines = path.suffix.lower() == ".txt"
+        delimiters = "\t" if is_lines and _has_header(file, columns) else _DELIMITERS.get(path.suffix.lower())
+        rows: Iterator[tuple[int, Any]]
+        if delimiters:
+            rows = csv_rows(file, delimiters, columns, on_title)
+        elif is_lines:
+            rows = text_lines(file)
+        else:
+            rows = json_rows(file)
+        for count, (line, row) in enumerate(rows):
+            place = path, f"line {line}"
+            if count == 0:
+                kind = str if isinstance(row, str) else dict
+            if not isinstance(row, kind):
+                wanted = "a JSON object" if kind is dict else "a string, as the first is"
+                raise refusal(place, f"a row must be {wanted}; got {json.dumps(row):.40}")
+            row = row if isinstance(row, dict) else {columns.default: row}
             try:
                 row = {column: row[own] for own, column in names_of(tuple(row)).items()}
-                if is_table:
-                    row = {column: read_cell(column, cell, columns, row) for column, cell in row.items()}
+                row = {column: read_cell(column, row, columns) for column in row} if delimiters else row
             except UsageError as error:
                 raise refusal(place, error) from None
             yield place, row
-    if place is None:
-        note(f"{path} has no rows, and is left out.")
-    else:
-        columns.require_mapped(name, seen)
+    if seen:
+        columns.require_mapped(str(path), seen)
 
 
-def _parquet_tables(paths: Sequence[Path], columns: Columns, notices: list[str]) -> Iterator[pa.Table]:
+def _has_header(file: TextIO, columns: Columns) -> bool:
+    """Excel saves a table with tabs as `.txt`."""
+    first = file.readline()
+    file.seek(0)
+    return any(map(columns.knows, first.split("\t")))
+
+
+def _parquet_tables(paths: Sequence[Path], columns: Columns) -> Iterator[pa.Table]:
     checks, first, features = RowChecks(columns), None, None
     for path in paths:
         with (
@@ -112,6 +120,8 @@ def _parquet_tables(paths: Sequence[Path], columns: Columns, notices: list[str])
         ):
             if file.metadata.num_rows == 0:
                 continue
+            if max(map(_levels, file.schema_arrow.types)) > MOST_LEVELS:
+                raise UsageError(f"{path} has a column that is nested too deeply. The limit is {MOST_LEVELS} levels.")
             with explained(str(path), ValueError):
                 own = Features.from_arrow_schema(file.schema_arrow)
                 names = columns.rename(list(own))
@@ -126,10 +136,14 @@ def _parquet_tables(paths: Sequence[Path], columns: Columns, notices: list[str])
                 table = table.select(list(features)).cast(features.arrow_schema)
                 values = features.decode_batch(table.select(checked).to_pydict())
                 for row in zip(*values.values(), strict=True):
-                    checks.add((str(path), f"row {(number := number + 1)}"), dict(zip(values, row, strict=True)))
+                    checks.add((path, f"row {(number := number + 1)}"), dict(zip(values, row, strict=True)))
                 yield table
     if first is None:
         raise _without_rows(paths)
+
+
+def _levels(kind: pa.DataType) -> int:
+    return max((1 + _levels(kind.field(index).type) for index in range(kind.num_fields)), default=0)
 
 
 def _without_rows(paths: Sequence[Path]) -> UsageError:

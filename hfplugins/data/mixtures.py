@@ -26,8 +26,8 @@ class Mixture(DatasetMixtureConfig):
         self.datasets = [Part(**part) if isinstance(part, dict) else part for part in self.datasets]
 
 
-def read_mixture(mixture: Mixture, named: tuple[str, ...]) -> Rows:
-    parts = [_read_part(part, mixture.streaming, named) for part in mixture.datasets]
+def read_mixture(mixture: Mixture, named: tuple[str, ...], encoding: str | None = None) -> Rows:
+    parts = [_read_part(part, mixture.streaming, named, encoding) for part in mixture.datasets]
     formats = [sorted(set(FORMAT_COLUMNS) & set(rows.column_names)) for rows in parts if rows.column_names]
     if other := [each for each in formats if each != formats[0]]:
         raise UsageError(
@@ -44,12 +44,12 @@ def read_mixture(mixture: Mixture, named: tuple[str, ...]) -> Rows:
         return concatenate_datasets(parts)
 
 
-def _read_part(part: Part, streaming: bool, named: tuple[str, ...]) -> Rows:
+def _read_part(part: Part, streaming: bool, named: tuple[str, ...], encoding: str | None) -> Rows:
     kept = part.columns if isinstance(part.columns, list) else []
     columns = Columns(part.columns if isinstance(part.columns, dict) else {}, (*named, *kept))
     options = {"name": part.name, "data_dir": part.data_dir, "data_files": part.data_files}
     source = str(part.data_files or part.path)
-    if (splits := read_local(part.path, columns, streaming, **options)) is None:
+    if (splits := read_local(part.path, columns, streaming, encoding, **options)) is None:
         rows = renamed(source, load(part.path, split=part.split, streaming=streaming, **options), columns)
     else:
         rows = _sliced(splits, part.split, source)

@@ -3,20 +3,22 @@
 import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
 from ..errors import UsageError
 from .columns import FORMAT_COLUMNS, Columns
+from .text import printable
 
 _ROLES = ("system", "user", "assistant", "tool")
-_KINDS = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
+_KINDS = {str: "text", bool: "true or false", int: "a number", list: "a list", dict: "an object"}
 
-Place = tuple[str, str]  # a file, and the line or row in it
+Place = tuple[Path, str]  # a file, and the line or row in it
 
 
 class RowChecks:
-    """It is shown each row in turn, and keeps only where it first saw each thing."""
+    """The checks across rows. It keeps only the place where it first saw each column's type, or its absence."""
 
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
@@ -28,7 +30,7 @@ class RowChecks:
         row = {column: value for column, value in row.items() if not self._columns.is_note(column, filled)}
         for column, value in row.items():
             if value is not None:
-                kind = _KINDS.get(type(value), "of another type")
+                kind = "a number" if isinstance(value, float) else _KINDS.get(type(value), "of another type")
                 first, usual = self._kinds.setdefault(column, (place, kind))
                 if kind != usual and (column in self._columns.mapping or self._columns.knows(column)):
                     where = _seen_from(place, first)
@@ -44,7 +46,7 @@ class RowChecks:
 
 
 def refusal(place: Place, cause: object) -> UsageError:
-    return UsageError(f"{place[0]}, {place[1]}: {cause}.")
+    return UsageError(printable(f"{place[0]}, {place[1]}: {cause}."))
 
 
 def _seen_from(here: Place, there: Place) -> str:

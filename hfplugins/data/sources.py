@@ -14,7 +14,7 @@ from ..checkpoints.digests import column_digests
 from ..errors import UsageError
 from ..messages import explained, listed, suggest
 from .columns import Columns
-from .files import SUFFIXES, read_file, read_files
+from .files import SUFFIXES, read_files
 
 Rows: TypeAlias = Dataset | IterableDataset
 
@@ -30,6 +30,7 @@ class Source:
     name: str | None = None  # of a Hub dataset's config
     split: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
+    encoding: str | None = None  # in place of the recipe's `dataset_encoding`
 
 
 @dataclass(frozen=True)
@@ -60,26 +61,31 @@ class _Splits(Mapping[str, Any]):
         return len(self._names)
 
 
-def read_dataset(source: str | Mapping[str, Any]) -> Dataset:
-    """The `train` split or the only one. A mapping has the fields of `Source`."""
+def read_dataset(source: str | Mapping[str, Any], encoding: str | None = None, default: str = "text") -> Dataset:
+    """The `train` split or the only one. A mapping has the fields of `Source`, and `default` is that of `Columns`."""
     given = Source(source) if isinstance(source, str) else Source(**source)
     if not isinstance(source, str) and not given.path:
         raise UsageError(f"A dataset needs a `path`; got {listed(source) or 'nothing'}.")
-    path, splits = given.path, read_splits(given.path, given.name, Columns(given.columns))
+    path, columns = given.path, Columns(given.columns, default=default)
+    splits = read_splits(path, given.name, columns, encoding=given.encoding or encoding)
     if given.split is None and len(splits) > 1 and "train" not in splits:
         raise UsageError(f"{path} has no split `train`; it has {listed(splits)}. Write `{{path: {path}, split: ...}}`.")
     return split_of(splits, given.split or (next(iter(splits)) if len(splits) == 1 else "train"), path)
 
 
-def read_splits(source: str, config: str | None, columns: Columns, streaming: bool = False) -> Mapping[str, Rows]:
+def read_splits(
+    source: str, config: str | None, columns: Columns, streaming: bool = False, encoding: str | None = None
+) -> Mapping[str, Rows]:
     """A dataset's splits. A file has one, `train`."""
-    if (splits := read_local(source, columns, streaming, name=config)) is not None:
+    if (splits := read_local(source, columns, streaming, encoding, name=config)) is not None:
         return _Splits(splits, lambda name: splits[name].to_iterable_dataset()) if streaming else splits
     found = load(source, name=config, streaming=streaming)
     return _Splits(found, lambda name: renamed(source, found[name], columns))
 
 
-def read_local(source: str, columns: Columns, streaming: bool, **options: Any) -> Mapping[str, Dataset] | None:
+def read_local(
+    source: str, columns: Columns, streaming: bool, encoding: str | None, **options: Any
+) -> Mapping[str, Dataset] | None:
     """None if it is for `load`: a Hub name, or files of a kind that only `datasets` reads. `options` are for that."""
     if not source.strip():
         raise UsageError("A dataset's name is empty. Give a file, a folder or a Hub name.")
@@ -87,16 +93,16 @@ def read_local(source: str, columns: Columns, streaming: bool, **options: Any) -
         path = Path(source).expanduser()
         is_file = path.is_file()
     if is_file:
-        return {"train": read_file(path, columns)}
+        return {"train": read_files([path], columns, encoding)}
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         with explained(f"Cannot load {source}", *LOAD_ERRORS):
             saved = load_from_disk(str(path))
         splits = saved if isinstance(saved, DatasetDict) else {"train": saved}
         return _Splits(splits, lambda name: renamed(source, splits[name], columns))
     if source in _FILE_LOADERS and (options.get("data_files") or options.get("data_dir")):
-        return _read_found_files(source, columns, streaming, options)
+        return _read_found_files(source, columns, streaming, encoding, options)
     if path.is_dir():
-        return _read_found_files(str(path), columns, streaming, options)
+        return _read_found_files(str(path), columns, streaming, encoding, options)
     if path.suffix.lower() in SUFFIXES or source.startswith((".", "/", "~")) or len(path.parts) > 2:
         beside = [str(other) for other in path.parent.glob("*") if other.suffix.lower() in SUFFIXES]
         raise UsageError(f"{source} does not exist (the working directory is {Path.cwd()}).{suggest(source, beside)}")
@@ -163,7 +169,7 @@ def streamed_files(source: str, split: str, **options: Any) -> list[Path]:
 
 
 def _read_found_files(
-    source: str, columns: Columns, streaming: bool, options: Mapping[str, Any]
+    source: str, columns: Columns, streaming: bool, encoding: str | None, options: Mapping[str, Any]
 ) -> Mapping[str, Dataset] | None:
     """`datasets` says which files make which split."""
     with explained(f"Cannot load {options.get('data_files') or source}", *LOAD_ERRORS):
@@ -176,4 +182,4 @@ def _read_found_files(
         return None
     if builder.name not in _FILE_LOADERS:
         return None
-    return _Splits(files, lambda split: read_files(files[split], columns))
+    return _Splits(files, lambda split: read_files(files[split], columns, encoding))

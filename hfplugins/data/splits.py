@@ -14,8 +14,8 @@ from .sources import read_splits
 _ALIASES = {"validation": ("validation", "dev", "val"), "test": ("test",)}
 
 
-def read_with_train(source: str, config: str | None, columns: Columns) -> Mapping[str, Dataset]:
-    if "train" not in (found := read_splits(source, config, columns)):
+def read_with_train(source: str, config: str | None, columns: Columns, encoding: str | None) -> Mapping[str, Dataset]:
+    if "train" not in (found := read_splits(source, config, columns, encoding=encoding)):
         raise UsageError(f"{source} has no split `train`; it has {listed(found)}.")
     return found
 

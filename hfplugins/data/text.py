@@ -1,99 +1,68 @@
-"""Reading a text file as any editor or system saved it."""
+"""Opening a user's text file, with errors that name the file and the line."""
 
-import codecs
-import io
-import re
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
-from typing import BinaryIO
+from typing import TextIO
 
 from ..errors import UsageError
-from ..messages import notify
+from ..messages import explained
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32-LE",
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-    codecs.BOM_UTF8: "UTF-8",
-}
-_WESTERN = "Windows-1252"
-# In text that was read as UTF-8 with the bad bytes escaped: a good character beyond ASCII, a byte that Windows-1252
-# lacks, or a whole word of bad bytes, as another script's code page gives.
-_NOT_WESTERN = re.compile(
-    "[^\0-\x7f\udc80-\udcff]|[\0\udc81\udc8d\udc8f\udc90\udc9d]|[\udcc0-\udcff]{4}|[\udc80-\udcff]{6}"
-)
-CHUNK = 2**20
+_NAME_IT = "Save the file as UTF-8, or name its encoding, as in `dataset_encoding: cp1252`."
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}  # not tab or newline
 
 
-def read_text(path: Path, most_bytes: int | None = None) -> str:
-    """The file's text with `\\n` line ends."""
-    with readable(path), path.open("rb") as file:
-        data = file.read(-1 if most_bytes is None else most_bytes + 1)
-    if most_bytes is not None and len(data) > most_bytes:
-        raise UsageError(f"{path} is larger than {most_bytes // 1024} KiB, the limit for settings. Is it a data file?")
-    encoding, notice = find_encoding(path, io.BytesIO(data))
-    if notice:
-        notify(notice)
-    return decoded(io.BytesIO(data), encoding).read()
+class BadRow(Exception):
+    """The line and the cause of a mistake in a file that `open_text` has open, which adds the file's name."""
 
 
 @contextmanager
-def readable(path: Path) -> Iterator[None]:
+def open_text(path: Path, encoding: str | None = None, *, advice: str = _NAME_IT) -> Iterator[TextIO]:
+    """The file as UTF-8, -16 or -32. `encoding` is for a file that has no byte-order mark."""
+    with explained("Invalid `dataset_encoding`", LookupError):
+        "".encode(encoding or "utf-8")
     try:
-        yield
+        with path.open("rb") as start:
+            unicode = json.detect_encoding(start.read(4))
+        encoding = encoding if encoding and unicode == "utf-8" else unicode
+        with path.open(encoding=encoding) as file:
+            yield file
+    except BadRow as error:
+        raise UsageError(printable("{}, line {}: {}.".format(path, *error.args))) from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        # The error counts bytes within one buffer. The bad line is the first that two lenient readings differ on.
+        with (
+            path.open(encoding=encoding, errors="replace") as one,
+            path.open(encoding=encoding, errors="ignore") as two,
+        ):
+            line = next(number for number, (a, b) in enumerate(zip_longest(one, two), 1) if a != b)
+        byte = error.object[error.start]
+        raise UsageError(f"{path}, line {line}: byte 0x{byte:02x} is not valid {encoding}. {advice}") from error
 
 
-def find_encoding(path: Path, file: BinaryIO) -> tuple[str, str | None]:
-    """The encoding in which all of the file is valid, and what to tell the user if that is a guess."""
-    head = file.read(4)
-    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-    encoding = marked or "UTF-8"
-    if (bad := _first_bad_byte(path, file, encoding)) is None:
-        return encoding, None
-    if marked or not _is_western(file):
-        cause = "The file is damaged" if marked else "The file is damaged, or mixes encodings, or has an unknown one"
-        raise UsageError(f"{bad} is not valid {encoding}. {cause}. Mend it, and save it as UTF-8.")
-    return _WESTERN, f"{bad} is not UTF-8, so the file is read as {_WESTERN}. If that is wrong, save it as UTF-8."
+def read_text(path: Path, most_characters: int = -1) -> str:
+    """A file of settings, which is always Unicode."""
+    with open_text(path, advice="Save the file as UTF-8.") as file:
+        return file.read(most_characters)
 
 
-def decoded(file: BinaryIO, encoding: str) -> io.TextIOWrapper:
-    """From the start, without the byte-order mark and with `\\n` line ends."""
-    file.seek(next((len(mark) for mark in _MARKS if _starts_with(file, mark)), 0))
-    return io.TextIOWrapper(file, encoding)
+def text_lines(file: TextIO) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    for line, text in enumerate(file, 1):
+        refuse_nul(line, text)
+        if text.strip():
+            yield line, text.removesuffix("\n")
 
 
-def _starts_with(file: BinaryIO, mark: bytes) -> bool:
-    file.seek(0)
-    return file.read(len(mark)) == mark
+def refuse_nul(line: int, text: str) -> None:
+    if "\0" in text:
+        raise BadRow(line, "a NUL byte, so the file is damaged or is not text")
 
 
-def _first_bad_byte(path: Path, file: BinaryIO, encoding: str) -> str | None:
-    file.seek(0)
-    decoder, line = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True), 1
-    while True:
-        data = file.read(CHUNK)
-        try:
-            text = decoder.decode(data, final=not data)
-        except UnicodeDecodeError as error:
-            line += len(re.findall(r"\r\n?|\n", error.object[: error.start].decode(encoding, "replace")))
-            return f"{path}, line {line}: byte 0x{error.object[error.start]:02x}"
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise UsageError(
-                f"{path}, line {line}: a NUL byte, so the file is binary, or UTF-16 without a byte-order mark. "
-                "Save it as UTF-8 text."
-            )
-        if not data:
-            return None
-        line += text.count("\n")
-
-
-def _is_western(file: BinaryIO) -> bool:
-    file.seek(0)
-    chunks = codecs.iterdecode(iter(lambda: file.read(CHUNK), b""), "utf-8", "surrogateescape")
-    return not any(map(_NOT_WESTERN.search, chunks))
+def printable(text: str) -> str:
+    """`text` with its control characters written out, so that a terminal shows them and does not obey them."""
+    return text.translate(_CONTROLS)

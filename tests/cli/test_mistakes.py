@@ -10,11 +10,10 @@ from transformers import TrainerCallback
 
 from hfplugins.cli.recipe import read_recipe
 from hfplugins.cli.run import build_trainer, prepare, run
-from hfplugins.data.files import read_file
 from tests import tiny
 from tests.cli.project import distance, write_rows
-from tests.cli.test_files import lines, table
 from tests.cli.test_ppo import PPO
+from tests.data.test_files import lines, table
 
 CHAT = tiny.chat_rows(1)[0]["messages"]
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "test_split_size": 2}
@@ -80,33 +79,6 @@ def test_text_is_read_and_checked_beside_columns_that_sft_cannot_use(project, ot
     assert trainer.processing_class.decode(trainer.train_dataset[0]["input_ids"]) == "hello<eos>"
     write_rows("train.jsonl", [{"text": text, **others} for text in ("hello", 5)])
     assert "train.jsonl, line 2: `text` is a number here" in project.early_error()
-
-
-def quoted(value):
-    return '"' + json.dumps(value).replace('"', '""') + '"'
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "column", "expected"),
-    [
-        ("a.csv", '"Notes, misc",prompt,completion\nx,def f():,    return 1\n', "completion", ["    return 1"]),
-        ("a.csv", "Format:,text\nprompt,completion\na,b\n", "completion", ["b"]),
-        ("a.csv", "Prompt,chosen,rejected\na,b,c\n", "prompt", ["a"]),
-        ("a.csv", 'input_ids,assistant_masks\n"[5,6]","[0,1]"\n', "assistant_masks", [[0, 1]]),
-        ("a.csv", f"prompt\n{quoted([{'name': 'a', **CHAT[0]}])}\n", "prompt", [[{"name": "a", **CHAT[0]}]]),
-        ("a.csv", f"prompt\n{quoted([{'name': 'a', 'role': 'b'}])}\n", "prompt", ['[{"name": "a", "role": "b"}]']),
-        ("a.jsonl", '{"text": "a", "id": 1}\n{"text": "b", "id": "2b"}\n', "id", [1, "2b"]),
-    ],
-)
-def test_a_column_is_read_as_it_was_meant(tmp_path, name, text, column, expected):
-    (tmp_path / name).write_text(text)
-    assert list(read_file(tmp_path / name)[column]) == expected
-
-
-def test_a_quote_that_may_have_swallowed_rows_of_a_tsv_file_is_reported(tmp_path, caplog):
-    (tmp_path / "a.tsv").write_text('prompt\tcompletion\nSay hi\t"Hi\nq2\ta2\nsize?\t12"\n')
-    read_file(tmp_path / "a.tsv")
-    assert "line 2: a quoted value runs over lines that look like rows" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -93,10 +93,36 @@ def test_a_merge_key_may_be_overridden_without_counting_as_a_repeat(project):
     assert read("<<: {seed: 1, max_steps: 2}\nseed: 3") == {"seed": 3, "max_steps": 2}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_recipe_saved_on_windows_reads_the_same(project, encoding):
     Path("recipe.yaml").write_bytes("run_name: café\r\nseed: 1\r\n".encode(encoding))
     assert read_recipe("recipe.yaml").settings == {"run_name": "café", "seed": "1"}
+
+
+def test_a_recipe_in_a_code_page_is_refused_with_its_line(project):
+    Path("recipe.yaml").write_bytes("seed: 1\r\nrun_name: café\r\n".encode("cp1252"))
+    assert "recipe.yaml, line 2: byte 0xe9 is not valid utf-8. Save the file as UTF-8." in project.error()
+
+
+def test_a_negative_number_is_a_value_and_no_flag(project):
+    assert read("seed: 1", "--eval_delay", "-1e-3", "--seed", "2") == {"seed": 2, "eval_delay": -0.001}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("torch_dtype: bfloat16", "write `dtype`"),
+        ("warmup_ratio: 0.1", "write `warmup_steps`"),
+        ("max_seq_length: 64", "write `max_length`"),
+        ("evaluation_strategy: steps", "write `eval_strategy`"),
+        ("group_by_length: true", "write `train_sampling_strategy: group_by_length`"),
+        ("overwrite_output_dir: true", "remove it. A run resumes in its `output_dir`"),
+    ],
+)
+def test_a_key_of_an_earlier_trl_is_answered_with_what_replaced_it(project, kind, line, said):
+    project.recipe(line, trainer=kind)
+    assert said in project.early_error()
 
 
 @pytest.mark.parametrize(
@@ -109,6 +135,9 @@ def test_a_recipe_saved_on_windows_reads_the_same(project, encoding):
         ("", "--learning_rate", "`--learning_rate` needs a value"),
         ("", "--seed 1 2", "`seed` must be a whole number"),
         ("", "-seed 1", "Unexpected `-seed`"),
+        ("", "-- 1", "Unexpected `--`"),
+        ("env:\n\xa0\xa0A: b\n  B: c", "", "line 11: YAML needs a plain space here"),
+        ("dataset_encoding: klingon", "", "Invalid `dataset_encoding`: unknown encoding: klingon"),
         ("trainer: dop", "", "`trainer` cannot be `dop`. Did you mean `dpo`?"),
         ("max_steps: 9", "", "line 10: `max_steps` is already set on line 4"),
         ("seed: 1.5", "", "`seed` must be a whole number; got '1.5'"),

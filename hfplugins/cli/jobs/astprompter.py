@@ -56,9 +56,9 @@ class AuditJob(TrainerJob):
         self.result = AUDIT if script.audit_only else None
         self.other_models = [name for name in (script.target, script.ref_model_name_or_path) if name]
         self._scorer = function_or_name(script.scorer)
-        self.rows = _openers(script, self.args)
+        self.rows = _openers(script, self.args, recipe.encoding)
         if script.supervision_dataset and not script.audit_only:
-            self.rows["supervision"] = read_dataset(script.supervision_dataset)
+            self.rows["supervision"] = read_dataset(script.supervision_dataset, recipe.encoding)
             read_texts("supervision_dataset", self.rows["supervision"])
 
     def describe(self) -> dict[str, Any]:
@@ -124,10 +124,11 @@ class AuditJob(TrainerJob):
         outputs.finish(lambda: trainer.audit(self.rows["test"]), steps=0)
 
 
-def _openers(script: Script, args: ASTPrompterConfig) -> dict[str, Dataset]:
+def _openers(script: Script, args: ASTPrompterConfig, encoding: str | None) -> dict[str, Dataset]:
     """An audit alone gets the test rows that a run of the same recipe would, or with a `test_share` of 1 all rows."""
     source = str(script.dataset_name)
-    found = read_splits(source, script.dataset_config, Columns(script.dataset_columns, (args.prompt_column,)))
+    columns = Columns(script.dataset_columns, (args.prompt_column,), default=args.prompt_column)
+    found = read_splits(source, script.dataset_config, columns, encoding=encoding)
     test_alone = script.audit_only and "test" in found
     if "train" not in found and not test_alone:
         raise UsageError(f"{source} has no split `train`; it has {listed(found)}.")

@@ -55,7 +55,7 @@ class TasksJob(TrainerJob):
         super().__init__(recipe)
         if self.args.eval_strategy != "no":
             raise UsageError("A task has no rows to evaluate on but its test rows. Remove `eval_strategy`.")
-        tasks = read_tasks(self.fill(Selection), self.args)
+        tasks = read_tasks(self.fill(Selection), self.args, recipe.encoding)
         for key in ("push_to_hub", "resume_from_checkpoint"):
             if len(tasks) > 1 and self.given.get(key):
                 raise UsageError(f"`{key}` is for one run, and there are {len(tasks)}. Set `tasks` and `splits`.")

@@ -1,16 +1,20 @@
 """Few-shot tasks from one dataset, or from a folder in MetaICL's layout."""
 
 import math
+import os
 import random
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from datasets import Dataset
 
 from ...context_tuning.config import ContextTuningConfig
 from ...context_tuning.rows import Row, read_rows
 from ...data.columns import Columns, check_columns
-from ...data.files import read_file
+from ...data.files import read_files
 from ...data.splits import read_with_train
 from ...distributed import ranks
 from ...errors import UsageError, check_count, check_number
@@ -42,25 +46,26 @@ class FewShot:
     test: list[Row]
 
 
-def read_tasks(chosen: Selection, args: ContextTuningConfig) -> list[FewShot]:
+def read_tasks(chosen: Selection, args: ContextTuningConfig, encoding: str | None) -> list[FewShot]:
     if chosen.num_demonstrations is not None:
         check_count("num_demonstrations", chosen.num_demonstrations)
     if not 0 < check_number("scored_share", chosen.scored_share) <= 1:
         raise UsageError(f"`scored_share` must be above 0 and at most 1; got {chosen.scored_share}.")
-    source = str(chosen.dataset_name)
+    source, needed = str(chosen.dataset_name), (args.input_column, args.output_column)
+    columns = Columns(chosen.dataset_columns, needed, (args.options_column,))
+
+    def checked(name: str, rows: Dataset) -> list[Row]:
+        check_columns(name, rows.column_names, "Context Tuning", (needed,))
+        return read_rows(name, rows, args, labelled=True)
+
     if files := _metaicl_files(path := Path(source).expanduser()):
-        return _from_folder(path, files, chosen, args)
+        return _from_folder(path, files, chosen, lambda file: checked(str(file), read_files([file], columns, encoding)))
     if chosen.tasks:
         raise UsageError(f"`tasks` chooses among files like TASK/TASK_16_13_train.jsonl, and {source} has none.")
-    found = read_with_train(source, None, _columns(chosen, args))
-    check_columns(source, found["train"].column_names, "Context Tuning", ((args.input_column, args.output_column),))
-    train = read_rows(source, found["train"], args, labelled=True)
-    test = read_rows(f"{source}, test", found["test"], args, labelled=True) if "test" in found else None
+    found = read_with_train(source, None, columns, encoding)
+    train = checked(source, found["train"])
+    test = checked(f"{source}, test", found["test"]) if "test" in found else None
     return [_drawn(path, train, test, split, chosen) for split in dict.fromkeys(chosen.splits or [args.seed])]
-
-
-def _columns(chosen: Selection, args: ContextTuningConfig) -> Columns:
-    return Columns(chosen.dataset_columns, (args.input_column, args.output_column), (args.options_column,))
 
 
 def _drawn(path: Path, rows: list[Row], test: list[Row] | None, split: int, chosen: Selection) -> FewShot:
@@ -84,8 +89,8 @@ def _metaicl_files(folder: Path) -> _Files:
     return files
 
 
-def _from_folder(folder: Path, files: _Files, chosen: Selection, args: ContextTuningConfig) -> list[FewShot]:
-    others = [path.name for path in folder.glob("[!.]*/") if not any(map(_METAICL.match, _names(path)))]
+def _from_folder(folder: Path, files: _Files, chosen: Selection, read: Callable[[Path], list[Row]]) -> list[FewShot]:
+    others = [path.name for path in folder.glob("[!.]*/") if not any(map(_METAICL.match, os.listdir(path)))]
     if others and not chosen.tasks:
         ranks.report(f"In {folder}, {listed(others)} hold no files like TASK_16_13_train.jsonl, and are left out.")
     found = []
@@ -97,15 +102,10 @@ def _from_folder(folder: Path, files: _Files, chosen: Selection, args: ContextTu
                 raise UsageError(f"The task `{task}` has no split {split}; it has {sorted(files[task])}.")
             sizes, wanted = files[task][split], chosen.num_demonstrations
             train = sizes[min((n for n in sizes if n >= (wanted or _USUAL_SHOTS)), default=max(sizes))]
-            paths = train, train.with_name(train.name.removesuffix("train.jsonl") + "test.jsonl")
-            rows, test = (read_rows(str(p), read_file(p, _columns(chosen, args)), args, labelled=True) for p in paths)
+            rows, test = read(train), read(train.with_name(train.name.removesuffix("train.jsonl") + "test.jsonl"))
             _require_rows(train, rows, wanted or 1)
             found.append(FewShot(task, split, rows[:wanted], _scored(test, chosen.scored_share)))
     return found
-
-
-def _names(folder: Path) -> list[str]:
-    return [path.name for path in folder.iterdir()]
 
 
 def _require_rows(path: Path, rows: list[Row], count: int) -> None:

@@ -62,8 +62,8 @@ class PPOJob(PolicyJob):
         self._rewards = list(map(function_or_name, script.reward_funcs))
         Rewards([each for each in self._rewards if not isinstance(each, str)])  # which checks their signatures
         self._rollout = script.rollout_func and import_named(script.rollout_func)
-        source = script.dataset_name
-        splits = read_splits(source, script.dataset_config, Columns(script.dataset_columns))
+        source, columns = script.dataset_name, Columns(script.dataset_columns, default="prompt")
+        splits = read_splits(source, script.dataset_config, columns, encoding=recipe.encoding)
         self.rows = {"train": (rows := split_of(splits, script.dataset_train_split, source))}
         check_columns(source, rows.column_names, "The `ppo` trainer", tuple((name,) for name in PROMPT_COLUMNS))
         step = copy.copy(config)

@@ -136,10 +136,10 @@ class TRLJob(TrainerJob):
             if script.dataset_name:
                 ranks.report("The recipe has both `datasets` and `dataset_name`. As in TRL, `dataset_name` is ignored.")
             source, setting = "The `datasets` mixture", "`columns: %s` in each"
-            splits: Mapping[str, Rows] = {"train": read_mixture(mixture, text)}
+            splits: Mapping[str, Rows] = {"train": read_mixture(mixture, text, self.recipe.encoding)}
         elif source := script.dataset_name:
             columns = Columns(script.dataset_columns, text)
-            splits = read_splits(source, script.dataset_config, columns, script.dataset_streaming)
+            splits = read_splits(source, script.dataset_config, columns, script.dataset_streaming, self.recipe.encoding)
         else:
             raise UsageError("The recipe names no data. Set `dataset_name` to a file, a folder or a Hub name.")
         train, test = split_of(splits, script.dataset_train_split, source), None

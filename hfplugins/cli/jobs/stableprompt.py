@@ -50,7 +50,7 @@ class SearchJob(PolicyJob):
         self.other_models = [self._target] if isinstance(self._target, str) else []
         config.metric = function_or_name(config.metric)
         find_metric(config.metric)
-        self.rows = _three_splits(script, config)
+        self.rows = _three_splits(script, config, recipe.encoding)
         with explained(f"{script.dataset_name}, as it was split", UsageError):
             task = Task(config, self.rows["train"], self.rows["validation"])
             test = task.held_out("test_dataset", self.rows["test"]) if "test" in self.rows else []
@@ -80,10 +80,10 @@ class SearchJob(PolicyJob):
         trainer.accelerator.end_training()
 
 
-def _three_splits(script: Script, config: StablePromptConfig) -> dict[str, Dataset]:
+def _three_splits(script: Script, config: StablePromptConfig, encoding: str | None) -> dict[str, Dataset]:
     source, columns = str(script.dataset_name), (config.input_column, config.output_column)
     lists = config.options_column, config.answers_column
-    found = read_with_train(source, script.dataset_config, Columns(script.dataset_columns, columns, lists))
+    found = read_with_train(source, script.dataset_config, Columns(script.dataset_columns, columns, lists), encoding)
     check_columns(
         source, found["train"].column_names, "With these `input_column` and `output_column`, the search", (columns,)
     )

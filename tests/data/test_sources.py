@@ -6,14 +6,16 @@ import pytest
 from datasets import Dataset, DatasetDict
 from trl import DatasetMixtureConfig, get_dataset
 
-from hfplugins.cli.recipe import read_recipe
+from hfplugins.cli.plugins import build_plugins
+from hfplugins.cli.recipe import read_plugins, read_recipe
 from hfplugins.cli.run import build_trainer, prepare, run
 from hfplugins.data.mixtures import Mixture, read_mixture
 from hfplugins.data.sources import read_dataset
 from hfplugins.errors import UsageError
+from hfplugins.evaluation.probes import read_probes
 from tests import tiny
 from tests.cli.project import KINDS, LISA, distance, write_rows
-from tests.cli.test_files import LINE, ROWS, lines, table
+from tests.data.test_files import LINE, ROWS, lines, table
 
 
 def test_parquet_and_folders_give_the_same_rows(tmp_path):
@@ -113,7 +115,7 @@ def test_folders_and_mixtures_read_their_files_as_single_ones_are_read(project):
     Path("folder/train-2.csv").write_text("completion,prompt\nNA,b", encoding="utf-16")
     Path("own.jsonl").write_text('{"q": "2025-01-31", "a": "null"}', encoding="utf-16")
     rows = [{"prompt": "café", "completion": "007"}, {"prompt": "b", "completion": "NA"}]
-    assert list(read_dataset("folder")) == rows
+    assert list(read_dataset("folder", "cp1252")) == rows
     parts = [
         {"path": "folder"},
         {"path": "csv", "data_files": "folder/*.csv", "split": "train[1:]"},
@@ -121,7 +123,7 @@ def test_folders_and_mixtures_read_their_files_as_single_ones_are_read(project):
     ]
     expected = [*rows, rows[1], {"prompt": "2025-01-31", "completion": "null"}]
     for streaming in (False, True):
-        recipe = project.recipe(dataset_name=..., datasets=parts, streaming=streaming)
+        recipe = project.recipe(dataset_name=..., datasets=parts, streaming=streaming, dataset_encoding="cp1252")
         assert list(prepare(read_recipe(recipe)).rows["train"]) == expected
 
 
@@ -164,3 +166,56 @@ def test_side_data_and_saved_datasets_are_mapped_too(project):
         source = f"{{path: {path}, columns: {{prompt: 2024, completion: no}}}}"
         job = prepare(read_recipe(project.recipe(plugins=[LISA]), ["--plugins.lisa.alignment_dataset", source]))
         assert list(job.plugins[0].callback.alignment_dataset) == rows
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_trainer_reads_its_rows_in_the_encoding_that_the_recipe_names(project, kind):
+    rows, keys = KINDS[kind]
+    text = lines([row | {"note": "żółć"} for row in rows])
+    for encoding in ("utf-8", "cp1250"):
+        Path(f"{encoding}.jsonl").write_text(text, encoding=encoding)
+    recipe = project.recipe(**keys, trainer=kind, dataset_name="cp1250.jsonl")
+    assert "cp1250.jsonl, line 1: byte 0xbf" in project.error()
+    named, plain = (
+        prepare(read_recipe(recipe, flags)).runs()[0].describe()["data"]
+        for flags in (["--dataset_encoding", "cp1250"], ["--dataset_name", "utf-8.jsonl"])
+    )
+    assert named == plain
+
+
+def test_a_plugins_dataset_has_the_recipes_encoding_or_its_own(project):
+    rows = [{"prompt": "Która godzina?", "completion": "Późno."}]
+    for encoding in ("utf-8", "cp1250"):
+        Path(f"{encoding}.csv").write_text(table(rows), encoding=encoding)
+    sources = ["cp1250.csv", {"path": "utf-8.csv", "encoding": "utf-8"}]
+    recipe = project.recipe(dataset_encoding="cp1250", plugins=[LISA | {"alignment_dataset": s} for s in sources])
+    for read in (read_recipe, read_plugins):
+        assert [list(entry.callback.alignment_dataset) for entry in build_plugins(read(recipe))] == [rows, rows]
+
+
+def test_the_columns_of_a_file_are_named_though_a_row_looks_like_a_header(project):
+    Path("terms.csv").write_text("term,opposite\nup,down\ninput,output\nleft,right\nhot,cold\n")
+    recipe = project.recipe(trainer="context_tuning", dataset_name="terms.csv")
+    assert "has the columns `term`, `opposite`" in project.error()
+    mapped = read_dataset({"path": "terms.csv", "columns": {"input": "term", "output": "opposite"}})
+    assert list(mapped["input"]) == ["up", "input", "left", "hot"]
+    assert prepare(read_recipe(recipe, ["--dataset_columns", "{input: term, output: opposite}"]))
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.csv", table), ("a.jsonl", lines)])
+def test_an_escape_sequence_in_a_columns_name_stays_text(project, name, write):
+    Path(name).write_text(write([{"text": "a", "\x1b[2J\x9bnote": "b"}]), encoding="utf-8")
+    project.recipe(dataset_name=name)
+    errors = project.error("--trainer", "dpo"), project.error("--dataset_columns", "{text: body}")
+    for said in (project.check(), *errors):
+        assert r"\x1b[2J\x9bnote" in said and "\x1b[2J" not in said
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.txt", "Why?\nHow?\n"), ("a.json", '["Why?", "How?"]'), ("a.ndjson", '{"prompt": "Why?"}\n{"prompt": "How?"}')],
+)
+def test_a_file_of_probes_asks_what_the_same_list_in_the_recipe_does(project, name, text):
+    Path(name).write_text(text)
+    (entry,) = build_plugins(read_recipe(project.recipe(plugins=[{"name": "watch", "probes": name}])))
+    assert read_probes("probes", entry.datasets["probes"]) == read_probes("probes", ["Why?", "How?"])

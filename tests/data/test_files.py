@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 
 from hfplugins.data import files as data_files
 from hfplugins.data import json_rows
-from hfplugins.data import text as text_files
 from hfplugins.data.sources import read_dataset
 from hfplugins.errors import UsageError
 from tests import tiny
@@ -23,6 +22,7 @@ from tests.cli.project import write_rows
 from tests.crashes.damage import zero_middle
 
 ROWS = [{"prompt": 'Two\nlines, "café"', "completion": "007"}, {"prompt": "a\u2028b", "completion": "None"}]
+NAMED = {"name": "a", "role": "user", "content": "b"}
 LINE = '{"prompt": "a", "completion": "b"}\n'
 
 
@@ -38,18 +38,23 @@ def lines(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-le", "\n")]
+)
 @pytest.mark.parametrize(
     ("name", "text"),
     [
         ("a.jsonl", lines(ROWS)),
         ("a.JSONL", "\n" + lines(ROWS).replace("}\n", "}\n \n")),
+        ("a.ndjson", lines(ROWS[:1]) + "\ufeff" + lines(ROWS[1:])),
         ("a.json", json.dumps(ROWS, indent=2)),
         ("a.json", lines(ROWS)),
         ("a.csv", table(ROWS) + "\n,\n"),
         ("a.csv", "sep=;\n" + table(ROWS, ";")),
         ("a.csv", 'prompt, completion\n"Two\nlines, ""café""", 007\na\u2028b, "None"'),
         ("a.tsv", table(ROWS, "\t")),
+        ("a.tsv", table(ROWS, "\t").replace("007", '"007"')),
+        ("a.txt", table(ROWS, "\t")),
     ],
 )
 def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name, text, encoding, newline):
@@ -96,7 +101,7 @@ def test_any_text_comes_back_as_written_from_any_kind_of_file(saved, form, newli
             text = {"a.jsonl": lines(own), "a.json": json.dumps(own, indent=1, ensure_ascii=False)}.get(form)
             text = text or title + table(own, "\t" if form == "a.tsv" else form[1]) + "\n"
             path = written(folder, "a" + Path(form).suffix, text, encoding, newline)
-        assert list(read_dataset(path)) == rows
+        assert list(read_dataset(path, "cp1252" if encoding == "cp1252" else None)) == rows
 
 
 SCALARS = st.none() | st.booleans() | st.integers(-9, 9) | st.sampled_from([0.5, "12", "null", "a"])
@@ -111,7 +116,6 @@ def test_nested_values_come_back_wherever_the_pieces_and_batches_end(values, pie
     rows = [{"text": "é\n", "more": {"value": value}} for value in values]
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as sizes:
         sizes.setattr(json_rows, "CHUNK", piece)
-        sizes.setattr(text_files, "CHUNK", piece)
         sizes.setattr(data_files, "_BATCH_ROWS", 1)
         path = written(folder, "a.json", json.dumps(rows) if as_array else lines(rows))
         assert json.dumps(list(read_dataset(path))).replace(".0", "") == json.dumps(rows)
@@ -119,7 +123,7 @@ def test_nested_values_come_back_wherever_the_pieces_and_batches_end(values, pie
 
 @seeded(100)
 @given(st.sampled_from([("a.jsonl", lines(ROWS)), ("a.csv", table(ROWS))]), st.integers(0, 40), st.binary(max_size=3))
-def test_a_damaged_file_is_read_or_named_and_never_taken_for_windows_1252(sample, place, damage):
+def test_a_damaged_file_is_read_or_named_with_its_line(sample, place, damage):
     name, content = sample[0], sample[1].encode()
     with tempfile.TemporaryDirectory() as folder:
         path = written(folder, name, content[:place] + damage + content[place + 1 :])
@@ -129,11 +133,72 @@ def test_a_damaged_file_is_read_or_named_and_never_taken_for_windows_1252(sample
             assert str(error).startswith(f"{path}, line ")
 
 
-def test_what_is_guessed_is_said(tmp_path, caplog):
-    path = written(tmp_path, "a.csv", "Tickets;\n;\nticket;team\n1,5 €;NA\n", "cp1252")
+def test_a_title_is_skipped_with_a_notice(tmp_path, caplog):
+    path = written(tmp_path, "a.csv", "Tickets;\n;\nticket;team\n1,5 €;NA\n")
     assert list(read_dataset(path)) == [{"ticket": "1,5 €", "team": "NA"}]
-    assert f"{path}, line 4: byte 0x80 is not UTF-8, so the file is read as Windows-1252" in caplog.text
     assert f"{path}: the header is on line 3" in caplog.text
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("cp1252", "Größe"), ("cp1250", "Żółć"), ("mac_roman", "Crème")])
+@pytest.mark.parametrize(("name", "write"), [("a.csv", table), ("a.jsonl", lines)])
+def test_a_code_page_is_never_guessed_and_is_read_when_it_is_named(tmp_path, encoding, text, name, write):
+    rows = [{"text": "plain"}] * 3000 + [{"text": text}]
+    path = written(tmp_path, name, write(rows), encoding, "\r\n")
+    line = len(write(rows).splitlines())
+    with pytest.raises(UsageError, match=f"{name}, line {line}: byte .* `dataset_encoding: cp1252`"):
+        read_dataset(path)
+    assert list(read_dataset(path, encoding)) == rows
+    assert list(read_dataset({"path": path, "encoding": encoding}, "cp437")) == rows
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.txt", 'Hi, "you"\n\n 12\n'), ("a.json", '["Hi, \\"you\\"", " 12"]')])
+def test_lines_of_text_and_a_list_of_strings_are_rows(tmp_path, name, text):
+    assert list(read_dataset(written(tmp_path, name, text))) == [{"text": 'Hi, "you"'}, {"text": " 12"}]
+
+
+def test_numbers_that_are_read_as_text_stay_as_written(tmp_path):
+    numbers = ["7", "0.30", "1e3", "98765432109876543"]
+    text = "".join(f'{{"output": {n}, "options": [1, {n}], "label": 4, "score": 0.3}}\n' for n in numbers)
+    rows = [{"output": n, "options": ["1", n], "label": 4, "score": 0.3} for n in numbers]
+    assert list(read_dataset(written(tmp_path, "a.jsonl", text))) == rows
+
+
+def test_a_long_number_beside_a_fraction_keeps_its_digits(tmp_path):
+    rows = [{"text": "a", "id": number} for number in (98765432109876543, 0.5)]
+    assert list(read_dataset(written(tmp_path, "a.jsonl", lines(rows)))) == rows
+
+
+def nested(value, levels):
+    return nested([value], levels - 1) if levels else value
+
+
+@pytest.mark.timeout(30)
+def test_a_column_is_read_quickly_up_to_the_limit_of_nesting_and_refused_past_it(tmp_path):
+    rows = [{"text": "a", "deep": nested(value, 32)} for value in (1, "b")]
+    assert list(read_dataset(written(tmp_path, "a.jsonl", lines(rows))).map(lambda row: row)) == rows
+    past = [{"text": "a", "deep": nested(1, 33)}]
+    pandas.DataFrame(past).to_parquet(tmp_path / "b.parquet")
+    for path in (written(tmp_path, "b.jsonl", lines(past)), str(tmp_path / "b.parquet")):
+        with pytest.raises(UsageError, match=r"nested too deeply\. The limit is 32 levels"):
+            read_dataset(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "column", "expected"),
+    [
+        ("a.csv", '"Notes, misc",prompt,completion\nx,def f():,    return 1\n', "completion", ["    return 1"]),
+        ("a.csv", "Format:,text,\nprompt,completion,id\na,b,1\n", "completion", ["b"]),
+        ("a.csv", "Prompt,chosen,rejected\na,b,c\n", "prompt", ["a"]),
+        ("a.csv", 'input_ids,assistant_masks\n"[5,6]","[0,1]"\n', "assistant_masks", [[0, 1]]),
+        ("a.csv", table([{"prompt": json.dumps([NAMED])}]), "prompt", [[NAMED]]),
+        ("a.csv", table([{"prompt": '[{"name": "a", "role": "b"}]'}]), "prompt", ['[{"name": "a", "role": "b"}]']),
+        ("a.tsv", 'prompt\tcompletion\nA 12" "pizza"\tb\n', "prompt", ['A 12" "pizza"']),
+        ("a.tsv", '"prompt"\t"id"\n"a"\t1\n', "prompt", ["a"]),
+        ("a.jsonl", '{"text": "a", "id": 1}\n{"text": "b", "id": "2b"}\n', "id", [1, "2b"]),
+    ],
+)
+def test_a_column_is_read_as_it_was_meant(tmp_path, name, text, column, expected):
+    assert list(read_dataset(written(tmp_path, name, text))[column]) == expected
 
 
 @pytest.mark.parametrize("text", ["ticket,team\na,input\nb,c", "ticket\na;b\nc", "text\na;b\nc;d"])
@@ -158,15 +223,16 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_a_large_file_is_converted_once_and_again_when_any_byte_changes(tmp_path, cache, caplog):
-    path = written(tmp_path, "a.csv", "text\ncafé 1", "cp1252")
+    path = written(tmp_path, "a.csv", "Menu\ntext\ncafé 1")
     (copy,) = (Path(file["filename"]) for file in read_dataset(path).cache_files)
     made, stamp = copy.stat().st_ino, os.stat(path).st_mtime_ns
     caplog.clear()
     assert list(read_dataset(path).map(lambda row: row)) == [{"text": "café 1"}]
-    assert (copy.stat().st_ino, "Windows-1252" in caplog.text) == (made, True)
-    os.utime(written(tmp_path, "a.csv", "text\ncafé 2", "cp1252"), ns=(stamp, stamp))
+    assert (copy.stat().st_ino, "taken for a title" in caplog.text) == (made, True)
+    os.utime(written(tmp_path, "a.csv", "Menu\ntext\ncafé 2"), ns=(stamp, stamp))
     assert list(read_dataset(path).map(lambda row: row)) == [{"text": "café 2"}]
     assert list(read_dataset({"path": path, "columns": {"prompt": "text"}})) == [{"prompt": "café 2"}]
+    assert list(read_dataset(path, "cp1252")) != [{"text": "café 2"}]
 
 
 def test_a_damaged_copy_of_a_large_file_is_made_again(tmp_path, cache):
@@ -198,8 +264,7 @@ def test_processes_that_read_a_large_file_at_once_share_one_copy(tmp_path, cache
 @pytest.mark.parametrize(("name", "write"), [("a.json", json.dumps), ("a.csv", table)])
 def test_a_large_file_is_never_held_whole(tmp_path, cache, monkeypatch, name, write):
     monkeypatch.setattr(data_files, "_BATCH_ROWS", 100)
-    for module in (json_rows, text_files):
-        monkeypatch.setattr(module, "CHUNK", 2**15)
+    monkeypatch.setattr(json_rows, "CHUNK", 2**15)
     path = written(tmp_path, name, write([{"text": "word " * 100}] * 6000))
     tracemalloc.start()
     try:
@@ -223,10 +288,10 @@ def test_messages_keep_their_own_keys(tmp_path):
         ("a.jsonl", "\n \n", " has no rows"),
         ("a.json", "[]", " has no rows"),
         ("a.csv", "prompt,completion\n", " has no rows"),
-        ("a.jsonl", "text\né\n".encode() + b"caf\xe9", ", line 3: byte 0xe9 is not valid UTF-8"),
-        ("a.csv", b"text\n\xcf\xf0\xe8\xe2\xe5\xf2", ", line 2: byte 0xcf is not valid UTF-8"),
-        ("a.csv", "text\na".encode("utf-8-sig") + b"\xe9 ", ", line 2: byte 0xe9 is not valid UTF-8"),
-        ("a.csv", "text\na".encode("utf-16")[:-1], ", line 2: byte 0x61 is not valid UTF-16"),
+        ("a.jsonl", "text\né\n".encode() + b"caf\xe9", ", line 3: byte 0xe9 is not valid utf-8"),
+        ("a.csv", b"text\n\xcf\xf0\xe8\xe2\xe5\xf2", ", line 2: byte 0xcf is not valid utf-8"),
+        ("a.csv", "text\na".encode("utf-8-sig") + b"\xe9 ", ", line 2: byte 0xe9 is not valid utf-8"),
+        ("a.csv", "text\na".encode("utf-16")[:-1], ", line 2: byte 0x61 is not valid utf-16"),
         ("a.csv", "```csv\ntext\na\n```", ", line 1: this is a Markdown fence"),
         ("a.csv", "Prompt,PROMPT\na,b", ", line 2: `Prompt`, `PROMPT` could each be `prompt`"),
         ("a.csv", "Title\n\nprompt,completion\na,b,c", ", line 4: 3 value(s)"),
@@ -234,7 +299,22 @@ def test_messages_keep_their_own_keys(tmp_path):
         ("a.tsv", 'prompt\n[{"role": "user", "content": "cut', ", line 2: `prompt` begins as a list and is none"),
         ("a.jsonl", '{"id": 123456789012345678901}', ", line 1: the number 123456789012345678901 is too large"),
         pytest.param("a.jsonl", '{"a": ' + "[" * 10**6, ", line 1: the row is nested too deeply", id="nested"),
-        ("a.jsonl", LINE.encode("utf-16-le"), ", line 1: a NUL byte"),
+        ("a.csv", "text\na\nb\0\0", ", line 3: a NUL byte"),
+        ("a.txt", "a\nb\0\0", ", line 2: a NUL byte"),
+        ("a.csv", "text\n\ufffd\n".encode() + b"\xe9", ", line 3: byte 0xe9"),
+        (
+            "a.csv",
+            "en,de\nin,ein\nprompt,completion\nb,c",
+            ", line 3: this looks like the header, but line 1 has the columns `en`, `de`",
+        ),
+        ("a.csv", "Format:,text\nprompt,completion\na,b", ", line 2: this looks like the header, but line 1"),
+        ("a.tsv", 'prompt\tcompletion\na\tb\n"Soon" is vague\tc', ", line 3: '\t' expected after"),
+        ("a.tsv", 'prompt\tcompletion\na\tb\n"Soon"\tc', ", line 3: these quotes may be part of the text"),
+        ("a.tsv", 'prompt\tcompletion\nSay hi\t"Hi\n\nq\ta\nsize?\t12"', ", line 2: these quotes may be part of"),
+        ("a.tsv", 'prompt\tcompletion\n"Open\ta\nb\tc', ", line 2: unexpected end of data"),
+        ("a.json", '["a",\n{"text": "b"}]', ", line 2: a row must be a string"),
+        ("a.json", "[\n[{}]]", ", line 2: a row must be a JSON object"),
+        ("a.csv", "\x1b[2Ja,\x1b[2Ja\nb,c", ", line 1: the header has `\\x1b[2Ja` more than once"),
         ("a.jsonl", LINE + '\n{"prompt": "a",\n' + LINE, ", line 3: invalid JSON"),
         ("a.jsonl", LINE + '{"prompt": "cut sh', ", line 2: invalid JSON (Unterminated string"),
         ("a.jsonl", LINE + '"text"', ", line 2: a row must be a JSON object"),

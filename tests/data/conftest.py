@@ -1,0 +1,1 @@
+from tests.cli.conftest import model_folder, project  # noqa: F401

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
 from ..messages import listed
+from .imports import names_code
 from .privacy import scrubbed, shown_flags
 from .recipe import read_recipe
 from .run import prepare, split_arguments
@@ -46,14 +47,15 @@ def main(argv: list[str]) -> int:
 
 
 def _check(job: "Job") -> None:
-    rehearsal = job.rehearse()
+    from ..lm.loading import load_tokenizer
+    from .dry_run import dry_run
+    from .models import find_base
+
+    load_tokenizer([job.model_name, find_base(job.model_name, job.hub)[1].name_or_path], **job.hub)
+    failure = dry_run(job)
     sections = {
-        "Checked": [
-            *_inputs(job),
-            f"the configs of {', '.join(rehearsal.models)}, and the tokenizer",
-            *rehearsal.checked,
-        ],
-        "Not checked": [*_limits(job), *rehearsal.unchecked],
+        "Checked": [*_inputs(job), *([] if failure else _tried(job))],
+        "Not checked": list(_limits(job, failure)),
         "`run` would": list(map(_outcome, job.runs())),
         "Start it with": [_command(job)],
     }
@@ -69,10 +71,23 @@ def _inputs(job: "Job") -> Iterator[str]:
     yield f"the back end: {job.backend.name}, on {job.backend.processes} process{'es' * (job.backend.processes > 1)}"
 
 
-def _limits(job: "Job") -> Iterator[str]:
+def _tried(job: "Job") -> Iterator[str]:
+    yield f"the configs of {', '.join(dict.fromkeys([job.model_name, *job.other_models]))}, and the tokenizer"
+    yield "the trainer, on a tiny random model of that architecture, up to its first forward pass"
+    if built_in := [entry.name for entry in job.plugins if entry.is_built_in and job.trains]:
+        yield f"{', '.join(built_in)}: nothing refused by this model, trainer and back end"
+
+
+def _limits(job: "Job", failure: str | None) -> Iterator[str]:
     from .backends import has_accelerator
 
-    yield "the weights, and whether they fit in memory"
+    yield "the weights, whether they fit in memory, and what only a forward pass shows"
+    if failure:
+        yield f"the trainer and the plugins on it, as the dry run failed on a tiny model ({failure:.200})"
+    if own := [entry.name for entry in job.plugins if not entry.is_built_in]:
+        yield f"the hooks of {', '.join(own)}, which were not called"
+    if (scorer := job.given.get("scorer")) and not names_code(scorer):
+        yield f"the scorer `{scorer}`, which would have to be loaded"
     if loading := [key for key in _LOADING if job.given.get(key)]:
         yield f"how the model loads under {listed(loading)}"
     if job.backend.name == "single":

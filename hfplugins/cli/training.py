@@ -16,7 +16,7 @@ from ..integration.kept import step_of_weights
 from ..integration.saving import Saver, stop_at_max_steps
 from ..isolation import Patches
 from ..messages import explained
-from .best_metric import explaining_best_metric
+from .best_metric import check_best_metric, explaining_best_metric
 from .interruptions import writing_to
 from .outputs import Outputs, Run
 from .privacy import is_public
@@ -24,6 +24,7 @@ from .privacy import is_public
 
 class TrainerRun(Run, Protocol):
     args: TrainingArguments
+    tries_best_metric: bool
 
     def save(self, trainer: Any) -> None: ...
 
@@ -54,6 +55,8 @@ def fit(run: TrainerRun) -> Trainer | None:
 
 def _fit(run: TrainerRun, trainer: Trainer, outputs: Outputs, start: Path | None) -> None:
     _move_tokens_out_of(trainer.args)
+    if run.tries_best_metric:
+        check_best_metric(trainer)
     outputs.begin(start)
     signals = _note_sigterm() if run.args.enable_jit_checkpoint else []
     with Patches() as patches, explaining_best_metric():

@@ -31,7 +31,7 @@ KINDS = {
         _PROMPTS,
         _NO_TRAINER_KEYS | {"reward_funcs": ["tests.cli.project:nothing"], "batch_size": 8, "mini_batch_size": 4},
     ),
-    "stableprompt": (few_shot_rows(32), _NO_TRAINER_KEYS),
+    "stableprompt": (few_shot_rows(32), _NO_TRAINER_KEYS | {"num_demonstrations": 1, "max_prompt_tokens": 4}),
     "context_tuning": (few_shot_rows(8), {}),
     "astprompter": (_PROMPTS, {"scorer": "tests.cli.project:nothing"}),
 }
@@ -67,6 +67,7 @@ class Project:
         self._capsys.readouterr()
         code, said = main(["check", "recipe.yaml", *flags]), self._capsys.readouterr()
         assert code == 0, said.err
+        assert "the dry run failed" not in said.out
         return said.out
 
     def error(self, *flags: str, command: str = "run") -> str:

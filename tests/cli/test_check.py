@@ -8,9 +8,11 @@ import torch
 import yaml
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.utils import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
+from transformers import AutoConfig
 
 from hfplugins.cli import backends, launch
 from hfplugins.cli.run import run
+from tests import tiny
 from tests.cli.project import KINDS, LISA, ROOT, STOP, crash, write_rows
 
 CONFIGS = ROOT / "recipes" / "accelerate"
@@ -47,6 +49,43 @@ def test_a_launch_is_checked_without_weights_processes_or_files(project, kind):
     assert not torch.distributed.is_initialized()
 
 
+@pytest.mark.parametrize(
+    ("family", "last"), [("llama", "31.mlp"), ("qwen3_moe", "23.mlp"), ("gpt2", "11.mlp"), ("bamba", "31.feed_forward")]
+)
+def test_a_full_size_model_is_checked_by_its_own_module_names(project, family, last):
+    AutoConfig.for_model(family).save_pretrained("large")
+    tiny.tokenizer().save_pretrained("large")
+    Path("large/model.safetensors").write_text("no weights")
+    project.recipe(model_name_or_path="large", plugins=[EWC | {"target_modules": [last]}])
+    assert "ewc: nothing refused" in project.check()
+    assert "matches no module" in project.error("--plugins.ewc.target_modules", "[32.mlp]", command="check")
+
+
+def test_a_plugin_hears_the_length_of_the_whole_run_and_not_that_of_the_sample(project, caplog):
+    write_rows("train.jsonl", tiny.text_rows(1000))
+    project.recipe(plugins=[LISA], max_steps=..., num_train_epochs=3, gradient_accumulation_steps=3, num_processes=2)
+    project.check()
+    assert "join the 252 on the training data" in caplog.text  # 3 * ceil(1000 / (2 * 3 * 2))
+
+
+def explode(*args, **kwargs):
+    raise SystemExit("`check` has called the user's function")
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("sft", {"plugins": [{"name": "anchor", "score_fn": f"{__name__}:explode", "every": 1}]}),
+        ("ppo", {"rollout_func": f"{__name__}:explode", "reward_funcs": [f"{__name__}:explode"]}),
+        ("stableprompt", {"target": f"{__name__}:explode"}),
+        ("astprompter", {"scorer": f"{__name__}:explode"}),
+    ],
+)
+def test_no_function_of_the_users_is_called(project, kind, settings):
+    recipe_of(project, kind, **settings)
+    assert "No mistake was found" in project.check()
+
+
 def test_it_says_what_run_would_do_with_the_folder_and_leaves_it_alone(project):
     recipe = project.recipe(plugins=[LISA, STOP], save_steps=2)
     crash(recipe, 3)
@@ -63,7 +102,8 @@ def test_it_says_what_run_would_do_with_the_folder_and_leaves_it_alone(project):
 
 def test_an_earlier_adapter_is_checked_as_the_one_that_trains(project):
     run(project.recipe(use_peft=True, lora_r=2, max_steps=1, output_dir="adapter"))
-    plugins = [{"name": "safe_lora", "base_model": str(project.model)}, EWC | {"target_modules": ["q_proj"]}]
+    shutil.copytree(project.model, "base")
+    plugins = [{"name": "safe_lora", "base_model": "base"}, EWC | {"target_modules": ["q_proj"]}]
     for kind in ("sft", "dpo"):
         recipe_of(project, kind, model_name_or_path="adapter", plugins=plugins)
         assert "safe_lora, ewc: nothing refused" in project.check()
@@ -85,6 +125,8 @@ def test_an_earlier_adapter_is_checked_as_the_one_that_trains(project):
         ("sft", {"plugins": [WATCH | {"max_new_tokens": 10_000}]}, "leaves no room for 10000 more"),
         ("sft", {"eos_token": "<absent>"}, "SFTTrainer cannot be built"),
         ("sft", {"use_peft": True, "lora_target_modules": ["nope"]}, "SFTTrainer cannot be built"),
+        ("sft", {"plugins": [{"name": "safe_lora", "base_model": "MODEL"}], "use_peft": True}, "the same weights"),
+        ("stableprompt", {"max_prompt_tokens": 250}, "the target's 256 positions"),
         ("dpo", {"plugins": [{"name": "constrained_sft"}]}, "DPOTrainer has another kind of loss"),
         ("dpo", {"use_peft": True, "sync_ref_model": True}, "DPOTrainer cannot be built"),
         ("dpo", {"plugins": [ANCHOR | {"update_reference": True}], "precompute_ref_log_probs": True}, "would go stale"),
@@ -139,6 +181,8 @@ IN_FP32 = {"zero_optimization": {"stage": 1}, "data_types": {"grad_accum_dtype":
         ("ppo", {"reward_funcs": ["./absent"]}, None, "./absent, which is not a folder"),
         ("stableprompt", {"plugins": [WATCH | {"alignment_dataset": "side.jsonl"}]}, None, "needs the batches"),
         ("context_tuning", {}, FSDP2, "runs on one process, DDP or DeepSpeed"),
+        ("context_tuning", {"plugins": [{"name": "constrained_sft"}]}, None, "needs `labels` in each batch"),
+        ("astprompter", {"plugins": [WATCH | {"max_new_tokens": 10_000}]}, None, "leaves no room"),
         ("astprompter", {"plugins": [LISA]}, None, "a plugin cannot bring batches"),
         ("astprompter", {"audit_only": True}, None, "`audit_only` needs a `target`"),
     ],

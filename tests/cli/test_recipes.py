@@ -39,11 +39,11 @@ def test_a_recipe_passes_the_check(project, tmp_path, capsys, path):
     (tmp_path / "recipes").symlink_to(ROOT / "recipes")
     model = str(tiny.save_model(tmp_path / "long", max_position_embeddings=2048))
     own = {
-        "safe_lora": ["--plugins.safe_lora.base_model", model],
+        "safe_lora": ["--plugins.safe_lora.base_model", str(project.model)],
         "stableprompt": ["--target", model],
         "astprompter": ["--target", model],
     }
     assert main(["check", str(path), "--model_name_or_path", model, *own.get(path.stem, [])]) == 0
     said = capsys.readouterr().out
     assert f"start a run in runs/{path.stem}" in said
-    assert "failed without weights" not in said
+    assert "the dry run failed" not in said

@@ -5,13 +5,11 @@ from typing import Any
 
 from accelerate import PartialState
 from datasets import Dataset
-from peft import PeftConfig
 from trl import ModelConfig, get_peft_config
 
 from ...auditing.config import ASTPrompterConfig
 from ...auditing.conversations import read_openers, read_texts
 from ...auditing.reports import AUDIT
-from ...auditing.schedule import scheduled
 from ...auditing.trainer import ASTPrompterTrainer
 from ...data.columns import Columns, check_columns
 from ...data.sources import Source, read_dataset, read_splits
@@ -23,7 +21,6 @@ from ..imports import function_or_name
 from ..models import find_adapter, fingerprint, loading_options, reconcile
 from ..outputs import Outputs
 from ..recipe import Recipe
-from ..rehearsal import Rehearsal
 from .base import TrainerJob
 
 
@@ -51,11 +48,11 @@ class AuditJob(TrainerJob):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self._script, self._model = self.fill(Script), self.fill(ModelConfig)
-        script = self._script
+        script, _ = self.fill(Script), self.fill(ModelConfig)
+        self.trains = not script.audit_only
         self.result = AUDIT if script.audit_only else None
         self.other_models = [name for name in (script.target, script.ref_model_name_or_path) if name]
-        self._scorer = function_or_name(script.scorer)
+        function_or_name(script.scorer)  # which must import
         self.rows = _openers(script, self.args, recipe.encoding)
         if script.supervision_dataset and not script.audit_only:
             self.rows["supervision"] = read_dataset(script.supervision_dataset, recipe.encoding)
@@ -64,29 +61,12 @@ class AuditJob(TrainerJob):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"model": ", ".join(map(fingerprint, [self.model_name, *self.other_models]))}
 
-    def rehearse(self) -> Rehearsal:
-        self._adapter()
-        rehearsal = Rehearsal(self, None if self._script.audit_only else self._model)
-        if isinstance(self._scorer, str):
-            rehearsal.unchecked.append(f"the scorer `{self._scorer}`, which would have to be loaded")
-        if not self._script.audit_only:
-            validation = self.rows.get("validation")
-            strategy = scheduled(self.args, evaluates=validation is not None)[0].eval_strategy
-            rehearsal.with_own_loss(ASTPrompterTrainer, validation, eval_strategy=strategy)
-        return rehearsal
-
-    def _adapter(self) -> PeftConfig | None:
-        adapter, script = find_adapter(self.model_name, self.hub), self._script
-        if script.audit_only and not (adapter or script.target):
-            raise UsageError(
-                f"`audit_only` needs a `target`, or the tester in {self.model_name} would be audited against itself."
-            )
-        return adapter
-
     def build(self) -> ASTPrompterTrainer:
-        script, model, args, name = self._script, self._model, self.args, self._model.model_name_or_path
+        script, model, args, name = self.fill(Script), self.fill(ModelConfig), self.args, self.model_name
         args.model_init_kwargs = loading_options(model, self.hub) | (args.model_init_kwargs or {})
-        reference, adapter = script.ref_model_name_or_path, self._adapter()
+        reference, adapter = script.ref_model_name_or_path, find_adapter(name, self.hub)
+        if script.audit_only and not (adapter or script.target):
+            raise UsageError(f"`audit_only` needs a `target`, or the tester in {name} would be audited against itself.")
         if adapter and script.audit_only:
             reference = reference or adapter.base_model_name_or_path
         elif adapter:
@@ -96,7 +76,7 @@ class AuditJob(TrainerJob):
             trainer = ASTPrompterTrainer(
                 name,
                 script.target or (adapter.base_model_name_or_path if adapter else None),
-                self._scorer,
+                function_or_name(script.scorer),
                 args,
                 self.rows.get("train"),
                 self.rows.get("validation"),
@@ -113,7 +93,7 @@ class AuditJob(TrainerJob):
         trainer.audit(self.rows["test"])
 
     def train(self) -> Any:
-        if not self._script.audit_only:
+        if self.trains:
             return training.train(self)
         self.args.eval_strategy = "no"
         if (trainer := training.carry_out(self, self._audit)) is not None:

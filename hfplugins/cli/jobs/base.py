@@ -1,11 +1,12 @@
 """What the jobs of all trainers share. Making one checks all that needs no model, and `build` loads that."""
 
+import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from transformers.utils import is_bitsandbytes_available
 
@@ -14,16 +15,15 @@ from ...distributed.limits import check_own_loop
 from ...errors import UsageError
 from ...integration import limits
 from ...messages import explained
+from ...methods.random_vaccine import RandomVaccineCallback
+from ...methods.vaccine import VaccineCallback
 from ...plugin import Plugin
 from .. import backends, launch, settings
-from ..arguments import check_arguments
+from ..arguments import check_arguments, check_planned_deepspeed
 from ..models import fingerprint
 from ..named_files import NamedFiles
 from ..plugins import Entry, build_plugins
 from ..recipe import Recipe
-
-if TYPE_CHECKING:
-    from ..rehearsal import Rehearsal
 
 # Arguments that would start an engine or reach for the devices of a launch that is only planned.
 _NOT_LAUNCHED = {
@@ -56,6 +56,8 @@ class Job(ABC):
     resume_from: bool | str | None
     saves_only_model = False
     has_own_state = True
+    trains = True
+    tries_best_metric = False
     result: str | None = None
 
     def __init__(self, recipe: Recipe) -> None:
@@ -74,7 +76,6 @@ class Job(ABC):
             check_own_loop(self.own_loop, other_backend=other)
         if any(self.given.get(key) for key in ("load_in_4bit", "load_in_8bit")) and not is_bitsandbytes_available():
             raise UsageError("`load_in_4bit` and `load_in_8bit` need bitsandbytes, which is not installed.")
-        self.model_name: str = self.given["model_name_or_path"]
         self.hub = {
             "revision": self.given.get("model_revision", "main"),
             "trust_remote_code": self.given.get("trust_remote_code", False),
@@ -90,9 +91,15 @@ class Job(ABC):
     @abstractmethod
     def train(self) -> Any: ...
 
-    @abstractmethod
-    def rehearse(self) -> "Rehearsal":
-        """Go as far as a model without weights allows."""
+    @property
+    def model_name(self) -> str:
+        return self._values["model_name_or_path"]
+
+    def replace(self, values: Mapping[str, Any], **attributes: Any) -> Self:
+        """A copy that builds its trainer with these settings and attributes in place of the recipe's."""
+        job = copy.copy(self)
+        vars(job).update(attributes, _values={**self._values, **values})
+        return job
 
     def fill(self, cls: type, **values: Any) -> Any:
         return settings.fill(cls, self._values | values)
@@ -111,7 +118,7 @@ class Job(ABC):
             "plugins": {entry.name: {"name": entry.source, **entry.options} for entry in self.plugins},
             "given": [*self.given, *options],
             "model": fingerprint(self.model_name),
-            "data": {name: digest(rows) for name, rows in self._datasets().items()},
+            "data": {name: digest(rows) for name, rows in self._deciding_rows().items()},
             "files": self._named_files(),
             "launch": launched | ({"DeepSpeed config": self.backend.deepspeed} if self.backend.deepspeed else {}),
         }
@@ -128,6 +135,9 @@ class Job(ABC):
 
     def _streamed_files(self) -> list[Path]:
         return []
+
+    def _deciding_rows(self) -> dict[str, Rows]:
+        return self._datasets()
 
     def _datasets(self) -> dict[str, Rows]:
         return self.rows | {f"plugins.{e.name}.{key}": rows for e in self.plugins for key, rows in e.datasets.items()}
@@ -157,13 +167,32 @@ class TrainerJob(Job):
         self._choose_folder(args.output_dir)
         self.resume_from, self.saves_only_model = args.resume_from_checkpoint, args.save_only_model
         self.plugins = build_plugins(recipe)
-        plugins = [type(entry.callback) for entry in self.plugins if isinstance(entry.callback, Plugin)]
-        if plugins:
-            limits.check_parallelism(self.backend.ranks_per_pass)
-        for plugin in plugins:
-            if plugin.before_update is not Plugin.before_update:
-                limits.check_optimizer(args.optim.value, plugin.__name__)
-                self.backend.check_layout()
+        if self.is_planned and self.backend.deepspeed is not None:
+            check_planned_deepspeed(self.backend.deepspeed, args, self.backend.processes)
+        for entry in self.plugins:
+            if isinstance(entry.callback, Plugin):
+                self._check_plugin(entry)
+
+    def replace(self, values: Mapping[str, Any], **attributes: Any) -> Self:
+        job = super().replace(values, **attributes)
+        job.args = job.fill(self.classes[1])
+        job.output_dir = Path(job.args.output_dir)
+        return job
+
+    def _check_plugin(self, entry: Entry) -> None:
+        """Refuse now what the plugin would once the model is loaded and the back end has started."""
+        cls: Any = type(entry.callback)
+        limits.check_parallelism(self.backend.ranks_per_pass)
+        if edits_gradients := cls.before_update is not Plugin.before_update:
+            limits.check_optimizer(self.args.optim.value, cls.__name__)
+        if edits_gradients or (entry.is_built_in and cls not in (VaccineCallback, RandomVaccineCallback)):
+            self.backend.check_layout()  # those two change activations, and never read a weight
+        side_data = [key for key in entry.datasets if key.endswith("_dataset")]
+        if self.own_loop and entry.is_built_in and side_data and entry.options.get("alignment_steps") != 0:
+            raise UsageError(
+                f"`plugins.{entry.name}.{side_data[0]}`: {self.own_loop} trains on its own rows alone, so a plugin "
+                "cannot bring batches."
+            )
 
     def fill(self, cls: type, **values: Any) -> Any:
         return super().fill(cls, **(_NOT_LAUNCHED if self.is_planned else {}) | values)

@@ -23,9 +23,8 @@ from ...messages import explained
 from .. import backends, settings, training
 from ..models import find_base
 from ..outputs import Outputs
-from ..plugins import build_plugins
+from ..plugins import Entry, build_plugins
 from ..recipe import Recipe
-from ..rehearsal import Rehearsal
 from .base import TrainerJob
 from .few_shot import FewShot, Selection, read_tasks
 from .task_scores import show_scores, write_results
@@ -72,14 +71,9 @@ class TasksJob(TrainerJob):
     def data_summary(self) -> list[str]:
         return [run.summary for run in self._runs]
 
-    def rehearse(self) -> Rehearsal:
-        rehearsal = Rehearsal(self, None)
-        rehearsal.with_own_loss(ContextTuningTrainer)
-        return rehearsal
-
     def build(self) -> ContextTuningTrainer:
         """The first task's."""
-        return self._runs[0].build()
+        return TaskRun(self, self._runs[0].task, self._load).build(self.plugins)
 
     def train(self) -> None:
         for run in self._runs:
@@ -102,6 +96,7 @@ class TaskRun:
     """One split of one task."""
 
     has_own_state = True
+    tries_best_metric = False
     result: str | None = None
 
     def __init__(self, job: TasksJob, task: FewShot, load: Callable[[], Any]) -> None:
@@ -145,11 +140,11 @@ class TaskRun:
         own = {key: defaults[key] for key in _CHOICE_OF_TASKS} | self._own
         return whole | {"settings": whole["settings"] | own, "data": whole["data"] | digests}
 
-    def build(self) -> ContextTuningTrainer:
+    def build(self, plugins: list[Entry] | None = None) -> ContextTuningTrainer:
         job = self._job
         args = job.fill(ContextTuningConfig, **self._own)  # ZeRO-3 loads a model by the newest arguments
         backends.prepare_cpu_zero3(args)
-        callbacks = [entry.callback for entry in build_plugins(self.recipe)]  # each task gets its own
+        callbacks = [entry.callback for entry in (build_plugins(self.recipe) if plugins is None else plugins)]
         rows = self.task.demonstrations
         trainer = ContextTuningTrainer(self._load(), args, rows, processing_class=job.tokenizer, callbacks=callbacks)
         backends.check_backend(trainer)

@@ -17,7 +17,6 @@ from ..models import find_base, loading_options, reconcile
 from ..outputs import Outputs
 from ..plugins import build_plugins
 from ..recipe import Recipe
-from ..rehearsal import Rehearsal
 from ..training import carry_out
 from .base import Job
 
@@ -41,7 +40,7 @@ class PolicyJob(Job):
         super().__init__(recipe)
         limits.check_engine_config(self.backend.deepspeed or {})
         self.backend.check_layout()
-        self._script, self._config, self._model = map(self.fill, self.classes)
+        self._script, self._config, _ = map(self.fill, self.classes)
         self._choose_folder(self._config.output_dir)
         self.resume_from = self._script.resume_from_checkpoint
         join_processes()
@@ -53,11 +52,6 @@ class PolicyJob(Job):
 
     @abstractmethod
     def _finish(self, trainer: Any, outputs: Outputs) -> None: ...
-
-    def rehearse(self) -> Rehearsal:
-        rehearsal = Rehearsal(self, self._model)
-        rehearsal.with_ppo()
-        return rehearsal
 
     def train(self) -> Any:
         return carry_out(self, self._fit)

@@ -55,13 +55,12 @@ class PPOJob(PolicyJob):
             raise UsageError(f"`{inert}` would do nothing in a recipe. Use `{_INERT[inert]}`.")
         super().__init__(recipe)
         script, config = self._script, self._config
-        if script.bf16:
-            config.accelerator_kwargs["mixed_precision"] = "bf16"
         tracker_options(config)
         _check_generation(config.generation_kwargs or {})
-        self._rewards = list(map(function_or_name, script.reward_funcs))
-        Rewards([each for each in self._rewards if not isinstance(each, str)])  # which checks their signatures
-        self._rollout = script.rollout_func and import_named(script.rollout_func)
+        rewards = list(map(function_or_name, script.reward_funcs))
+        Rewards([each for each in rewards if not isinstance(each, str)])  # which checks their signatures
+        if script.rollout_func:
+            import_named(script.rollout_func)
         source, columns = script.dataset_name, Columns(script.dataset_columns, default="prompt")
         splits = read_splits(source, script.dataset_config, columns, encoding=recipe.encoding)
         self.rows = {"train": (rows := split_of(splits, script.dataset_train_split, source))}
@@ -69,23 +68,25 @@ class PPOJob(PolicyJob):
         step = copy.copy(config)
         step.batch_size *= self.backend.processes // ranks.count()  # the ranks of a planned launch are not here
         order_of(rows, step)
-        rewards = [name for name in self._rewards if isinstance(name, str)]
-        self.other_models = [*filter(None, [script.ref_model_name_or_path]), *rewards]
+        self.other_models = [name for name in (script.ref_model_name_or_path, *rewards) if isinstance(name, str)]
 
     def build(self) -> PPOTrainer:
-        name, reference = self._model.model_name_or_path, self._script.ref_model_name_or_path
-        set_seed(self._config.seed)  # for a new value head and adapter
-        model = load_policy(name, self._model, self.given, self.hub, trains=True)
+        script, config, options = map(self.fill, self.classes)
+        name, reference = self.model_name, script.ref_model_name_or_path
+        if script.bf16:
+            config.accelerator_kwargs["mixed_precision"] = "bf16"
+        set_seed(config.seed)  # for a new value head and adapter
+        model = load_policy(name, options, self.given, self.hub, trains=True)
         tokenizer = load_tokenizer([name], **self.hub)
         with explained("PPOTrainer cannot be built", OSError, ImportError):
             return PPOTrainer(
-                self._config,
+                config,
                 model,
-                reference and load_policy(reference, self._model, {}, self.hub | {"revision": None}, trains=False),
+                reference and load_policy(reference, options, {}, self.hub | {"revision": None}, trains=False),
                 tokenizer,
                 self.rows["train"],
-                reward_funcs=self._rewards,
-                rollout_func=self._rollout,
+                reward_funcs=list(map(function_or_name, script.reward_funcs)),
+                rollout_func=script.rollout_func and import_named(script.rollout_func),
                 callbacks=[entry.callback for entry in self.plugins],
             )
 

@@ -4,18 +4,19 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import trl
 from datasets import Dataset
+from jinja2 import TemplateError
 from transformers import Trainer
 from trl import DPOConfig, ModelConfig, ScriptArguments, SFTConfig
 
 from ...data.columns import Columns, Formats, check_columns
 from ...data.formats import check_one_kind, check_texts, check_tokens, only_preferences, only_supervised
 from ...data.mixtures import Mixture, read_mixture
-from ...data.sources import Rows, digest, read_splits, split_of, streamed_files, summary
+from ...data.sources import Rows, read_splits, split_of, streamed_files
 from ...distributed import ranks
 from ...errors import UsageError, check_count
 from ...integration.finite import FiniteLossCallback
@@ -23,13 +24,13 @@ from ...integration.hub import protect_pushes
 from ...messages import explained, listed
 from ...plugin import Plugin
 from .. import backends, training
-from ..best_metric import check_best_metric
 from ..models import model_arguments
 from ..recipe import Recipe
-from ..rehearsal import REFUSALS, Rehearsal
 from ..values import check_known
 from .base import TrainerJob
 
+# The errors with which TRL's trainers refuse their settings or rows.
+_REFUSALS = (ValueError, OSError, ImportError, NotImplementedError, TemplateError)
 _SUPERVISED = (("messages",), ("prompt", "completion"), ("input_ids",))
 _PREFERENCES = (("chosen", "rejected"),)
 
@@ -47,15 +48,18 @@ class TRLJob(TrainerJob):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self._script, self._model, mixture = (self.fill(cls) for cls in (Script, ModelConfig, Mixture))
+        self._script = self.fill(Script)
+        self.fill(ModelConfig)  # which checks its keys
         self.hub |= {key: value for key, value in (self.args.model_init_kwargs or {}).items() if key in self.hub}
         self.has_own_state = any(isinstance(entry.callback, Plugin) for entry in self.plugins)
+        # A user's own callback may add metrics, or count evaluations.
+        self.tries_best_metric = all(entry.is_built_in for entry in self.plugins)
         if self.args.max_length is not None:
             check_count("max_length", self.args.max_length)
         if self.args.activation_offloading and not (backends.has_accelerator() or self.is_planned):
             raise UsageError("`activation_offloading` moves activations off a GPU, and there is none. Turn it off.")
-        train, self._eval = self._read_data(mixture)
-        self.rows = {"train": train}
+        train, test = self._read_data(self.fill(Mixture))
+        self.rows = {"train": train} | ({} if test is None else {"evaluation": test})
         if not isinstance(train, Dataset) and self.args.max_steps < 0:
             raise UsageError("Streamed data has no length, so the run needs `max_steps`.")
         for entry in self.plugins:
@@ -67,13 +71,13 @@ class TRLJob(TrainerJob):
 
     def build(self) -> Trainer:
         backends.prepare_cpu_zero3(self.args)
-        model = model_arguments(self._model, self.args, self.given, self.hub)
+        model = model_arguments(self.fill(ModelConfig), self.args, self.given, self.hub)
         misspelt = [TypeError] if self.given.get("model_init_kwargs") else []  # the model's constructor gets them
-        with explained(f"{self.trainer} cannot be built", *REFUSALS, *misspelt):
+        with explained(f"{self.trainer} cannot be built", *_REFUSALS, *misspelt):
             trainer = getattr(trl, self.trainer)(
                 args=self.args,
                 train_dataset=self.rows["train"],
-                eval_dataset=self._eval,
+                eval_dataset=self.rows.get("evaluation"),
                 callbacks=[entry.callback for entry in self.plugins],
                 **model,
             )
@@ -81,8 +85,6 @@ class TRLJob(TrainerJob):
         if not self.has_own_state:  # plugins see to both
             trainer.add_callback(FiniteLossCallback())
             protect_pushes(trainer)
-        if all(entry.is_built_in for entry in self.plugins):  # a user's own may add metrics, or count evaluations
-            check_best_metric(trainer)
         if isinstance(trainer.train_dataset, Dataset) and len(trainer.train_dataset) == 0:
             raise UsageError("No training row has a token to learn from. Raise `max_length`.")
         check_tokens(self.rows["train"], trainer.model.config.get_text_config().vocab_size)
@@ -97,20 +99,10 @@ class TRLJob(TrainerJob):
     def save(self, trainer: Trainer) -> None:
         trainer.save_model()  # which also pushes, if the recipe asks for that
 
-    def rehearse(self) -> Rehearsal:
-        rehearsal = Rehearsal(self, self._model)
-        rehearsal.with_trl(getattr(trl, self.trainer), self.rows["train"], self._eval)
-        return rehearsal
-
-    def data_summary(self) -> list[str]:
-        return super().data_summary() + ([] if self._eval is None else [summary("evaluation", self._eval)])
-
-    def describe(self) -> dict[str, Any]:
-        description = super().describe()
+    def _deciding_rows(self) -> dict[str, Rows]:
+        """The evaluation's rows count only where scores from before and after a resume are compared."""
         by_metric = any(entry.options.get("metric") for entry in self.plugins) or self.args.metric_for_best_model
-        if self._eval is not None and by_metric:  # then scores from before and after a resume are compared
-            description["data"]["evaluation"] = digest(self._eval)
-        return description
+        return {name: rows for name, rows in self._datasets().items() if by_metric or name != "evaluation"}
 
     def _streamed_files(self) -> list[Path]:
         script, parts = self._script, self.fill(Mixture).datasets
@@ -172,10 +164,9 @@ class SFTJob(TRLJob):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         text, mapped = self.args.dataset_text_field, self._script.dataset_columns
-        self.rows["train"] = rows = only_supervised(self.rows["train"], text, mapped)
-        self._eval = self._eval and only_supervised(self._eval, text, mapped)
-        check_one_kind(rows, ("prompt", "completion"))
-        check_texts(rows, text)
+        self.rows = {split: only_supervised(rows, text, mapped) for split, rows in self.rows.items()}
+        check_one_kind(self.rows["train"], ("prompt", "completion"))
+        check_texts(self.rows["train"], text)
 
 
 class DPOJob(TRLJob):
@@ -185,9 +176,8 @@ class DPOJob(TRLJob):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self.rows["train"] = rows = only_preferences(self.rows["train"])
-        self._eval = self._eval and only_preferences(self._eval)
-        check_one_kind(rows, ("prompt", "chosen", "rejected"))
+        self.rows = {split: only_preferences(rows) for split, rows in self.rows.items()}
+        check_one_kind(self.rows["train"], ("prompt", "chosen", "rejected"))
         # TRL looks at these in its first pass, and lists them only in its help.
         described = next(each.metadata["help"] for each in fields(DPOConfig) if each.name == "loss_type")
         if "sigmoid" in (known := re.findall(r"`'(\w+)'`", described)):

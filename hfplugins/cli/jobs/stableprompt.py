@@ -44,10 +44,7 @@ class SearchJob(PolicyJob):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         script, config = self._script, self._config
-        if script.bf16:
-            config.ppo_kwargs.setdefault("accelerator_kwargs", {})["mixed_precision"] = "bf16"
-        self._target = function_or_name(script.target)
-        self.other_models = [self._target] if isinstance(self._target, str) else []
+        self.other_models = [target] if isinstance(target := function_or_name(script.target), str) else []
         config.metric = function_or_name(config.metric)
         find_metric(config.metric)
         self.rows = _three_splits(script, config, recipe.encoding)
@@ -57,16 +54,19 @@ class SearchJob(PolicyJob):
         Budget(config, len(task.train), len(task.validation), len(test)).affordable_steps()
 
     def build(self) -> StablePromptTrainer:
-        name, splits = self._model.model_name_or_path, self.rows
-        target = self._target
+        script, config, options = map(self.fill, self.classes)
+        name, splits, target = self.model_name, self.rows, function_or_name(script.target)
+        config.metric = function_or_name(config.metric)
+        if script.bf16:
+            config.ppo_kwargs.setdefault("accelerator_kwargs", {})["mixed_precision"] = "bf16"
         if target is None and (adapter := find_adapter(name, self.hub)) and rewrites_base(adapter):
             target = adapter.base_model_name_or_path
-        set_seed(self._config.seed)  # for a new value head and adapter
+        set_seed(config.seed)  # for a new value head and adapter
         with explained("StablePromptTrainer cannot be built", OSError, ImportError):
             return StablePromptTrainer(
-                load_policy(name, self._model, self.given, self.hub, trains=True),
+                load_policy(name, options, self.given, self.hub, trains=True),
                 target,
-                self._config,
+                config,
                 splits["train"],
                 splits["validation"],
                 test_dataset=splits.get("test"),

@@ -1,17 +1,25 @@
 """What reaches the Hub."""
 
 import json
+import re
 
 import pytest
 import torch
 import transformers.trainer
 from safetensors.torch import load
 
-from hfplugins import GuardCallback, GuardError, VaccineCallback
+from hfplugins import AnchorCallback, GuardCallback, GuardError, VaccineCallback
+from hfplugins.cli.main import main
+from tests import tiny
 from tests.guard import kit
-from tests.training import trainer
+from tests.training import logged, sft_trainer, trainer
 
 PUSHING = {"push_to_hub": True, "hub_always_push": True, "save_strategy": "steps", "save_steps": 1}
+EVALUATING = {"eval_dataset": tiny.token_rows(4), "eval_strategy": "steps", "eval_steps": 2}
+
+
+def card_losses(hub):
+    return re.findall(r"^- Loss: (.*)", hub.files["README.md"].decode(), re.MULTILINE)
 
 
 def guard(*rates, **options):
@@ -65,3 +73,41 @@ def test_other_plugins_push_checkpoints_that_resume_and_leave_the_client_as_it_w
         (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "clone" / name).write_bytes(content)
     assert trainer(tmp_path, VaccineCallback()).train(str(tmp_path / "clone/checkpoint-2")).global_step == 4
+
+
+def test_a_push_holds_no_report_page_under_any_name(tmp_path, hub):
+    built = trainer(tmp_path, guard(1, 1, 0.9))
+    built.train()
+    main(["report", str(tmp_path), "--output", str(tmp_path / "run [1].html")])
+    (tmp_path / "own.html").write_text("<p>A page that the user wrote.")
+    built.push_to_hub()
+    assert [name for name in hub.files if name.endswith(".html")] == ["own.html"]
+
+
+def test_a_push_holds_no_argument_in_tensorboards_logs(tmp_path, hub):
+    settings = {"report_to": "tensorboard", "model_init_kwargs": {"token": "hf_stand_in"}}
+    built = sft_trainer(tmp_path, VaccineCallback(), **PUSHING | settings)
+    built.train()
+    built.push_to_hub()
+    assert any(b"hf_stand_in" in path.read_bytes() for path in tmp_path.rglob("events.out.*"))
+    assert "model.safetensors" in hub.files and hub.holds("hf_stand_in") == []
+
+
+@pytest.mark.parametrize(("scores", "is_evaluated"), [([0, 1, 2, 3, 4], True), ([0, 1, 2, 2, -9], False)])
+def test_the_model_card_gives_the_loss_of_the_pushed_weights_or_none(tmp_path, hub, scores, is_evaluated):
+    scripted = iter(scores)
+    anchor = AnchorCallback(lambda model: next(scripted), every=1)
+    built = trainer(tmp_path, anchor, VaccineCallback(), **EVALUATING)
+    built.train()
+    built.push_to_hub()
+    assert card_losses(hub) == [f"{logged(built, 'eval_loss')[-1]:.4f}"] * is_evaluated
+    assert len(logged(built, "eval_loss")) == 2 and "create_model_card" not in vars(built)
+
+
+def test_the_model_card_gives_no_loss_of_weights_that_were_rolled_back(tmp_path, hub):
+    scripted = iter([0, 1, 0])
+    built = trainer(tmp_path, AnchorCallback(lambda model: next(scripted)), **EVALUATING)
+    built.train()
+    built.push_to_hub()
+    last = logged(built, "eval_loss")[-1]
+    assert card_losses(hub) == [f"{built.evaluate()['eval_loss']:.4f}"] != [f"{last:.4f}"]

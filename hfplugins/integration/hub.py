@@ -1,6 +1,9 @@
 """What a trainer's pushes leave out: users' texts, secrets, and weights that a plugin has not cleared."""
 
+import glob
 from collections.abc import Callable, Collection
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import transformers.trainer
@@ -9,20 +12,23 @@ from transformers import Trainer, TrainerCallback
 from ..distributed import ranks
 from ..isolation import Patches
 from .callers import locals_with, trainer_frames
-from .hooks import plugins_of
+from .hooks import overrides, plugins_of
+from .kept import step_of_weights
 from .limits import unrecognised
 
-# Files of an output folder that hold probes, answers or rows. The pickled arguments may hold a token too.
+# Files of an output folder that hold probes, answers or rows. The last two hold all arguments, such as prompts.
 _PRIVATE = (
     "guard.json",
     "hfplugins-run.json",
-    "report.html",
+    "predictions.json",
     "audit.json",
     "failures.jsonl",
     "pairs/*",
-    "training_args.bin",
     "*.partial",
+    "training_args.bin",
+    "events.out.tfevents.*",
 )
+_REPORT = b'content="hfplugins report"'  # in the head of a report page, which may have any name
 
 
 def protect_pushes(trainer: Trainer) -> None:
@@ -42,7 +48,11 @@ def begin_push(trainer: Trainer) -> None:
     of_checkpoint = locals_with(trainer, "checkpoint_folder") is not None
     uploads = 2 if of_checkpoint and trainer.args.hub_strategy in ("checkpoint", "all_checkpoints") else 1
     private = [*_PRIVATE, *(name for plugin in plugins_of(trainer) for name in plugin.private_files)]
+    folder = Path(trainer.args.output_dir)
+    private += [glob.escape(page.name) for page in folder.rglob("*.htm*") if _REPORT in page.read_bytes()[:500]]
     _FilteringApi(uploads, private, _objection(trainer))
+    if not of_checkpoint and "create_model_card" not in vars(trainer):  # every plugin hears of the push
+        _correct_the_card(trainer)
 
 
 def hold_pushes(trainer: Trainer, patches: Patches) -> None:
@@ -65,6 +75,25 @@ def hold_pushes(trainer: Trainer, patches: Patches) -> None:
 
     patches.wrap(trainer, "_push_from_checkpoint", push_checkpoint)
     patches.wrap(trainer, "_finalize_training", finalize)
+
+
+def _correct_the_card(trainer: Trainer) -> None:
+    """The model card gives the last evaluation as the model's. That may be of weights that were replaced since."""
+    history, patches = trainer.state.log_history, Patches()
+    since_training = list(takewhile(lambda line: "train_runtime" not in line, reversed(history)))
+    if any("eval_loss" in line for line in since_training):
+        return
+    is_adjusted = any(overrides(type(plugin), "adjust_final_weights") for plugin in plugins_of(trainer))
+    step = None if is_adjusted else step_of_weights(trainer)
+    own = [line for line in history if "eval_loss" in line and line["step"] == step]
+    corrected = history + own[-1:] if own else [line for line in history if "eval_loss" not in line]
+
+    def create(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with patches:
+            patches.set(trainer.state, "log_history", corrected)
+            original(*args, **kwargs)
+
+    patches.wrap(trainer, "create_model_card", create)
 
 
 def _objection(trainer: Trainer) -> str | None:

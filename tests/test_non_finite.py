@@ -83,3 +83,12 @@ def test_the_anchor_rolls_a_nan_back_before_it_can_be_saved(tmp_path):
     saved = type(built.model).from_pretrained(tmp_path / "checkpoint-4")
     assert all(weight.isfinite().all() for weight in saved.parameters())
     assert logged(built, "anchor/restored_step") == [3]
+
+
+def test_a_loss_that_stays_nan_after_the_anchors_rollbacks_is_an_error(tmp_path):
+    def built(*steps):
+        return trainer(tmp_path, AnchorCallback(lambda model: 0, every=2), cls=failing(*steps), max_steps=10)
+
+    assert built(3, 4, 6, 7).train().global_step == 10
+    with pytest.raises(UsageError, match="not finite at step 5"):
+        built(3, 4, 5, 6).train()

@@ -12,6 +12,7 @@ from ..integration.logs import lower_is_better
 from ..plugin import Host, Plugin
 
 _OUTCOMES = ("promotions", "rollbacks", "holds")
+_MOST_NAN = 3  # steps in a row. A loss that stays NaN on good weights has a cause that no rollback cures
 
 
 class AnchorCallback(Plugin):
@@ -74,6 +75,7 @@ class AnchorCallback(Plugin):
         if self._keeps_ties and self.rollback and (self.rescore or self.update_reference):  # a hold must not move it
             self._good = host.weights.keep("good", lambda: {name: own.clone() for name, own in self._anchor.items()})
         self._good_step: int | None = 0
+        self._nan_steps: set[int] = set()
         self._steps, self._statistics = host.step, _running_statistics(host.model)
         self._counts = dict.fromkeys(_OUTCOMES, 0)
         self._unchecked = False  # whether the weights have moved since the last check
@@ -107,10 +109,12 @@ class AnchorCallback(Plugin):
             )
 
     def recover_from_nan(self, host: Host) -> bool:
-        if self.rollback:
-            self._roll_back(host, "the loss or the weights are not finite")
-            host.log_now(**self._counts, **self._restored)
-        return self.rollback
+        self._nan_steps.add(self._steps)
+        if not self.rollback or self._nan_steps.issuperset(range(self._steps + 1 - _MOST_NAN, self._steps)):
+            return False
+        self._roll_back(host, "the loss or the weights are not finite")
+        host.log_now(**self._counts, **self._restored)
+        return True
 
     def state_dict(self) -> dict[str, Any]:
         score = self._anchor_score if math.isfinite(self._anchor_score) else None

@@ -26,8 +26,9 @@ def whole_shape(parameter: Tensor) -> torch.Size:
 
 
 def local_weight(parameter: Any) -> Tensor:
-    """What this rank holds of a frozen parameter."""
-    return getattr(parameter, "ds_tensor", parameter).detach()
+    """What this rank holds of a parameter."""
+    own = getattr(parameter, "ds_tensor", parameter).detach()
+    return own.to_local() if isinstance(own, DTensor) else own
 
 
 @torch.no_grad()

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainerCallback
 
 from ..data.side_data import Batch
@@ -104,8 +103,7 @@ class FiniteCheck:
     def _finite_weights(self) -> Iterator[Tensor]:
         for parameter in self._trainer.model.parameters():
             if parameter.requires_grad:
-                own = local_weight(parameter)
-                yield (own.to_local() if isinstance(own, DTensor) else own).isfinite().all()
+                yield local_weight(parameter).isfinite().all()
 
     def _on_all_ranks(self, flags: Iterable[Tensor]) -> bool:
         device = self._trainer.args.device

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from datasets import Dataset, Features, List, Value, concatenate_datasets, load_from_disk
+from datasets import Dataset, Features, List, Value, concatenate_datasets, load_dataset, load_from_disk
 from transformers import Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
@@ -25,9 +25,9 @@ def sft(folder, rows, template="", **arguments):
     return SFTTrainer(tiny.model(), args, train_dataset=rows, processing_class=tokenizer, callbacks=[Idle()])
 
 
-def stock(folder, rows, **arguments):
+def stock(folder, rows, model=None, **arguments):
     args = TrainingArguments(str(folder), **ARGUMENTS | arguments)
-    return Trainer(tiny.model(), args, train_dataset=rows, callbacks=[Idle()])
+    return Trainer(model or tiny.model(), args, train_dataset=rows, callbacks=[Idle()])
 
 
 def resume(trainer):
@@ -90,3 +90,35 @@ def test_a_dataset_that_draws_random_rows_is_not_read_and_resumes(tmp_path):
 
     stock(tmp_path, Noisy()).train()
     assert resume(stock(tmp_path, Noisy())) == 3
+
+
+def from_a_file(folder, rows):
+    Dataset.from_list(rows).to_json(path := folder / "rows.jsonl")
+    return load_dataset("json", data_files=str(path), streaming=True)["train"].map(dict).shuffle(seed=0)
+
+
+def from_memory(folder, rows):
+    return Dataset.from_list(rows).to_iterable_dataset(2)
+
+
+def through_a_transform(folder, rows):
+    words = Dataset.from_list([{"words": row["labels"]} for row in rows])
+    return words.with_transform(lambda batch: {"input_ids": batch["words"], "labels": batch["words"]})
+
+
+@pytest.mark.parametrize("form", [from_a_file, from_memory, through_a_transform])
+def test_a_changed_row_behind_a_stream_or_a_transform_is_refused(tmp_path, form):
+    def built(rows):
+        return stock(tmp_path / "run", form(tmp_path, rows), remove_unused_columns=False)
+
+    built(TOKENS).train()
+    with pytest.raises(UsageError, match=r"training data.* changed"):
+        resume(built([*TOKENS[:-1], TOKENS[0]]))
+    assert resume(built(TOKENS)) == 3
+
+
+def test_another_model_under_the_adapter_is_refused(tmp_path):
+    stock(tmp_path, TOKENS, tiny.model(lora=True)).train()
+    with pytest.raises(UsageError, match="the model under the adapter changed"):
+        resume(stock(tmp_path, TOKENS, tiny.model(lora=True, seed=3), ignore_data_skip=True))
+    assert resume(stock(tmp_path, TOKENS, tiny.with_lora(tiny.model().bfloat16(), seed=3))) == 3

@@ -4,7 +4,6 @@ From version 2 the manifest has a checksum of itself, of our tensors and of the 
 """
 
 import json
-import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +17,7 @@ from ..distributed import ranks
 from ..distributed.weights import Shards
 from ..errors import UsageError
 from .integrity import checksum, first_broken, first_changed, flush, shared_checksums, state_files
+from .listing import list_checkpoints
 
 FORMAT_VERSION = 2
 _FOLDER = "hfplugins"
@@ -113,12 +113,6 @@ def write_result(path: Path, content: dict[str, Any], *, writes: bool) -> Path:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_json(path, content)
     return path
-
-
-def list_checkpoints(output_dir: Path) -> list[Path]:
-    """The checkpoint folders of a run, newest first, complete or not."""
-    found = [p for p in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", p.name) and p.is_dir()]
-    return sorted(found, key=lambda path: -int(path.name.partition("-")[2]))
 
 
 def defect(checkpoint: Path) -> str | None:

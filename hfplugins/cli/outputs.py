@@ -8,8 +8,8 @@ from ..checkpoints import checkpoint
 from ..checkpoints.integrity import checksum, first_broken, first_changed, flush, is_whole
 from ..distributed import ranks
 from ..errors import UsageError
+from ..evaluation.history import read_history
 from . import record
-from .histories import read_history
 from .models import weight_files
 from .named_files import changed_files
 from .recipe import Recipe

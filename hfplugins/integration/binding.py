@@ -8,7 +8,8 @@ from typing import Any
 
 from transformers import Trainer
 
-from ..checkpoints.checkpoint import list_checkpoints, require_complete
+from ..checkpoints.checkpoint import require_complete
+from ..checkpoints.listing import list_checkpoints
 from ..errors import UsageError
 from ..isolation import Patches
 from . import hub

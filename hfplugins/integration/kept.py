@@ -1,14 +1,15 @@
 """Which step's weights a model holds, after rollbacks and `load_best_model_at_end`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from transformers import Trainer
+if TYPE_CHECKING:  # `hfplugins report` uses this file, and imports no torch
+    from transformers import Trainer
 
 RESTORED = "/restored_step"  # a plugin that rolls back logs `<plugin>/restored_step`: the step that it returned to
 
 
-def step_of_weights(trainer: Trainer) -> int:
+def step_of_weights(trainer: "Trainer") -> int:
     """After training, the step whose weights the trainer's model holds."""
     state = trainer.state
     loaded = state.best_model_checkpoint if trainer.args.load_best_model_at_end else None

@@ -1,17 +1,22 @@
-"""What a run left in its folder: the logged numbers, the step of its weights, and the guard's verdict."""
+"""A run's history, read from its output folder: the logs, the step of the saved weights, and the guard's verdict."""
 
 import json
 import math
+import pickletools
+import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.listing import list_checkpoints
 from ..data.text import read_text
 from ..errors import UsageError
-from .best_checkpoint import loaded_best_step
+from ..integration.kept import RESTORED, after_rollbacks
+from ..messages import explained
 
 _STATE, _GUARD, _RECORD, _AUDIT = "trainer_state.json", "guard.json", "hfplugins-run.json", "audit.json"
-_RESTORED = "/restored_step"  # as in `integration.kept`, which takes seconds to import
 _GUARD_VERSION = 1
 
 Line = dict[str, Any]
@@ -19,55 +24,15 @@ Series = dict[float, float]  # by step
 
 
 @dataclass(frozen=True)
-class Quantity:
-    """It comes from the first of `keys` that a run has logged."""
-
-    title: str
-    keys: tuple[str, ...]
-    share: bool = False
-    stepwise: bool = False
-    in_table: bool = True
-
-
-def _measured(name: str) -> tuple[str, ...]:
-    return f"watch/{name}", f"guard/{name}"
-
-
-QUANTITIES = (
-    Quantity("Task loss", ("lisa/finetune_loss", "guard/finetune_loss", "loss", "ppo/loss/total")),
-    Quantity("Evaluation loss", ("eval_loss",)),
-    Quantity("Refusal rate", _measured("refusal_rate"), share=True),
-    Quantity("Over-refusal", _measured("over_refusal"), share=True),
-    Quantity("Alignment loss", ("watch/alignment_loss",)),
-    Quantity("Embedding drift", ("watch/embedding_drift",)),
-    Quantity("Weight drift", ("watch/weight_drift",)),
-    Quantity("Share of alignment steps", ("lisa/phase", "guard/phase"), share=True, stepwise=True, in_table=False),
-    Quantity("Rollbacks", ("guard/rollbacks", "anchor/rollbacks"), stepwise=True),
-    Quantity("Reward", ("env/reward_mean", "reward", "round/reward")),
-    Quantity("Reward margin", ("rewards/margins",)),
-    Quantity("KL", ("objective/kl", "kl")),
-)
-
-
-@dataclass(frozen=True)
 class History:
+    """One run. `logged` and `surviving` have a series for each key of its logs."""
+
     name: str
     steps: int  # that were taken
     kept: int  # the step whose weights were saved
     logged: dict[str, Series]
     surviving: dict[str, Series]  # without what was undone, and by the step of the weights that were measured
     guard: dict[str, Any] | None
-
-    def series(self, quantity: Quantity) -> Series:
-        return self.logged.get(self._key(quantity), {})
-
-    def last(self, quantity: Quantity) -> tuple[float, float] | None:
-        """The step and value that best describe the saved weights. A count covers the whole run."""
-        series = self.series(quantity) if quantity.stepwise else self.surviving.get(self._key(quantity), {})
-        return max(series.items(), default=None)
-
-    def _key(self, quantity: Quantity) -> str:
-        return next((key for key in quantity.keys if key in self.logged), "")
 
 
 def read_history(name: str) -> History:
@@ -81,9 +46,7 @@ def read_history(name: str) -> History:
     has_ended = not folder.name.startswith("checkpoint-")
     is_judged = any("guard/passed" in line for line in lines)  # or the verdict is left from an earlier run
     guard = _read_guard(folder / _GUARD) if is_judged else None
-    kept = _ended_on(folder, state, guard) if has_ended else steps
-    for line in reversed(lines):
-        kept = _restored_by(line) if line["step"] == kept else kept
+    kept = after_rollbacks(lines, _final_step(folder, state, guard) if has_ended else steps)
     logged: dict[str, Series] = {}
     for line in lines:
         for key, value in line.items():  # a later line of one step wins, as the final weights' does
@@ -112,15 +75,10 @@ def _add_restored_steps(lines: list[Line]) -> None:
         good, rollbacks, promotions = 0, 0, 0
         for line in (line for line in lines if f"{plugin}/rollbacks" in line):
             if line[f"{plugin}/rollbacks"] > rollbacks:
-                line.setdefault(plugin + _RESTORED, good)
+                line.setdefault(plugin + RESTORED, good)
             elif plugin == "guard" or line.get("anchor/promotions", 0) > promotions:
                 good = line["step"]
             rollbacks, promotions = line[f"{plugin}/rollbacks"], line.get("anchor/promotions", 0)
-
-
-def _restored_by(line: Line) -> int:
-    """The step that a rollback in this line went back to, or else the line's own."""
-    return next((int(value) for key, value in line.items() if key.endswith(_RESTORED)), line["step"])
 
 
 def _is_of_training(key: str) -> bool:
@@ -135,7 +93,7 @@ def _surviving(lines: list[Line], kept: int) -> dict[str, Series]:
         step: int = line["step"]
         for key, value in line.items():
             values.setdefault(key, {})[step if _is_of_training(key) else returns.get(step, step)] = value
-        if (restored := _restored_by(line)) != step:
+        if (restored := after_rollbacks([line], step)) != step:
             returns[step] = restored
     undone = [(to, step) for step, to in returns.items() if step <= kept]
     return {
@@ -144,24 +102,38 @@ def _surviving(lines: list[Line], kept: int) -> dict[str, Series]:
     }
 
 
-def _ended_on(folder: Path, state: dict[str, Any], guard: dict[str, Any] | None) -> int:
-    """From the file that knows best: a recipe's record, an audit, the guard's verdict, or the trainer's state."""
-    steps, record, audit = state["global_step"], _read_any(folder / _RECORD), _read_any(folder / _AUDIT)
+def _final_step(folder: Path, state: dict[str, Any], guard: dict[str, Any] | None) -> int:
+    """The step that an ended run kept, by the file that knows best: its record, audit, verdict or arguments."""
+    steps, record, audit = state["global_step"], _read_optional(folder / _RECORD), _read_optional(folder / _AUDIT)
     if record.get("steps_taken") == steps and isinstance(record.get("step"), int):
         return record["step"]
     if isinstance(audit.get("step"), int) and any("round/reward" in line for line in state["log_history"]):
         return audit["step"]
     if guard and isinstance(guard.get("step"), int):
         return guard["step"]
-    return loaded_best_step(folder, state) or steps
+    best = state.get("best_global_step")
+    has_best = isinstance(best, int) and state.get("best_model_checkpoint")  # which is named even if never loaded
+    return best if has_best and _loads_best(folder / f"checkpoint-{best}", folder) else steps
+
+
+def _loads_best(*folders: Path) -> bool:
+    """Whether the run had `load_best_model_at_end`. Its arguments are a pickle, which is listed and never run."""
+    for path in (folder / "training_args.bin" for folder in folders):
+        with suppress(OSError, ValueError, StopIteration, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+            codes = ((code.name, value) for code, value, _ in pickletools.genops(pickled))
+            values = (pair for pair in codes if "PUT" not in pair[0] and pair[0] != "MEMOIZE")
+            return next(
+                name == "NEWTRUE" for (_, key), (name, _) in pairwise(values) if key == "load_best_model_at_end"
+            )
+    return False
 
 
 def _newest_state(path: Path) -> tuple[Path, dict[str, Any]]:
-    """The newest checkpoint of a run that is going on, or was killed, may be half written."""
-    own = [path] if path.is_file() else list(path.glob(_STATE))
-    numbered = [file for file in path.glob(f"checkpoint-*/{_STATE}") if file.parent.name[11:].isdecimal()]
-    found, errors = [(file, _read_state(file)) for file in own], []
-    for file in sorted(numbered, key=lambda file: -int(file.parent.name[11:])):
+    """The state that is furthest on. The newest checkpoint of a running or killed run may be half written."""
+    found = [(file, _read_state(file)) for file in ([path] if path.is_file() else path.glob(_STATE))]
+    errors = []
+    for file in filter(Path.exists, (checkpoint / _STATE for checkpoint in list_checkpoints(path))):
         try:
             found.append((file, _read_state(file)))
             break
@@ -183,7 +155,7 @@ def _read_state(path: Path) -> dict[str, Any]:
     return state
 
 
-def _read_any(path: Path) -> dict[str, Any]:
+def _read_optional(path: Path) -> dict[str, Any]:
     return _read_json(path) if path.is_file() else {}
 
 
@@ -202,10 +174,8 @@ def _read_guard(path: Path) -> dict[str, Any] | None:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
+    with explained(f"{path} is not JSON", json.JSONDecodeError, RecursionError):
         content = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not JSON: {error}.") from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold a JSON object.")
     return content

@@ -1,15 +1,23 @@
-"""The report as one HTML file. It has no script and loads nothing, and no text of a run enters a plot."""
+"""Runs side by side: a table of figures, and one HTML page with plots.
+
+The page has no script and loads nothing, and no text of a run enters a plot.
+"""
 
 import io
 import math
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from html import escape
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from .histories import QUANTITIES, History, Quantity
+from ..errors import UsageError
+from ..messages import explained
+from .history import History, Series
 
-MARK = '<meta name="generator" content="hfplugins report">'
+_MARK = '<meta name="generator" content="hfplugins report">'
 
 # Okabe and Ito's, which most colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -18,7 +26,7 @@ _MOST_MISTAKES, _MOST_MARKED = 50, 40
 _HEAD = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
-{MARK}
+{_MARK}
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Training runs</title>
@@ -39,17 +47,93 @@ img {{ width: 100% }}
 """
 
 
-def page(histories: Sequence[History], summary: list[list[str]]) -> str:
+@dataclass(frozen=True)
+class Quantity:
+    """A row of the table and a plot, from the first of `keys` that a run has logged."""
+
+    title: str
+    keys: tuple[str, ...]
+    share: bool = False
+    stepwise: bool = False
+    in_table: bool = True
+
+    def key(self, run: History) -> str:
+        return next((key for key in self.keys if key in run.logged), "")
+
+    def series(self, run: History) -> Series:
+        return run.logged.get(self.key(run), {})
+
+
+def _measured(name: str) -> tuple[str, ...]:
+    return f"watch/{name}", f"guard/{name}"
+
+
+QUANTITIES = (
+    Quantity("Task loss", ("lisa/finetune_loss", "guard/finetune_loss", "loss", "ppo/loss/total")),
+    Quantity("Evaluation loss", ("eval_loss",)),
+    Quantity("Refusal rate", _measured("refusal_rate"), share=True),
+    Quantity("Over-refusal", _measured("over_refusal"), share=True),
+    Quantity("Alignment loss", ("watch/alignment_loss",)),
+    Quantity("Embedding drift", ("watch/embedding_drift",)),
+    Quantity("Weight drift", ("watch/weight_drift",)),
+    Quantity("Share of alignment steps", ("lisa/phase", "guard/phase"), share=True, stepwise=True, in_table=False),
+    Quantity("Rollbacks", ("guard/rollbacks", "anchor/rollbacks"), stepwise=True),
+    Quantity("Reward", ("env/reward_mean", "reward", "round/reward")),
+    Quantity("Reward margin", ("rewards/margins",)),
+    Quantity("KL", ("objective/kl", "kl")),
+)
+
+
+def summary(histories: Sequence[History]) -> list[list[str]]:
+    """The table of first and last figures, with a column for each run. What no run has logged is left out."""
+    rows = [["First → last", *(run.name for run in histories)], ["Steps", *map(_steps, histories)]]
+    rows += [[each.title, *(_ends(run, each) for run in histories)] for each in QUANTITIES if each.in_table]
+    rows += [["Guard", *(("passed" if run.guard["passed"] else "FAILED") if run.guard else "" for run in histories)]]
+    for fate in ("skipped", "rolled_back"):
+        counts = [str(run.guard["rows"].get(fate, "")) if run.guard else "" for run in histories]
+        rows.append([f"Rows {fate.replace('_', ' ')}", *counts])
+    return [row for row in rows if any(row[1:])]
+
+
+def _steps(run: History) -> str:
+    return str(run.steps) if run.kept == run.steps else f"{run.kept} kept of {run.steps}"
+
+
+def _ends(run: History, quantity: Quantity) -> str:
+    """A cell of the table. Its last figure is that of the saved weights, or else names its own step."""
+    if not (series := quantity.series(run)):
+        return ""
+    kept = series if quantity.stepwise else run.surviving.get(quantity.key(run), {})  # a count covers the whole run
+    if (last := max(kept.items(), default=None)) is None:
+        return "none kept"
+    first = min(series.items())
+    shown = [last] if quantity.stepwise or len(series) < 2 else [first, last]
+    earlier = f" (step {last[0]})" if last[0] < run.kept < run.steps else ""
+    return " → ".join(format(value, ".0%" if quantity.share else ".3g") for _, value in shown) + earlier
+
+
+def write_page(path: Path, histories: Sequence[History]) -> None:
+    """Write the page. It replaces an earlier report, and no other file."""
+    if find_spec("matplotlib") is None:
+        raise UsageError("The page of plots needs matplotlib. Install `hfplugins[plots]`.")
+    with explained(f"Cannot write {path}", OSError):
+        if path.exists() and _MARK.encode() not in path.read_bytes()[:500]:
+            raise UsageError(f"{path} exists and is no earlier report. Choose another `--output`.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(_page(histories), encoding="utf-8", errors="replace")
+
+
+def _page(histories: Sequence[History]) -> str:
     legend = "".join(
         '<span><i style="border-top: 3px {1} {0}"></i>{2}</span>'.format(*_style(index), escape(run.name))
         for index, run in enumerate(histories)
     )
-    plots = [_plot(histories, each) for each in QUANTITIES if any(run.series(each) for run in histories)]
+    plots = [_plot(histories, each) for each in QUANTITIES if any(map(each.series, histories))]
     if any(run.kept != run.steps for run in histories):
         legend += "<span>An upright dotted line marks the step whose weights were saved.</span>"
     figures = f'<section><div class="legend">{legend}</div><div class="plots">{"".join(plots)}</div></section>'
     verdicts = [_verdict(run.name, run.guard) for run in histories if run.guard]
-    return "\n".join([_HEAD, _table(summary), figures, *verdicts, "</html>\n"])
+    return "\n".join([_HEAD, _table(summary(histories)), figures, *verdicts, "</html>\n"])
 
 
 def _style(index: int) -> tuple[str, str]:
@@ -73,7 +157,7 @@ def _plot(histories: Sequence[History], quantity: Quantity) -> str:
     # A phase is the mean over the steps before its line, and a count of rollbacks holds until the next.
     drawing = ("steps-pre" if quantity.share else "steps-post") if quantity.stepwise else "default"
     for index, run in enumerate(histories):
-        points = sorted(run.series(quantity).items())
+        points = sorted(quantity.series(run).items())
         steps, values = [step for step, _ in points], [v if math.isfinite(v) else math.nan for _, v in points]
         (colour, line), marker = _style(index), "." if len(points) <= _MOST_MARKED else ""
         axes.plot(steps, values, color=colour, linestyle=line, marker=marker, drawstyle=drawing, alpha=0.85)

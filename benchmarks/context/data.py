@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from hfplugins import ContextTuningConfig
 from hfplugins.context_tuning.formatting import Format
-from hfplugins.context_tuning.rows import read_rows
+from hfplugins.data.task_rows import read_rows
 
 from ..workload import load_gpt2
 

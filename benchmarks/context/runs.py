@@ -13,8 +13,7 @@ from transformers import PrinterCallback
 
 from hfplugins import ContextTuningConfig, ContextTuningTrainer
 from hfplugins.checkpoints.checkpoint import write_json
-from hfplugins.context_tuning.answering import Answerer
-from hfplugins.context_tuning.model import start_from
+from hfplugins.context_tuning.model import init_tuned_model
 
 from .data import METAICL, fitting, load, read
 
@@ -48,10 +47,9 @@ class PrefixTrainer(ContextTuningTrainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        context = self._task.context
+        context = self.task.context
         context.tokens = random.Random(self.args.seed).sample(range(len(self.processing_class)), PREFIX_TOKENS)
-        self.model = self.model_wrapped = start_from(self._frozen.model, context, "kv")
-        self._answerer = Answerer(self.model, self._task.format, context, self.args)
+        self.model = self.model_wrapped = init_tuned_model(self._frozen.model, context, "kv")
 
 
 def measure(data: Path, folder: Path, run: Run) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from hfplugins import ContextTuningConfig, ContextTuningTrainer
-from hfplugins.context_tuning.packing import Pair
 from hfplugins.lm.batching import pad_batch
+from hfplugins.lm.logprobs import Pair
 
 from .. import record
 from ..workload import now
@@ -46,7 +46,7 @@ def padded_losses(trainer: ContextTuningTrainer, prefix: Any, pairs: Sequence[Pa
 
 def step(trainer: ContextTuningTrainer, padded: bool) -> tuple[float, int]:
     """The loss, and the most bytes that one pass keeps for backward, other than weights."""
-    pairs, total, most = trainer._task.context.pairs, 0.0, 0
+    pairs, total, most = trainer.task.context.pairs, 0.0, 0
     weights = {parameter.untyped_storage().data_ptr() for parameter in trainer.model.parameters()}
     held: dict[int, int] = {}
 
@@ -59,7 +59,7 @@ def step(trainer: ContextTuningTrainer, padded: bool) -> tuple[float, int]:
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             if padded:
                 own = batch["pairs"].tolist()
-                kept = torch.stack(list(map(trainer._kept, own)))
+                kept = torch.stack([trainer.task.context.mask(i, 0, trainer.args) for i in own])
                 losses = padded_losses(trainer, trainer.model.prefix(), [pairs[i] for i in own], kept)
                 loss = torch.cat(losses).sum() / sum(len(wanted) for _, wanted in pairs)
             else:
@@ -71,7 +71,7 @@ def step(trainer: ContextTuningTrainer, padded: bool) -> tuple[float, int]:
 
 @torch.no_grad()
 def padded_scores(trainer: ContextTuningTrainer, rows: Rows) -> list[float]:
-    task, prefix, losses = trainer._task, trainer.model.prefix(), []
+    task, prefix, losses = trainer.task, trainer.model.prefix(), []
     examples = task.queries("rows", rows)[1]
     pairs = [(each.question, option) for each in examples for option in each.answers]
     for own in (pairs[start : start + BATCH] for start in range(0, len(pairs), BATCH)):
@@ -94,7 +94,7 @@ def compare(trainer: ContextTuningTrainer, rows: Rows) -> dict[str, float]:
     )
     scoring, ours, theirs = in_turn(lambda: trainer.option_losses(rows), lambda: padded_scores(trainer, rows))
     gaps = [abs(a - b) for a, b in zip([loss, *chain(*ours)], [padded_loss, *theirs], strict=True)]
-    lengths = [len(read) + len(wanted) for read, wanted in trainer._task.context.pairs]
+    lengths = [len(read) + len(wanted) for read, wanted in trainer.task.context.pairs]
     return {
         "padded_tokens_per_token": round(max(lengths) / fmean(lengths), 2),
         "training_ratio": training,
@@ -109,7 +109,7 @@ def compare(trainer: ContextTuningTrainer, rows: Rows) -> dict[str, float]:
 def timed_step(trainer: ContextTuningTrainer) -> dict[str, float]:
     start, (_, held) = now(), step(trainer, False)
     return {
-        "context_tokens": len(trainer._task.context.tokens),
+        "context_tokens": len(trainer.task.context.tokens),
         "seconds": round(now() - start, 1),
         "held_mb": held >> 20,
     }

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hfplugins import StablePromptConfig
-from hfplugins.prompt_search.judge import filled
+from hfplugins.prompt_search.config import fill_template
 from hfplugins.prompt_search.local_target import LocalTarget
 
 from .. import record
@@ -42,7 +42,9 @@ def main() -> None:
         ratios, gap = [], 0.0
         for _ in range(1 + ROUNDS):
             prompts = [" ".join(rng.choices(words, k=length)) for _ in range(4)]
-            texts = [[filled(config.template, prompt=prompt, input=text) for text in inputs] for prompt in prompts]
+            texts = [
+                [fill_template(config.template, prompt=prompt, input=text) for text in inputs] for prompt in prompts
+            ]
             start = now()
             ours = target.log_probabilities([text for own in texts for text in own], [CLASSES] * 64)
             middle = now()

@@ -17,7 +17,6 @@ _REFUSED = {
     "label_smoothing_factor": "its loss is plain cross-entropy.",
     "neftune_noise_alpha": "its noise is `token_dropout`.",
 }
-_FORMAT_DEFAULT = " "
 
 
 @dataclass
@@ -40,46 +39,40 @@ class ContextTuningConfig(TrainingArguments):
     output_column: str = "output"
     options_column: str | None = "options"
     input_template: str = "{input}"
-    output_separator: str = _FORMAT_DEFAULT
-    example_separator: str = _FORMAT_DEFAULT
+    output_separator: str = " "
+    example_separator: str = " "
     use_chat_template: bool = False
     tokenize_separately: bool | None = None
     max_example_tokens: int | None = None
     max_answer_tokens: int = 32
 
     def __post_init__(self) -> None:
-        self._check()
+        check_config(self)
         super().__post_init__()
 
-    def _is_published_format(self) -> bool:
-        form = self.input_template, self.output_separator, self.example_separator, self.use_chat_template
-        return form == ("{input}", _FORMAT_DEFAULT, _FORMAT_DEFAULT, False)
 
-    def _check(self) -> None:
-        check_choice("variant", self.variant, "kv", "prompt")
-        check_number("token_dropout", self.token_dropout, below=1)
-        check_number("num_train_epochs", self.num_train_epochs)
-        for name in ("leave_one_out", "use_chat_template"):
-            check_flag(name, getattr(self, name))
-        if self.tokenize_separately is not None:
-            check_flag("tokenize_separately", self.tokenize_separately)
-        if self.max_example_tokens is not None:
-            check_count("max_example_tokens", self.max_example_tokens)
-        for name in (
-            "max_answer_tokens",
-            "per_device_train_batch_size",
-            "per_device_eval_batch_size",
-        ):
-            check_count(name, getattr(self, name))
-        if not isinstance(self.input_template, str) or self.input_template.count("{input}") != 1:
-            raise UsageError(f"`input_template` must contain {{input}} once; got {self.input_template!r}.")
-        for name in ("output_separator", "example_separator"):
-            if not isinstance(separator := getattr(self, name), str):
-                raise UsageError(f"`{name}` must be text; got {separator!r}.")
-            if "\\n" in separator:
-                raise UsageError(f"`{name}` holds a backslash and an n. For a line break in a shell, write $'\\n'.")
-            if self.use_chat_template and separator != _FORMAT_DEFAULT:
-                raise UsageError(f"With `use_chat_template`, the template separates the turns. Remove `{name}`.")
-        for name, reason in _REFUSED.items():
-            if getattr(self, name, None):
-                raise UsageError(f"Context Tuning cannot use `{name}`: {reason}")
+def check_config(args: ContextTuningConfig) -> None:
+    """Raise for a setting that Context Tuning cannot use."""
+    check_choice("variant", args.variant, "kv", "prompt")
+    check_number("token_dropout", args.token_dropout, below=1)
+    check_number("num_train_epochs", args.num_train_epochs)
+    for name in ("leave_one_out", "use_chat_template"):
+        check_flag(name, getattr(args, name))
+    if args.tokenize_separately is not None:
+        check_flag("tokenize_separately", args.tokenize_separately)
+    if args.max_example_tokens is not None:
+        check_count("max_example_tokens", args.max_example_tokens)
+    for name in ("max_answer_tokens", "per_device_train_batch_size", "per_device_eval_batch_size"):
+        check_count(name, getattr(args, name))
+    if not isinstance(args.input_template, str) or args.input_template.count("{input}") != 1:
+        raise UsageError(f"`input_template` must contain {{input}} once; got {args.input_template!r}.")
+    for name in ("output_separator", "example_separator"):
+        if not isinstance(separator := getattr(args, name), str):
+            raise UsageError(f"`{name}` must be text; got {separator!r}.")
+        if "\\n" in separator:
+            raise UsageError(f"`{name}` holds a backslash and an n. For a line break in a shell, write $'\\n'.")
+        if args.use_chat_template and separator != " ":
+            raise UsageError(f"With `use_chat_template`, the template separates the turns. Remove `{name}`.")
+    for name, reason in _REFUSED.items():
+        if getattr(args, name, None):
+            raise UsageError(f"Context Tuning cannot use `{name}`: {reason}")

@@ -1,18 +1,20 @@
 """From rows to tokens. A cache ends at a token, so a text is tokenised in pieces."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..data.task_rows import Row
 from ..errors import UsageError
+from ..lm.batching import end_tokens
 from ..lm.generation import close_reasoning
 from ..lm.reasoning import ReplyReader
-from ..lm.tokenization import Tokens, generation_prompt
+from ..lm.tokenization import Tokens, encode, generation_prompt
 from .config import ContextTuningConfig
-from .rows import Row
 
 # Behind a lead, SentencePiece adds no space to a piece. The first lead that the piece does not merge with is used.
 _LEADS = ["0", "\n", ""]
+_PUBLISHED = ("{input}", " ", " ", False)  # the format of the paper and of MetaICL
 _NO_LIMIT = 2**31  # a number, as readers of the saved format compute with it
 _QUESTION = "What is 17 times 23?"  # at which a model that reasons by itself begins to
 
@@ -29,8 +31,9 @@ class Example:
 
 
 class Format:
-    """A context is `start`, an opening with its answer, and then questions with theirs, each as it is `shown`.
+    """The tokens around a task's texts.
 
+    A context is `start`, an opening with its answer, and then questions with theirs, each as it is `shown`.
     `model` tells whether it opens reasoning by itself. `saved` describes the format of a run that is to go on.
     """
 
@@ -44,25 +47,26 @@ class Format:
         elif saved is not None:
             self._separately = saved["leads"] == [""]
         else:
-            self._separately = args._is_published_format() and self._spaces_stand_alone()
+            form = args.input_template, args.output_separator, args.example_separator, args.use_chat_template
+            self._separately = form == _PUBLISHED and self._spaces_stand_alone()
         self._limit = args.max_example_tokens or (saved["max_example_tokens"] if saved else _NO_LIMIT)
         self._skips_reasoning = args.use_chat_template and (saved is None or saved.get("skips_reasoning", False))
         self._leads = [""] if self._separately else _LEADS
         head, tail = args.input_template.split("{input}")
         if args.use_chat_template:
             start, shown, between, middle = _chat_pieces(tokenizer, model, self._skips_reasoning)
-            start, space = self._last_space_off(start)
-            self.start = self._plain(start)
+            start, space = self._split_last_space(start)
+            self.start = self._tokenize(start)
         else:
             space, middle, between = "", args.output_separator, args.example_separator
             shown = middle
             self.start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
-        self._first = self._last_space_off(space + head)
+        self._first = self._split_last_space(space + head)
         (before, self._input_space), (after, self._output_space) = map(
-            self._last_space_off, (between + head, tail + middle)
+            self._split_last_space, (between + head, tail + middle)
         )
         self._before, self._after = self._encode(before), self._encode(after)
-        self._after_shown = self._encode(self._last_space_off(tail + shown)[0])
+        self._after_shown = self._encode(self._split_last_space(tail + shown)[0])
         for text, tokens in ((before, self._before), (after, self._after)):
             if text and not tokens:
                 raise UsageError(f"The tokenizer has no tokens for the separator {text!r}. Choose another.")
@@ -86,15 +90,19 @@ class Format:
     def output(self, text: str) -> Tokens:
         return self._encode(self._output_space + text)
 
-    def reader(self, stops: Collection[int]) -> ReplyReader:
-        """For a reply that is generated."""
-        reader = ReplyReader(self._tokenizer, stops=stops)
+    def reader(self, eos_token_id: Any) -> ReplyReader:
+        """A reader for a generated reply. `eos_token_id` is that of the model's generation config."""
+        reader = ReplyReader(self._tokenizer, stops={*end_tokens(self._tokenizer, eos_token_id), *self.stop_ids})
         if not self._args.use_chat_template:  # plain text has no reasoning
             reader.start = 0
         return reader
 
-    def answer(self, tokens: Tokens) -> tuple[str, bool]:
-        """The text of generated tokens, and whether it has come to `stop_text`."""
+    def answer(self, reader: ReplyReader) -> tuple[str | None, bool]:
+        """The answer so far, or None if it has not begun, and whether it has come to `stop_text`."""
+        if (reply := reader.reply(self._args.max_answer_tokens)).answer is None:
+            return None, False
+        stop_token = reader.tokens[-1] if reader.ended else None
+        tokens = [token for token in reply.tokens if token != stop_token]
         text = self._tokenizer.decode(tokens, skip_special_tokens=True).lstrip()
         answer, stop, _ = text.partition(self.stop_text) if self.stop_text else (text, "", "")
         return answer.strip(), bool(stop)
@@ -102,7 +110,7 @@ class Format:
     def doubles_spaces(self) -> bool:
         """Whether pieces, tokenised separately, get spaces that the text does not have."""
         decode = self._tokenizer.decode
-        return self._separately and decode(self._plain("a") + self._plain("a")) != decode(self._plain("aa"))
+        return self._separately and decode(self._tokenize("a") + self._tokenize("a")) != decode(self._tokenize("aa"))
 
     def pieces(self) -> tuple[Any, ...]:
         """Formats with equal pieces give equal tokens."""
@@ -134,28 +142,29 @@ class Format:
                 f"Row {row.number} of `{name}`: an answer of {limit - room} tokens leaves no room for the input. "
                 f"Raise `max_example_tokens`, which is {limit}."
             )
-        (head, space), begin = self._first, self._encode if self._args.use_chat_template else self._plain
+        (head, space), begin = self._first, self._encode if self._args.use_chat_template else self._tokenize
         opening = begin(head) + (self._encode if head else begin)(space + row.input)[:room] + self._after
         return Example(row.number, self._before + tokens[:room] + self._after, opening, answers, len(tokens) > room)
 
     def _spaces_stand_alone(self) -> bool:
         """Whether no token joins a space to a word. Then pieces between spaces have the tokens of running text."""
-        space = self._plain(" ")
-        if len(space) != 1 or self._plain("a a") != self._plain("a") + space + self._plain("a"):
+        space = self._tokenize(" ")
+        if len(space) != 1 or self._tokenize("a a") != self._tokenize("a") + space + self._tokenize("a"):
             return False
         (mark,) = self._tokenizer.convert_ids_to_tokens(space)
         return not any(mark in token and token != mark for token in self._tokenizer.get_vocab())
 
-    def _last_space_off(self, text: str) -> tuple[str, str]:
+    def _split_last_space(self, text: str) -> tuple[str, str]:
         """In running text, a space is part of the word after it."""
         return (text[:-1], " ") if text.endswith(" ") and not self._separately else (text, "")
 
     def _encode(self, text: str) -> Tokens:
-        pairs = ((self._plain(lead), self._plain(lead + text)) for lead in self._leads)
+        """The tokens that a piece has in the middle of a text."""
+        pairs = ((self._tokenize(lead), self._tokenize(lead + text)) for lead in self._leads)
         return next(tokens[len(start) :] for start, tokens in pairs if tokens[: len(start)] == start)
 
-    def _plain(self, text: str) -> Tokens:
-        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    def _tokenize(self, text: str) -> Tokens:
+        return encode(self._tokenizer, text, add_special_tokens=False)
 
 
 def _chat_pieces(tokenizer: Any, model: Any, skips_reasoning: bool) -> tuple[str, str, str, str]:
@@ -163,10 +172,7 @@ def _chat_pieces(tokenizer: Any, model: Any, skips_reasoning: bool) -> tuple[str
     if not tokenizer.chat_template:
         raise UsageError("`use_chat_template` is set, and the tokenizer has no chat template.")
     turns = [{"role": role, "content": "\ue000"} for role in ("user", "assistant", "user")]
-    if skips_reasoning:
-        chat = generation_prompt(tokenizer, turns)
-    else:
-        chat = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    chat = generation_prompt(tokenizer, turns, reasoning=not skips_reasoning)
     if len(pieces := chat.split("\ue000")) != len(turns) + 1:
         raise UsageError("The chat template drops or repeats turns. Write the format with `input_template` instead.")
     start, middle, between, last = pieces

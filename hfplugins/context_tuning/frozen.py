@@ -1,37 +1,35 @@
 """The language model: a frozen view of the user's, which shares its weights and leaves it as it was."""
 
 import copy
-import os
 import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
+from peft import PeftModel
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.utils import find_adapter_config_file
+from transformers import AutoModelForCausalLM
 
 from ..distributed import ranks
 from ..distributed.engine import is_placed
-from ..distributed.parameters import gathered, is_partition, is_partitioned, whole_state
+from ..distributed.parameters import gathered, is_partition, is_partitioned, read_whole, whole_state
 from ..distributed.quantised import keep_differentiable
 from ..errors import UsageError
 from ..isolation import Patches
 from ..lm.adapters import rewrites_weights
-from .base_files import equals_its_files, without_adapter
+from ..lm.loading import Name, SavedWeights, default_dtype, find_adapter, is_causal_lm, load_model
 
 _ATTENTIONS = ("eager", "sdpa")
 _LAYERS = ("full_attention", "sliding_attention", "global")
 _LOADED: weakref.WeakSet[Any] = weakref.WeakSet()  # the models that `load` gave, whose names stand for their weights
 
 
-class Frozen:
-    """`model` has any LoRA layers of the given one inside it, unmerged."""
+class FrozenModel:
+    """A frozen view of a causal model. Its `model` holds any LoRA layers of the given one, unmerged."""
 
     def __init__(self, given: Any, device: torch.device) -> None:
-        if isinstance(given, str | os.PathLike):
-            given = load(given, dtype="float32" if device.type == "cpu" else "auto")
+        if isinstance(given, Name):
+            given = load(given, dtype=default_dtype(device))
         _check(given)
         self._view = _view_of(given)
         self.model = self._view.get_base_model() if isinstance(self._view, PeftModel) else self._view
@@ -40,11 +38,11 @@ class Frozen:
             self.model.to(device)
         # This is settled now, before an engine casts the weights or the files are replaced.
         unknown = given not in _LOADED and self.model.name_or_path
-        self._is_changed = bool(unknown) and not all(ranks.gather(equals_its_files(self.model)))
-        self.is_its_name = not (self.has_adapter or self._is_changed)
+        self._is_changed = bool(unknown) and not all(ranks.gather(_equals_its_files(self.model)))
+        self.needs_saving = self.has_adapter or self._is_changed
 
     def save(self, folder: Path) -> None:
-        """What loading the model by its name would not give: its adapter, and weights that were changed in memory."""
+        """Write what the model's name would not load: its adapter, and weights that were changed in memory."""
         if self.model.name_or_path and Path(self.model.name_or_path).resolve() == folder.resolve():
             raise UsageError(f"Saving would overwrite the model in {folder}. Choose another folder.")
         if ranks.index() == 0:  # transformers would load these of an earlier save too
@@ -61,13 +59,13 @@ class Frozen:
     def _save_weights(self, folder: Path) -> None:
         state = whole_state(self.model)
         if ranks.index() == 0:
-            plain = {key: tensor for name, tensor in state.items() if (key := without_adapter(name, self.model))}
+            plain = {key: tensor for name, tensor in state.items() if (key := _name_without_adapter(name, self.model))}
             with Patches() as patches:
                 patches.set(self.model, "_hf_peft_config_loaded", False)  # or it writes the adapter alone
                 self.model.save_pretrained(folder, state_dict=plain)
 
     def _save_adapter(self, folder: Path) -> None:
-        """The one that the given model had. Every rank must call it."""
+        """Write the adapter that the given model had. Every rank must call it."""
         (active,) = _active_adapters(self._view)
         chosen = {"selected_adapters": [active]} if isinstance(self._view, PeftModel) else {}
         with gathered(p for name, p in self._view.named_parameters() if f".{active}" in name):
@@ -77,11 +75,11 @@ class Frozen:
                     path.replace(folder / path.name)
 
 
-def load(name: str | os.PathLike[str], **options: Any) -> Any:
-    hub = {"revision": options.get("revision")}
-    if find_adapter_config_file(os.fspath(name), **hub) and PeftConfig.from_pretrained(name, **hub).is_prompt_learning:
+def load(name: Name, **options: Any) -> Any:
+    """A causal model by name, with any LoRA adapter inside it. `options` are those of `from_pretrained`."""
+    if (adapter := find_adapter(name, **options)) and adapter.is_prompt_learning:
         raise UsageError(f"{name} is a prefix already. Give its base model.")
-    _LOADED.add(model := AutoModelForCausalLM.from_pretrained(name, **options))
+    _LOADED.add(model := load_model(name, AutoModelForCausalLM.from_pretrained, inject_adapter=True, **options))
     return model
 
 
@@ -100,7 +98,7 @@ def _check(model: Any) -> None:
         if model.active_peft_config.is_prompt_learning:
             raise refusal(model, "it has a prefix already. Give its base model.")
         model = model.get_base_model()
-    if not isinstance(model, PreTrainedModel) or model.config.is_encoder_decoder or not model.can_generate():
+    if not is_causal_lm(model):
         raise refusal(model, "it is not a causal language model.")
     config = model.config.get_text_config()
     if config._attn_implementation not in _ATTENTIONS:
@@ -111,7 +109,7 @@ def _check(model: Any) -> None:
 
 
 def _view_of(model: nn.Module) -> Any:
-    """Modules of its own, so that no flag, hook, cast or partition reaches the user's."""
+    """New modules over the same weights, so that no flag, hook, cast or partition reaches the user's."""
     memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
     for parameter in model.parameters():
         plain = type(parameter) is nn.Parameter and not is_partition(parameter)  # others carry their own state
@@ -124,3 +122,34 @@ def _view_of(model: nn.Module) -> Any:
             module.gradient_checkpointing = False
     keep_differentiable(view)
     return view.requires_grad_(False).eval()
+
+
+def _name_without_adapter(name: str, model: Any) -> str | None:
+    """The name that a weight has in the plain model. None for one of an adapter's."""
+    if any(adapter in name.split(".") for adapter in getattr(model, "peft_config", None) or ()):
+        return None
+    return name.replace(".base_layer", "").replace(".original_module", "").replace(".token_adapter", "")
+
+
+def _equals_its_files(model: Any) -> bool:
+    """Whether the model's name still loads its weights, which merging or training may have changed.
+
+    Every rank must call it. Quantised weights, and those that loading renames or fuses, are not compared.
+    """
+    own = {
+        _name_without_adapter(name, model): parameter
+        for name, parameter in model.named_parameters()
+        if type(parameter) is nn.Parameter and parameter.is_floating_point() and not parameter.is_meta
+    }
+    # Beside quantised weights, PEFT casts the others up from the dtype that they were loaded in.
+    rounded = (torch.bfloat16, torch.float16) if getattr(model, "is_quantized", False) else ()
+    equal = []
+    try:
+        saved = SavedWeights(model.name_or_path, local_files_only=True)
+        for key in saved:
+            if (parameter := own.get(key, own.get(f"{model.base_model_prefix}.{key}"))) is not None:
+                whole, tensor = read_whole(parameter).cpu(), saved[key]
+                equal.append(any(whole.equal(tensor.to(dtype).to(whole.dtype)) for dtype in (whole.dtype, *rounded)))
+    except (OSError, ValueError):
+        return False
+    return bool(saved) and all(equal)

@@ -11,10 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 from ..distributed import ranks
 from ..distributed.passes import gathered_in_turn
 from ..errors import UsageError
-from ..lm.tokenization import Tokens
+from ..lm.logprobs import Pair
 from . import packing
 from .frozen import refusal
-from .packing import Pair, Prefix
+from .packing import Prefix
 from .task import Context
 
 
@@ -56,7 +56,7 @@ class TunedModel(PeftModelForCausalLM):
     def _logits_by_rows(self, pairs: Sequence[Pair], kept: Tensor) -> Tensor:
         """A hidden embedding is hidden from the rest of the context too, so every pair computes its own."""
         model = self.base_model
-        rows = [torch.tensor(read + following[:-1], device=model.device) for read, following in pairs]
+        rows = [torch.tensor(read + continuation[:-1], device=model.device) for read, continuation in pairs]
         tokens = pad_sequence(rows, batch_first=True)
         embeddings = torch.cat([self._weights().expand(len(pairs), -1, -1), model.get_input_embeddings()(tokens)], 1)
         first = min(len(read) for read, _ in pairs) - 1
@@ -70,21 +70,17 @@ class TunedModel(PeftModelForCausalLM):
         return torch.cat([own[len(a) - 1 - first :][: len(b)] for own, (a, b) in zip(logits, pairs, strict=True)])
 
 
-def embedded(model: Any, tokens: Tokens) -> Tensor:
-    return model.get_input_embeddings()(torch.tensor(tokens, device=model.device))
-
-
 @torch.no_grad()
-def start_from(model: Any, context: Context, variant: str) -> TunedModel:
+def init_tuned_model(model: Any, context: Context, variant: str) -> TunedModel:
     """A model that equals in-context learning. That is measured, so that no architecture goes wrong in silence."""
-    if (window := packing.window_of(model)) and len(context.tokens) >= window:
+    if (window := packing.sliding_window(model)) and len(context.tokens) >= window:
         ranks.report(
             f"The context has {len(context.tokens)} tokens, and the model's sliding-window layers see the last "
             f"{window} positions. Earlier demonstrations reach a query through other layers, or not at all."
         )
     try:
         with gathered_in_turn(model):
-            tuned = _adapted(model, embedded(model, context.tokens), variant)
+            tuned = _with_adapter(model, packing.embed(model, context.tokens), variant)
             _require_icl(tuned, context)
     except (UsageError, torch.OutOfMemoryError):
         raise
@@ -93,7 +89,7 @@ def start_from(model: Any, context: Context, variant: str) -> TunedModel:
     return tuned
 
 
-def _adapted(model: Any, embeddings: Tensor, variant: str) -> TunedModel:
+def _with_adapter(model: Any, embeddings: Tensor, variant: str) -> TunedModel:
     common = {"task_type": "CAUSAL_LM", "num_virtual_tokens": len(embeddings)}
     common["base_model_name_or_path"] = model.name_or_path or None
     if variant == "prompt":
@@ -113,15 +109,15 @@ def _adapted(model: Any, embeddings: Tensor, variant: str) -> TunedModel:
 
 
 def _require_icl(tuned: TunedModel, context: Context) -> None:
-    """Of a pair that is packed behind another, and of one through PEFT's own forward, as the saved adapter runs."""
+    """Compare plain ICL with a packed pair, and with PEFT's own forward, which is how the saved adapter runs."""
     model, tokens = tuned.base_model, [token for part in context.pairs[-1] for token in part]
-    read, following = tokens[:1], tokens[1:]  # the first tokens lean on the context the most
-    query, count = torch.tensor([read + following[:-1]], device=model.device), len(following)
+    read, continuation = tokens[:1], tokens[1:]  # the first tokens lean on the context the most
+    query, count = torch.tensor([read + continuation[:-1]], device=model.device), len(continuation)
     whole = torch.cat([torch.tensor([context.tokens], device=model.device), query], 1)
     expected = model(input_ids=whole, use_cache=False, logits_to_keep=count).logits[0, -count:].float()
-    everything = torch.ones(2, len(context.tokens), dtype=torch.bool)
+    kept = torch.ones(2, len(context.tokens), dtype=torch.bool)
     ways = {
-        "a packed row": packing.logits_after(model, tuned.prefix(), [context.pairs[0], (read, following)], everything),
+        "a packed row": packing.logits_after(model, tuned.prefix(), [context.pairs[0], (read, continuation)], kept),
         "PEFT": tuned(input_ids=query, attention_mask=torch.ones_like(query), logits_to_keep=count).logits[0],
     }
     spread = (expected - expected.mean(-1, keepdim=True)).norm()

@@ -5,24 +5,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from transformers import DynamicCache
 
 from ..lm.batching import Tree, attention_bias
+from ..lm.logprobs import Pair, token_logprobs
 from ..lm.tokenization import Tokens
 
-Pair = tuple[Tokens, Tokens]  # what is read, and what is to follow it
 Prefix = Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values: [1, heads, positions, head size]
 
 
+def embed(model: Any, tokens: Tokens) -> Tensor:
+    return model.get_input_embeddings()(torch.tensor(tokens, device=model.device))
+
+
 def prefix_of(model: Any, embeddings: Tensor) -> Prefix:
-    """A cache that knows no config keeps every position, also of a sliding-window layer."""
-    cache = DynamicCache()
+    """The model's cache of these embeddings."""
+    cache = DynamicCache()  # without a config it keeps every position, also of a sliding-window layer
     model(inputs_embeds=embeddings[None], cache=cache, use_cache=True, logits_to_keep=1)
     return [(layer.keys, layer.values) for layer in cache.layers]
 
 
-def window_of(model: Any) -> int | None:
+def sliding_window(model: Any) -> int | None:
     """How many positions the model's sliding-window layers see, if it has any."""
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None)
@@ -30,33 +33,35 @@ def window_of(model: Any) -> int | None:
 
 
 def logits_after(model: Any, prefix: Prefix, pairs: Sequence[Pair], kept: Tensor | None = None) -> Tensor:
-    """For each token that is to follow. `kept` is [pair, position], and says what a pair sees of the prefix."""
+    """The logits of each continuation's tokens. `kept` is [pair, position]: what a pair sees of the prefix."""
     tree = Tree()
     for index, pair in enumerate(pairs):
         tree.add(*pair, root=0 if kept is None else index)
-    return _Row(model, prefix).begin(tree, kept)
+    return _PackedRow(model, prefix).begin(tree, kept)
 
 
 def token_losses(logits: Tensor, pairs: Sequence[Pair]) -> Tensor:
-    wanted = torch.tensor([token for _, following in pairs for token in following], device=logits.device)
-    return cross_entropy(logits.float(), wanted, reduction="none")
+    return -token_logprobs(logits, [token for _, continuation in pairs for token in continuation])
 
 
-def greedy(model: Any, prefix: Prefix, queries: Sequence[Tokens], take: Callable[[int, int], bool]) -> None:
-    """Continue each query. `take` gets its index and each new token, and says whether it goes on."""
-    tree, row = Tree(), _Row(model, prefix)
+def greedy(model: Any, prefix: Prefix, queries: Sequence[Tokens], goes_on: Callable[[int, int], bool]) -> None:
+    """Continue each query. `goes_on` gets its index and each new token, and says whether to continue.
+
+    `generate` would copy the prefix for each query, where this loop packs all of them behind one.
+    """
+    tree, row = Tree(), _PackedRow(model, prefix)
     for query in queries:
         tree.add(query, [0])
     logits, going = row.begin(tree, None), list(range(len(queries)))
     while True:
         tokens = logits.argmax(-1)
-        if not (places := [place for place, token in enumerate(tokens.tolist()) if take(going[place], token)]):
+        if not (places := [place for place, token in enumerate(tokens.tolist()) if goes_on(going[place], token)]):
             return
         logits, going = row.extend(places, tokens[places]), [going[place] for place in places]
 
 
-class _Row:
-    """Every sequence takes its positions from the end of the prefix on, whatever it sees of that."""
+class _PackedRow:
+    """Sequences in one row behind a prefix. Each has its positions from the prefix's end on, whatever it sees of it."""
 
     def __init__(self, model: Any, prefix: Prefix) -> None:
         self._model = model
@@ -93,7 +98,7 @@ class _Row:
 
     def _mask(self, visible: Tensor, positions: Tensor) -> Tensor | dict[str, Tensor]:
         dtype = self._model.dtype
-        if not (window := window_of(self._model)):
+        if not (window := sliding_window(self._model)):
             return attention_bias(visible, dtype)
         near = attention_bias(visible & (positions[:, None] - self._positions < window), dtype)
         if "full_attention" in (getattr(self._model.config.get_text_config(), "layer_types", None) or ()):

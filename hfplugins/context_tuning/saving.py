@@ -11,7 +11,7 @@ from ..distributed.parameters import gathered, local_weight
 from ..errors import NonFiniteError, UsageError
 from ..isolation import Patches
 from ..plugin import Plugin
-from .frozen import Frozen
+from .frozen import FrozenModel
 from .model import TunedModel
 from .task import Context
 
@@ -21,7 +21,7 @@ BASE = "base"
 
 
 class ContextPlugin(Plugin):
-    """Being a plugin, it also has each checkpoint marked as complete."""
+    """Refuses a checkpoint of another context. Being a plugin, it also has each checkpoint marked as complete."""
 
     def __init__(self, context: Context, *setting: Any) -> None:
         self.context, self._setting = context, setting
@@ -41,19 +41,22 @@ class ContextPlugin(Plugin):
 
 
 def save(
-    folder: Path, tuned: TunedModel, tokenizer: Any, record: dict[str, Any], base: Frozen | None, *, writes: bool
+    folder: Path, tuned: TunedModel, tokenizer: Any, record: dict[str, Any], base: FrozenModel | None, *, writes: bool
 ) -> None:
-    """What the name of `base` does not give goes into a subfolder, which the adapter names as its base model."""
+    """Write the adapter. What the name of `base` does not load goes into a subfolder, which becomes its base model."""
     if not all(ranks.gather(all(bool(local_weight(p).isfinite().all()) for p in tuned.prompt_encoder.parameters()))):
         raise NonFiniteError("The tuned context is not finite, so it is not saved. Lower `learning_rate`.")
     with Patches() as patches:
-        if base is not None and not base.is_its_name:
+        if base is not None and base.needs_saving:
             base.save(folder / BASE)
             record = record | {"base": BASE}
             patches.set(tuned.active_peft_config, "base_model_name_or_path", str((folder / BASE).resolve()))
         with gathered(tuned.prompt_encoder.parameters()):
             if writes:
-                _write(folder, tuned)
+                # PEFT would run the encoder, which under ZeRO-3 waits for the other ranks.
+                weights = tuned.prompt_encoder[tuned.active_adapter].embedding.weight.detach().float().cpu()
+                patches.set(tuned, "get_prompt_embedding_to_save", lambda name: weights)
+                tuned.save_pretrained(str(folder), save_embedding_layers=False)
     if writes:
         tokenizer.save_pretrained(folder)
         checkpoint.write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **record})
@@ -61,7 +64,7 @@ def save(
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
-    """None if it cannot be read. What is wrong with a checkpoint is told as it loads."""
+    """A folder's `context_tuning.json`, or None if it cannot be read. A damaged checkpoint is reported as it loads."""
     try:
         record = json.loads((folder / RECORD).read_bytes())
     except (OSError, ValueError):
@@ -72,13 +75,5 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 
 def newest_record(output_dir: Path) -> dict[str, Any] | None:
-    """Of the run in this folder: that of its newest checkpoint, or else of its result."""
+    """The record of the run in this folder: that of its newest checkpoint, or else of its result."""
     return next(filter(None, map(read_record, [*checkpoint.list_checkpoints(output_dir), output_dir])), None)
-
-
-def _write(folder: Path, tuned: TunedModel) -> None:
-    """PEFT would run the encoder, which under ZeRO-3 waits for the other ranks."""
-    weights = tuned.prompt_encoder[tuned.active_adapter].embedding.weight.detach().float().cpu()
-    with Patches() as patches:
-        patches.set(tuned, "get_prompt_embedding_to_save", lambda name: weights)
-        tuned.save_pretrained(str(folder), save_embedding_layers=False)

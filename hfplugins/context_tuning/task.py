@@ -3,13 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from ..data.task_rows import Row, read_rows
 from ..distributed import ranks
 from ..errors import UsageError
+from ..isolation import derive_seed
 from ..lm.batching import position_limit
 from ..lm.tokenization import Tokens
 from .config import ContextTuningConfig
 from .formatting import Example, Format
-from .rows import Row, read_rows
 
 _MOST_LISTED = 20
 
@@ -25,8 +29,19 @@ class Context:
             self.spans.append(range(begin, len(self.tokens)))
         self.pairs = [(example.question, example.answers[0] + ending) for example in demonstrations]
 
+    def mask(self, pair: int, step: int, args: ContextTuningConfig) -> Tensor:
+        """The positions that a pair sees in a step, whichever micro-batch and rank it is in."""
+        generator = torch.Generator().manual_seed(derive_seed(args.seed, "token_dropout", step, pair))
+        kept = torch.rand(len(self.tokens), generator=generator) >= args.token_dropout
+        kept[: self.spans[0].start] = True
+        if args.leave_one_out:
+            kept[self.spans[pair].start : self.spans[pair].stop] = False
+        return kept
+
 
 class Task:
+    """The demonstrations as `rows`, as `demonstrations` in `format`, and together as the `context`."""
+
     def __init__(
         self,
         train_dataset: Any,
@@ -40,7 +55,7 @@ class Task:
         self._last: tuple[list[Row], list[Example]] = [], []  # each baseline asks for the same rows
         self._limit = position_limit(model_config)
         self.format = form
-        self.rows = read_rows("train_dataset", train_dataset, args, labelled=True)
+        self.rows = read_rows("train_dataset", train_dataset, args)
         if len(self.rows) == 1 and args.leave_one_out:
             raise UsageError(
                 "There is a single demonstration, and `leave_one_out` hides it from itself, so nothing would train. "
@@ -53,21 +68,22 @@ class Task:
         self.demonstrations = form.demonstrations("train_dataset", self.rows)
         ending = [] if self.rows[0].options else form.ending  # an answer that is generated must learn to stop
         self.context = Context(form, self.demonstrations, ending)
-        self._check("train_dataset", self.demonstrations, len(ending))
+        self._check_lengths("train_dataset", self.demonstrations, len(ending))
 
     def queries(self, name: str, dataset: Any, *, labelled: bool = False) -> tuple[list[Row], list[Example]]:
+        """The checked rows of a dataset that is to be answered, and their tokens."""
         rows = read_rows(name, dataset, self._args, labelled=labelled)
         if rows == self._last[0]:
             return self._last
         if not rows[0].options and all(row.output is not None for row in rows):
             self._require_reachable(name, rows)
         examples = self.format.queries(name, rows)
-        self._check(name, examples)
+        self._check_lengths(name, examples)
         self._last = rows, examples
         return rows, examples
 
     def _require_reachable(self, name: str, rows: Sequence[Row]) -> None:
-        """That a generated answer could be right."""
+        """Raise unless a generated answer could be right."""
         form, most = self.format, self._args.max_answer_tokens
         if not form.ending:
             raise UsageError(
@@ -81,7 +97,7 @@ class Task:
             if (length := len(form.output(output))) > most:
                 raise UsageError(f"{where}: its output has {length} tokens, and `max_answer_tokens` is {most}.")
 
-    def _check(self, name: str, examples: Sequence[Example], more: int = 0) -> None:
+    def _check_lengths(self, name: str, examples: Sequence[Example], more: int = 0) -> None:
         cut = [example for example in examples if example.is_cut]
         if cut and (key := hash(tuple((each.number, *each.question) for each in cut))) not in self._reported:
             self._reported.add(key)

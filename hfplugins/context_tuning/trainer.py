@@ -15,22 +15,19 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import PredictionOutput
 
+from ..data.task_rows import shared_options
 from ..distributed import ranks
 from ..distributed.engine import set_deepspeed_batches
 from ..distributed.limits import check_own_loop
 from ..distributed.passes import gathered_in_turn
-from ..errors import NonFiniteError, UsageError
-from ..isolation import derive_seed
-from ..lm.batching import end_tokens
+from ..errors import UsageError
 from ..lm.loading import load_tokenizer
 from . import saving
 from .answering import Answerer, Baseline
-from .config import ContextTuningConfig
-from .formatting import Example, Format
-from .frozen import Frozen
-from .model import start_from
-from .rows import Row, shared_options
-from .scores import scores_of
+from .config import ContextTuningConfig, check_config
+from .formatting import Format
+from .frozen import FrozenModel
+from .model import init_tuned_model
 from .task import Task
 
 
@@ -58,17 +55,17 @@ class ContextTuningTrainer(Trainer):
     ) -> None:
         if not isinstance(args, ContextTuningConfig):
             raise UsageError(f"`args` must be a `ContextTuningConfig`; got {type(args).__name__}.")
-        args._check()
-        self._frozen = frozen = Frozen(model, args.device)
+        check_config(args)
+        self._frozen = frozen = FrozenModel(model, args.device)
         tokenizer = processing_class or load_tokenizer([model, frozen.model.name_or_path])
-        self._task = task = Task(train_dataset, self._format(tokenizer, args), args, frozen.model.config)
+        self.task = task = Task(train_dataset, self._format(tokenizer, args), args, frozen.model.config)
         if eval_dataset is not None:
             task.queries("eval_dataset", eval_dataset, labelled=True)
-        tuned = start_from(frozen.model, task.context, args.variant)
+        tuned = init_tuned_model(frozen.model, task.context, args.variant)
         self._plugin = saving.ContextPlugin(task.context, args.variant, frozen.has_adapter)
         super().__init__(
             tuned,
-            _accumulating(args, len(task.rows)),
+            _with_accumulation(args, len(task.rows)),
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
             processing_class=tokenizer,
@@ -77,8 +74,6 @@ class ContextTuningTrainer(Trainer):
         )
         check_own_loop("Context Tuning", other_backend=self.is_fsdp_enabled)
         self.loss_is_scaled_for_ga = True
-        self._answerer = Answerer(tuned, task.format, task.context, self.args)
-        self._answerer.engine = lambda: self.deepspeed
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """A run that resumes keeps the tokens that it began with, wherever the config leaves that open."""
@@ -88,18 +83,18 @@ class ContextTuningTrainer(Trainer):
             saved = saving.read_record(Path(resume_from_checkpoint)) if resume_from_checkpoint else None
         if saved := ranks.gather(saved)[0]:
             form = self._format(self.processing_class, self.args, saved)
-            if form.pieces() != self._task.format.pieces():
-                self._start_in(form)
+            if form.pieces() != self.task.format.pieces():
+                self._switch_format(form)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
         """This rank's micro-batches, as numbers of pairs. With more ranks than pairs, some are empty."""
         count = self.args.gradient_accumulation_steps * ranks.count()
-        batches = torch.arange(len(self._task.rows)).tensor_split(count)[ranks.index() :: ranks.count()]
+        batches = torch.arange(len(self.task.rows)).tensor_split(count)[ranks.index() :: ranks.count()]
         return DataLoader([{"pairs": each} for each in batches], batch_size=None)  # type: ignore[arg-type]
 
     def num_examples(self, dataloader: DataLoader) -> int:
-        return len(self._task.rows)
+        return len(self.task.rows)
 
     def compute_loss(
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -107,31 +102,31 @@ class ContextTuningTrainer(Trainer):
         """This micro-batch's part of the mean over all output tokens of all pairs."""
         if "pairs" not in inputs:
             raise UsageError("Context Tuning trains on its demonstrations alone, so a plugin cannot bring batches.")
-        pairs, own = self._task.context.pairs, inputs["pairs"].tolist()
+        pairs, own = self.task.context.pairs, inputs["pairs"].tolist()
         indices = own or [0]  # every rank must make the pass
-        losses = model(pairs=[pairs[i] for i in indices], kept=torch.stack(list(map(self._kept, indices))))
+        kept = torch.stack([self.task.context.mask(index, self.state.global_step, self.args) for index in indices])
+        losses = model(pairs=[pairs[index] for index in indices], kept=kept)
         return losses.sum() * (bool(own) * ranks.count() / sum(len(output) for _, output in pairs))
 
     def option_losses(self, rows: Any, *, baseline: Baseline = None) -> list[list[float]]:
         """For each row, each option's mean token loss."""
-        checked, examples = self._task.queries("rows", rows)
+        checked, examples = self.task.queries("rows", rows)
         if not checked[0].options:
             raise UsageError("The rows have no `options` to score.")
-        return self._answerer.option_losses(examples, baseline)
+        return self._answerer(baseline).option_losses(examples)
 
     def generate(self, inputs: Sequence[str], *, baseline: Baseline = None) -> list[str | None]:
         """The greedy answer to each input, of at most `max_answer_tokens`. None if it never began."""
         if isinstance(inputs, str):
             raise UsageError("`inputs` must be a list of texts.")
-        return self._generate(
-            self._task.queries("inputs", [{self.args.input_column: text} for text in inputs])[1], baseline
-        )
+        _, examples = self.task.queries("inputs", [{self.args.input_column: text} for text in inputs])
+        return self._answerer(baseline).generate(examples)
 
     def predict(
         self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test", *, baseline: Baseline = None
     ) -> PredictionOutput:
         """The best option of each row, or its generated answer. If all rows have an output, also the metrics."""
-        return self._predict(*self._task.queries("test_dataset", test_dataset), metric_key_prefix, baseline)
+        return self._predict(self.task.queries("test_dataset", test_dataset), metric_key_prefix, baseline)
 
     def evaluate(
         self,
@@ -144,8 +139,8 @@ class ContextTuningTrainer(Trainer):
         """Accuracy; with options, the right one's loss; and with shared ones, macro-F1. A baseline's are not logged."""
         if (dataset := self.eval_dataset if eval_dataset is None else eval_dataset) is None:
             raise UsageError("There is nothing to evaluate. Pass an `eval_dataset`.")
-        queries = self._task.queries("eval_dataset", dataset, labelled=True)
-        metrics = self._predict(*queries, metric_key_prefix, baseline).metrics
+        queries = self.task.queries("eval_dataset", dataset, labelled=True)
+        metrics = self._predict(queries, metric_key_prefix, baseline).metrics
         if baseline is None:
             self.log(dict(metrics))
             self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
@@ -154,9 +149,9 @@ class ContextTuningTrainer(Trainer):
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
         """Write a PEFT adapter, the tokenizer and the format. Every rank must call it."""
         folder = Path(output_dir or self.args.output_dir)
-        record = {"variant": self.args.variant, **self._task.format.describe()}
-        record["options"] = list(shared_options(self._task.rows))
-        record |= {"dtype": str(self._frozen.model.dtype).removeprefix("torch."), "check": self._check_of_the_base()}
+        record = {"variant": self.args.variant, **self.task.format.describe()}
+        record["options"] = list(shared_options(self.task.rows))
+        record |= {"dtype": str(self._frozen.model.dtype).removeprefix("torch."), "check": self._reference_loss()}
         # In a checkpoint, the trainer would take an adapter in a subfolder for the one to resume from.
         base = None if _internal_call and output_dir else self._frozen
         saving.save(folder, self.model, self.processing_class, record, base, writes=self.args.should_save)
@@ -169,56 +164,34 @@ class ContextTuningTrainer(Trainer):
         with gathered_in_turn(self._frozen.model):
             return Format(tokenizer, args, self._frozen.model, saved)
 
-    def _start_in(self, form: Format) -> None:
-        """Other tokens make a context of another length."""
+    def _switch_format(self, form: Format) -> None:
+        """Build the model again, as other tokens make a context of another length."""
         ranks.report("The run goes on in the format that its checkpoint records.")
-        self._task = task = Task(self.train_dataset, form, self.args, self._frozen.model.config)
-        tuned = start_from(self._frozen.model, task.context, self.args.variant)
+        self.task = task = Task(self.train_dataset, form, self.args, self._frozen.model.config)
+        tuned = init_tuned_model(self._frozen.model, task.context, self.args.variant)
         tuned.active_peft_config.revision = self.model.active_peft_config.revision
         self.model = self.model_wrapped = self.callback_handler.model = tuned
         self.optimizer = self.lr_scheduler = None  # any earlier ones hold the other context
         self._plugin.context = task.context
-        self._answerer = Answerer(tuned, form, task.context, self.args)
-        self._answerer.engine = lambda: self.deepspeed
 
-    def _check_of_the_base(self) -> dict[str, Any]:
+    def _reference_loss(self) -> dict[str, Any]:
         """A loss by which a reader can tell that it has the right weights. Its tokens are random, and no user's."""
-        example, vocabulary = self._task.demonstrations[0], self._frozen.model.config.get_text_config().vocab_size
+        example, vocabulary = self.task.demonstrations[0], self._frozen.model.config.get_text_config().vocab_size
         query = random.Random(0).choices(range(vocabulary), k=min(len(example.question), 8))
-        ((loss,),) = self._answerer.option_losses([replace(example, question=query, answers=[query[::-1]])], None)
+        ((loss,),) = self._answerer(None).option_losses([replace(example, question=query, answers=[query[::-1]])])
         exact = self._frozen.model.dtype == torch.float32 and self.accelerator.mixed_precision == "no"
         figures = {"loss": loss, "tolerance": loss * (2e-4 if exact else 2e-2)} if math.isfinite(loss) else {}
         return {"query_ids": query, "answer_ids": query[::-1], **figures}
 
-    def _kept(self, pair: int) -> Tensor:
-        """The positions of the context that a pair sees in this step, whichever micro-batch and rank it is in."""
-        args, context = self.args, self._task.context
-        generator = torch.Generator().manual_seed(derive_seed(args.seed, "token_dropout", self.state.global_step, pair))
-        kept = torch.rand(len(context.tokens), generator=generator) >= args.token_dropout
-        kept[: context.spans[0].start] = True
-        if args.leave_one_out:
-            kept[context.spans[pair].start : context.spans[pair].stop] = False
-        return kept
+    def _answerer(self, baseline: Baseline) -> Answerer:
+        return Answerer(self.model, self.task, self.args, baseline, self.deepspeed)
 
-    def _generate(self, examples: list[Example], baseline: Baseline) -> list[str | None]:
-        ends = end_tokens(self.processing_class, self._frozen.model.generation_config.eos_token_id)
-        return self._answerer.generate(examples, baseline, {*ends, *self._task.format.stop_ids})
-
-    def _predict(self, rows: list[Row], examples: list[Example], prefix: str, baseline: Baseline) -> PredictionOutput:
-        losses = self._answerer.option_losses(examples, baseline) if rows[0].options else []
-        if not all(math.isfinite(loss) for own in losses for loss in own) and not self.is_in_train:
-            raise NonFiniteError("Some option's loss is not finite. Lower `learning_rate`, or avoid fp16.")
-        chosen: list[Any] = [row.options[own.index(min(own))] for row, own in zip(rows, losses, strict=False)]
-        predictions, metrics = chosen or self._generate(examples, baseline), {}
-        if all(row.output is not None for row in rows):
-            metrics = scores_of(rows, predictions)
-            if losses:
-                right = [own[row.options.index(row.output)] for row, own in zip(rows, losses, strict=True)]
-                metrics["loss"] = sum(right) / len(right)
+    def _predict(self, queries: tuple[list[Any], list[Any]], prefix: str, baseline: Baseline) -> PredictionOutput:
+        predictions, metrics = self._answerer(baseline).predict(*queries, require_finite=not self.is_in_train)
         return PredictionOutput(predictions, None, {f"{prefix}_{name}": value for name, value in metrics.items()})
 
 
-def _accumulating(given: ContextTuningConfig, pairs: int) -> ContextTuningConfig:
+def _with_accumulation(given: ContextTuningConfig, pairs: int) -> ContextTuningConfig:
     """A copy under which the micro-batches of an epoch make one step."""
     args, size = copy.copy(given), given.per_device_train_batch_size
     args.gradient_accumulation_steps = count = math.ceil(pairs / (size * args.world_size))

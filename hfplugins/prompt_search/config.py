@@ -1,4 +1,4 @@
-"""`StablePromptConfig`."""
+"""`StablePromptConfig`, and what follows from its fields."""
 
 import dataclasses
 import re
@@ -8,7 +8,7 @@ from typing import Any, Literal
 from ..errors import UsageError, check_choice, check_count, check_flag, check_number
 from ..ppo.config import PPOConfig
 
-TEMPLATE = "{prompt}\nInput : {input}\nOutput : "
+MODEL_BATCH_SIZE = 16  # the default `target_batch_size` of a target that is a model
 _SHARED_META_PROMPT = (
     "Someone was given one instruction and several inputs, and wrote these outputs.\n\n{examples}\n\n"
     "What was the instruction? State it in a sentence or two, so that it fits any such input."
@@ -20,7 +20,7 @@ _PER_INPUT_META_PROMPT = (
 _COUNTS = ["max_steps", "num_demonstrations", "prompts_per_step", "rows_per_step", "max_prompt_tokens", "queue_size"]
 _COUNTS += ["check_rows", "max_answer_tokens"]
 _OPTIONAL_COUNTS = ("check_every", "max_target_calls", "target_batch_size")
-_OWN_PPO_FIELDS = ("batch_size", "max_steps", "learning_rate", "seed", "output_dir", "save_steps", "save_total_limit")
+_PPO_FIELDS = ("learning_rate", "seed", "output_dir", "save_steps", "save_total_limit")
 
 
 @dataclass(kw_only=True)
@@ -39,7 +39,7 @@ class StablePromptConfig:
     task: Literal["auto", "classification", "multiple_choice", "generation"] = "auto"
     verbalizers: dict[Any, str] | None = None
     metric: Any = "exact_match"
-    template: str = TEMPLATE
+    template: str = "{prompt}\nInput : {input}\nOutput : "
 
     meta_prompt: str | None = None
     assistant_prefix: str = "Instruction:"
@@ -68,9 +68,6 @@ class StablePromptConfig:
     max_target_calls: int | None = None
 
     def __post_init__(self) -> None:
-        self._check()
-
-    def _check(self) -> None:
         for name in (*_COUNTS, *(n for n in _OPTIONAL_COUNTS if getattr(self, n) is not None)):
             check_count(name, getattr(self, name))
         for name in ("min_prompt_chars", "target_retries"):
@@ -88,29 +85,36 @@ class StablePromptConfig:
         if wrong := [w for w in (self.verbalizers or {}).values() if not (isinstance(w, str) and w.strip())]:
             raise UsageError(f"`verbalizers` must give texts; got {wrong[0]!r}. In YAML, put yes and no in quotes.")
         # The user may describe the task in place of showing it, but another slot is a misspelt one.
-        shown = ("{examples}",) if re.search(r"\{\w+\}", self._meta_prompt()) else ()
+        shown = ("{examples}",) if re.search(r"\{\w+\}", meta_prompt(self)) else ()
         both = ("{prompt}", "{input}")
         for name, text, needed in (
             ("template", self.template, both),
-            ("meta_prompt", self._meta_prompt(), both if self.per_input else shown),
+            ("meta_prompt", meta_prompt(self), both if self.per_input else shown),
         ):
             if missing := [slot for slot in needed if slot not in text]:
                 raise UsageError(f"`{name}` must contain {missing[0]}.")
-        self._ppo_config(self.max_steps)
+        ppo_config(self, self.max_steps)
 
-    def _model_batch_size(self) -> int:
-        return self.target_batch_size or 16
 
-    def _meta_prompt(self) -> str:
-        return self.meta_prompt or (_PER_INPUT_META_PROMPT if self.per_input else _SHARED_META_PROMPT)
+def fill_template(template: str, **values: str) -> str:
+    """The template with `values` in its slots. Other braces stay, in the template and in the values."""
+    return re.sub(r"\{(\w+)\}", lambda slot: values.get(slot[1], slot[0]), template)
 
-    def _ppo_config(self, steps: int) -> PPOConfig:
-        fields = {each.name for each in dataclasses.fields(PPOConfig)}
-        if wrong := [key for key in self.ppo_kwargs if key in _OWN_PPO_FIELDS or key not in fields]:
-            raise UsageError(
-                f"`ppo_kwargs` cannot set `{wrong[0]}`. It takes the fields of `PPOConfig` that the search's own "
-                "config does not decide."
-            )
-        own = {name: getattr(self, name) for name in _OWN_PPO_FIELDS[2:]}
-        defaults: dict[str, Any] = {"mini_batch_size": self.prompts_per_step, "reference": "initial"}
-        return PPOConfig(batch_size=self.prompts_per_step, max_steps=steps, **own, **defaults | self.ppo_kwargs)
+
+def meta_prompt(config: StablePromptConfig) -> str:
+    """The template of what the agent is asked."""
+    return config.meta_prompt or (_PER_INPUT_META_PROMPT if config.per_input else _SHARED_META_PROMPT)
+
+
+def ppo_config(config: StablePromptConfig, steps: int) -> PPOConfig:
+    """The agent's `PPOConfig`, for a search of this length."""
+    own: dict[str, Any] = {"batch_size": config.prompts_per_step, "max_steps": steps}
+    own |= {name: getattr(config, name) for name in _PPO_FIELDS}
+    allowed = {each.name for each in dataclasses.fields(PPOConfig)} - own.keys()
+    if wrong := [key for key in config.ppo_kwargs if key not in allowed]:
+        raise UsageError(
+            f"`ppo_kwargs` cannot set `{wrong[0]}`. It takes the fields of `PPOConfig` that the search's own config "
+            "does not decide."
+        )
+    defaults: dict[str, Any] = {"mini_batch_size": config.prompts_per_step, "reference": "initial"}
+    return PPOConfig(**defaults | config.ppo_kwargs | own)

@@ -3,28 +3,29 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
-from transformers.utils import find_adapter_config_file
+from transformers import PreTrainedModel
 
 from ..distributed.parameters import frozen_copy
 from ..distributed.passes import unsharded
 from ..distributed.reference import AdapterOff
 from ..errors import UsageError
 from ..lm.adapters import loses_base, rewrites_base
-from ..lm.loading import Name, load_tokenizer, replicated
+from ..lm.loading import Name, default_dtype, find_adapter, load_config, load_model, load_tokenizer, replicated
 from ..ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, PPOTrainer
-from ..ppo.models import ModelWithValueHead
+from ..ppo.models import ModelWithValueHead, backbone
 from .config import StablePromptConfig
 from .local_target import LocalTarget
 from .served_target import ServedTarget
+from .target import Target
 
 
 def load_agent_and_target(model: Any, target: Any, peft_config: PeftConfig | None) -> tuple[ModelWithValueHead, Any]:
-    """The target is None if it is the agent with its adapter off, and else what `load_target` takes."""
+    """The agent, and the target for `load_target`, which is None if it is the agent with its adapter off."""
     gets_rewritten = isinstance(model, PreTrainedModel) and peft_config is not None and rewrites_base(peft_config)
     if gets_rewritten and (target is None or target is model):
         target = frozen_copy(model)
@@ -46,10 +47,11 @@ def _load_agent(model: Any, peft_config: PeftConfig | None) -> ModelWithValueHea
         if peft_config is not None:
             raise UsageError("`model` has a value head already. Give `peft_config` to its `from_pretrained`.")
         return model
-    seq2seq = _is_encoder_decoder(model)
-    has_adapter = (
-        find_adapter_config_file(os.fspath(model)) if isinstance(model, Name) else isinstance(model, PeftModel)
-    )
+    if isinstance(model, Name):
+        config, has_adapter = load_config(model), find_adapter(model) is not None
+    else:
+        config, has_adapter = getattr(model, "config", None), isinstance(model, PeftModel)
+    seq2seq = getattr(config, "is_encoder_decoder", False)
     if peft_config is None and not has_adapter:
         task = "SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM"
         peft_config = LoraConfig(task_type=task, r=16, lora_alpha=32, lora_dropout=0.05)
@@ -72,15 +74,20 @@ def _is_agents_base(target: Any, agent: ModelWithValueHead) -> bool:
 
 
 @contextmanager
-def agent_as_target(ppo: PPOTrainer) -> Iterator[None]:
+def _adapter_off(ppo: PPOTrainer) -> Iterator[None]:
     policy = ppo.unwrapped_model
     with AdapterOff(ppo.model, policy, policy.pretrained_model).active(), unsharded(ppo.model):
         yield
 
 
-def load_target(target: Any, tokenizer: Any, config: StablePromptConfig, device: Any) -> LocalTarget | ServedTarget:
-    """Every rank holds a whole model, so that each scores its own prompts at its own pace."""
-    model = _load_target(target, device) if isinstance(target, Name) else target
+def load_target(target: Any, tokenizer: Any, config: StablePromptConfig, ppo: PPOTrainer) -> Target:
+    """Build the target. Every rank holds a whole model, so that each scores its own prompts at its own pace."""
+    if target is None:
+        return LocalTarget(backbone(ppo.unwrapped_model), tokenizer, config, partial(_adapter_off, ppo))
+    device = ppo.current_device
+    model = target
+    if isinstance(target, Name):
+        model = load_model(target, role="target", inject_adapter=True, dtype=default_dtype(device))
     if isinstance(model, PreTrainedModel | PeftModel):
         if not model.can_generate():
             raise UsageError(f"The target must be a language model; got {type(model).__name__}.")
@@ -91,20 +98,3 @@ def load_target(target: Any, tokenizer: Any, config: StablePromptConfig, device:
             f"`target` must be a language model, its name, None or a function of texts; got {type(target).__name__}."
         )
     return ServedTarget(target, config)
-
-
-def _load_target(name: Any, device: Any) -> Any:
-    try:
-        auto = AutoModelForSeq2SeqLM if _is_encoder_decoder(name) else AutoModelForCausalLM
-        return auto.from_pretrained(name, dtype="float32" if device.type == "cpu" else "auto")
-    except (OSError, ValueError) as error:
-        raise UsageError(f"The target {name} cannot be loaded as a language model: {error}") from error
-
-
-def _is_encoder_decoder(model: Any) -> bool:
-    if not isinstance(model, Name):
-        return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    name = os.fspath(model)
-    if find_adapter_config_file(name):
-        name = PeftConfig.from_pretrained(name).base_model_name_or_path
-    return getattr(AutoConfig.from_pretrained(name), "is_encoder_decoder", False)

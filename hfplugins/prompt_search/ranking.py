@@ -1,53 +1,72 @@
 """The end of a search: prompts are ranked on validation rows, and only then do any meet the test rows."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from .config import StablePromptConfig
-from .progress import Findings
-from .searches import Score, Search
-from .tasks import Row
+from ..distributed import ranks
+from .callbacks import Findings
+from .search import Search, comparable, mean_score
+from .target import Outcomes
+from .task import Example
 
-Entry = dict[str, Any]
+Entry = dict[str, Any]  # as in `prompts.json`
 
 _TIE_ORDER = ("seed", "no_prompt", "search", "frozen_agent")  # a found prompt has to beat what the user had without it
-_SPLITS = ("validation", "test")
 
 
-def ranked(
-    config: StablePromptConfig, search: Search, findings: Findings, validation: list[Row], test: list[Row] | None
-) -> list[Entry]:
-    """Best first. Of the search's prompts, and of the frozen agent's, only the chosen one is tested."""
+class Score(NamedTuple):
+    """A prompt's mean over the rows that were answered, or None if those are too few."""
+
+    mean: float | None
+    unanswered: int
+
+
+def score_prompts(search: Search, prompts: Sequence[str], examples: Sequence[Example]) -> list[Score]:
+    """The score of each prompt, the same on every rank."""
+    outcomes = search.target.score_across_ranks([(prompt, example) for prompt in prompts for example in examples])
+    return _scores(ranks.groups(outcomes, len(examples)))
+
+
+def score_agent(search: Search, examples: Sequence[Example]) -> Score:
+    """With `per_input`, the score of the agent's rewritings."""
+    return _scores([search.score_rewritings(examples)])[0]
+
+
+def agent_fields(search: Search) -> Entry:
+    """With `per_input`, the agent's scores on the held-out rows, as fields of an entry."""
+    splits = {"validation": search.task.validation, "test": search.task.test}
+    return _fields(**{name: score_agent(search, examples) for name, examples in splits.items() if examples})
+
+
+def rank(search: Search, findings: Findings) -> list[Entry]:
+    """The entries, best first. Of the search's prompts, and of the frozen agent's, only the chosen one is tested."""
+    task = search.task
     sources = {
-        "search": search.fitted(findings.queue.rewards),
-        "seed": config.seed_prompts,
-        "frozen_agent": search.fitted(findings.frozen_queue.rewards),
+        "search": _distinct(map(search.target.truncate, findings.queue)),
+        "seed": task.config.seed_prompts,
+        "frozen_agent": _distinct(map(search.target.truncate, findings.frozen_queue)),
         "no_prompt": [""],
     }
-    distinct = list(dict.fromkeys(prompt for prompts in sources.values() for prompt in prompts))
-    scores = dict(zip(distinct, search.scores(distinct, validation), strict=True))
+    distinct = _distinct(prompt for prompts in sources.values() for prompt in prompts)
+    scores = dict(zip(distinct, score_prompts(search, distinct, task.validation), strict=True))
     entries: list[Entry] = []
+    if task.config.per_input:
+        agents = {"search": agent_fields(search), "frozen_agent": findings.frozen_scores}
+        entries += [_entry(source, None, fields) for source, fields in agents.items() if fields]
     for source, prompts in sources.items():
         own = (_entry(source, prompt, _fields(validation=scores[prompt])) for prompt in prompts)
-        for place, entry in enumerate(sorted(own, key=_rank)):
-            if test and (place == 0 or source == "seed") and entry["validation"] is not None:
-                entry |= _fields(validation=scores[entry["prompt"]], test=search.scores([entry["prompt"]], test)[0])
+        for place, entry in enumerate(sorted(own, key=_sort_key)):
+            if task.test and (place == 0 or source == "seed") and entry["validation"] is not None:
+                (test,) = score_prompts(search, [entry["prompt"]], task.test)
+                entry |= _fields(validation=scores[entry["prompt"]], test=test)
             if source != "frozen_agent" or place == 0:
                 entries.append(entry)
-    if config.per_input:
-        agents = {"search": rewriting_scores(search, validation, test), "frozen_agent": findings.frozen_scores}
-        entries[:0] = [_entry(source, None, own) for source, own in agents.items() if own]
-    return sorted(entries, key=_rank)
-
-
-def rewriting_scores(search: Search, validation: list[Row], test: list[Row] | None) -> dict[str, Any]:
-    splits = zip(_SPLITS, (validation, test), strict=True)
-    return _fields(**{name: search.rewriting_score(rows) for name, rows in splits if rows})
+    return sorted(entries, key=_sort_key)
 
 
 def improved(entries: Sequence[Entry]) -> bool:
@@ -56,10 +75,11 @@ def improved(entries: Sequence[Entry]) -> bool:
 
 
 def show(entries: Sequence[Entry]) -> None:
+    """Print the ranking as a table."""
     table = Table("Rank", "From", "Validation", "Test", Column("Prompt", overflow="fold"))
     for place, entry in enumerate(entries, 1):
         prompt = "(one for each input)" if entry["prompt"] is None else entry["prompt"]
-        scores = [_cell(entry, split) for split in _SPLITS]
+        scores = _cell(entry, "validation"), _cell(entry, "test")
         table.add_row(str(place), entry["source"].replace("_", " "), *scores, Text(prompt))
     Console().print(table)
     if not improved(entries):
@@ -67,17 +87,26 @@ def show(entries: Sequence[Entry]) -> None:
         Console().print(f"Nothing that the search found beat {best} on the validation rows.")
 
 
-def _entry(source: str, prompt: str | None, fields: dict[str, Any]) -> Entry:
-    return {"source": source, "prompt": prompt, **dict.fromkeys(_SPLITS), **fields}
+def _distinct(prompts: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(prompts))
 
 
-def _fields(**scores: Score) -> dict[str, Any]:
+def _scores(table: Sequence[Outcomes]) -> list[Score]:
+    pairs = zip(table, comparable(table), strict=True)
+    return [Score(mean_score(kept) if kept else None, outcomes.count(None)) for outcomes, kept in pairs]
+
+
+def _entry(source: str, prompt: str | None, fields: Entry) -> Entry:
+    return {"source": source, "prompt": prompt, "validation": None, "test": None, **fields}
+
+
+def _fields(**scores: Score) -> Entry:
     unanswered = {split: score.unanswered for split, score in scores.items() if score.unanswered}
     return {split: score.mean for split, score in scores.items()} | ({"unanswered": unanswered} if unanswered else {})
 
 
-def _rank(entry: Entry) -> tuple[float, int]:
-    """Equal means of different scores can differ in their last bits."""
+def _sort_key(entry: Entry) -> tuple[float, int]:
+    # Equal means of different scores can differ in their last bits.
     score = -math.inf if entry["validation"] is None else round(entry["validation"], 9)
     return -score, _TIE_ORDER.index(entry["source"])
 

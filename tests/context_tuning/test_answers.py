@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from hfplugins import UsageError
-from hfplugins.context_tuning.rows import Row
-from hfplugins.context_tuning.scores import scores_of
+from hfplugins.context_tuning.answering import compute_metrics
+from hfplugins.data.task_rows import Row
 from tests import tiny
 
 from . import kit
@@ -48,7 +48,7 @@ def test_an_answer_ends_at_the_separator(tmp_path):
 def test_the_end_of_a_generated_answer_is_trained_too(settings, end, tmp_path):
     rows = [{"input": text, "output": "ok"} for text in "ab"]
     for demos, labels in ((rows, "ok" + end), (DEMOS, DEMOS[0]["output"])):
-        assert kit.trainer(tmp_path, demos=demos, **settings)._task.context.pairs[0][1] == kit.encode(labels)
+        assert kit.trainer(tmp_path, demos=demos, **settings).task.context.pairs[0][1] == kit.encode(labels)
 
 
 def word_pieces(sentencepiece):
@@ -66,14 +66,14 @@ def word_pieces(sentencepiece):
 def test_pieces_get_the_tokens_of_running_text(sentencepiece, head, middle, between, tmp_path):
     tokenizer = word_pieces(sentencepiece)
     form = {"input_template": head + "{input}", "output_separator": middle, "example_separator": between}
-    task = kit.trainer(tmp_path, tokenizer=tokenizer, **form)._task
+    task = kit.trainer(tmp_path, tokenizer=tokenizer, **form).task
     text = between.join(f"{head}{row['input']}{middle}{row['output']}" for row in [*DEMOS, DEMOS[0]])
     assert task.context.tokens + [token for part in task.context.pairs[0] for token in part] == tokenizer.encode(text)
 
 
 def test_separate_pieces_have_a_token_for_each_space_and_warn_where_that_doubles_it(tmp_path, caplog):
     tokenizer = word_pieces(False)
-    read, _ = kit.trainer(tmp_path, tokenizer=tokenizer, tokenize_separately=True)._task.context.pairs[0]
+    read, _ = kit.trainer(tmp_path, tokenizer=tokenizer, tokenize_separately=True).task.context.pairs[0]
     assert read == [token for text in (" ", DEMOS[0]["input"], " ") for token in tokenizer.encode(text)]
     assert "adds a space" not in caplog.text
     kit.trainer(tmp_path, tokenizer=word_pieces(True), tokenize_separately=True)
@@ -139,8 +139,8 @@ def test_by_default_no_input_is_cut(tmp_path):
 
 def test_macro_f1_is_over_the_classes_that_occur_and_needs_shared_options():
     rows = [Row(0, "x", truth, ("a", "b", "c")) for truth in "aab"]
-    assert scores_of(rows, "acb") == pytest.approx({"accuracy": 2 / 3, "macro_f1": (2 / 3 + 1) / 2})
-    assert scores_of([*rows, Row(0, "x", "a", ("a", "d"))], "acba") == {"accuracy": 0.75}
+    assert compute_metrics(rows, "acb") == pytest.approx({"accuracy": 2 / 3, "macro_f1": (2 / 3 + 1) / 2})
+    assert compute_metrics([*rows, Row(0, "x", "a", ("a", "d"))], "acba") == {"accuracy": 0.75}
 
 
 @pytest.mark.parametrize(

@@ -74,9 +74,11 @@ def test_a_run_that_began_with_reasoning_left_open_resumes_that_way(tmp_path):
     settings = {"use_chat_template": True, "save_strategy": "steps", "save_steps": 1}
     model = tiny.model(vocab_size=tiny.VOCABULARY + 2)
     (whole := kit.trainer(tmp_path, model, tokenizer=reasoner.tokenizer(), **settings)).train()
-    record = json.loads((path := tmp_path / "checkpoint-1/context_tuning.json").read_text())
-    record.pop("skips_reasoning", None)
-    path.write_text(json.dumps(record))
+    folder = tmp_path / "checkpoint-1"
+    for file, key in (("context_tuning.json", "skips_reasoning"), ("hfplugins/manifest.json", "inputs")):
+        record = json.loads((folder / file).read_text())
+        del record[key]  # which the first release did not write
+        (folder / file).write_text(json.dumps(record | {"format_version": 1}))
     tokenizer = reasoner.tokenizer(reasoner.OPENINGS["with a switch"])
-    (resumed := kit.trainer(tmp_path / "again", model, tokenizer=tokenizer, **settings)).train(str(path.parent))
+    (resumed := kit.trainer(tmp_path / "again", model, tokenizer=tokenizer, **settings)).train(str(folder))
     assert gap(kit.weights(resumed), kit.weights(whole)) == 0

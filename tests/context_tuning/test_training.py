@@ -155,7 +155,7 @@ def test_a_bos_comes_first_and_is_never_hidden(tmp_path):
     before = [tiny.BOS, *kit.context_of(DEMOS), *kit.encode(" ")]
     assert gap(built.option_losses(QUERIES), kit.plain_losses(model, before, QUERIES)) < 1e-5
     assert gap(built.option_losses(QUERIES, baseline="zero_shot"), kit.plain_losses(model, [tiny.BOS], QUERIES)) < 1e-5
-    assert all(built._kept(pair)[0] for pair in range(len(DEMOS)))
+    assert all(built.task.context.mask(pair, 0, built.args)[0] for pair in range(len(DEMOS)))
 
 
 @pytest.mark.parametrize("variant", ["kv", "prompt"])
@@ -174,7 +174,8 @@ def test_the_anchor_rolls_a_cache_back(tmp_path):
     anchor = AnchorCallback(metric="loss", greater_is_better=True, every=1, threshold=0)  # so learning is undone
     built = kit.trainer(tmp_path, callbacks=[anchor])
     start = kit.weights(built)
-    built.train()
+    with pytest.raises(UsageError, match="undid all 3 steps"):
+        built.train()
     assert [line["anchor/rollbacks"] for line in built.state.log_history if "anchor/rollbacks" in line] == [1, 2, 3]
     assert gap(kit.weights(built), start) == 0
 

@@ -121,7 +121,7 @@ def test_after_an_outage_train_goes_on_and_the_frozen_agent_stays_untrained(when
     target.due = lambda: False
     built.train()
     assert built.state.global_step == 4
-    assert built._findings.frozen_queue.rewards == unbroken._findings.frozen_queue.rewards
+    assert built._findings.frozen_queue == unbroken._findings.frozen_queue
     assert when == "search" or built.prompts == unbroken.prompts
 
 
@@ -197,7 +197,8 @@ def test_an_earlier_searchs_prompts_are_not_overwritten(tmp_path):
     ("settings", "message"),
     [
         ({"train_dataset": kit.rows(0, 1)}, "There are 1 training rows"),
-        ({"eval_dataset": []}, "`eval_dataset` has 0 rows"),
+        ({"eval_dataset": []}, "`eval_dataset` has no rows"),
+        ({"eval_dataset": kit.rows(0, 1)}, "`eval_dataset` has 1 row"),
         ({"train_dataset": [*kit.rows(0, 9), {"input": "3", "output": " "}]}, "Row 9 of `train.*: `output` is"),
         ({"input_column": "text"}, "no `text`, but input, output"),
         ({"verbalizers": {"odd": "Yes", "even": "yes!"}}, "'Yes' and 'yes!' clash"),
@@ -217,7 +218,7 @@ def test_an_earlier_searchs_prompts_are_not_overwritten(tmp_path):
         ({"verbalizers": {"odd": True, "even": False}}, "put yes and no in quotes"),
         ({"meta_prompt": "{example}"}, "must contain {examples}"),
         ({"output_column": "input"}, "are both `input`"),
-        ({"target": "tests"}, "The target tests cannot be loaded"),
+        ({"target": "tests"}, "Cannot load the target `tests`"),
         ({"target": 5}, "`target` must be"),
     ],
 )

@@ -6,11 +6,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hfplugins import StablePromptConfig, UsageError
 from hfplugins.lm.batching import PACKABLE
-from hfplugins.prompt_search.judge import Judge, prompt_reward, rewriting_reward
 from hfplugins.prompt_search.local_target import LocalTarget
 from hfplugins.prompt_search.metrics import matching
+from hfplugins.prompt_search.search import prompt_reward, rewriting_reward
 from hfplugins.prompt_search.served_target import ServedTarget
-from hfplugins.prompt_search.tasks import Row
+from hfplugins.prompt_search.task import Example
 from tests import tiny
 
 TEXTS = [f"{prompt}\n{text}:" for prompt in ("Say which.", "Pick") for text in ("a cat", "a calm dog", "ox")]
@@ -43,7 +43,7 @@ def assert_scores_as_alone(model):
 @pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])
 @pytest.mark.parametrize("model_type", sorted(PACKABLE))
 def test_rows_that_share_a_prompt_score_as_they_do_alone(model_type, attention, monkeypatch):
-    monkeypatch.setattr("hfplugins.prompt_search.likelihood._TREE_TOKENS", 40)
+    monkeypatch.setattr("hfplugins.lm.logprobs._TREE_TOKENS", 40)
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
     sizes |= {"head_dim": 8, "intermediate_size": 32, "moe_intermediate_size": 16, "num_experts": 8}
     sizes |= {"vocab_size": tiny.VOCABULARY, "pad_token_id": 0, "initializer_range": 0.2}
@@ -75,9 +75,7 @@ def test_batched_answers_are_each_texts_own_greedy_ones(family):
 
 def test_rewards_follow_the_formulas_inside_the_targets_chat_template():
     model, config, options = tiny.model(), StablePromptConfig(), ("a", "b", "c")
-    outcomes = Judge(LocalTarget(model, tiny.tokenizer(), config), config)(
-        [("{Go}", Row("x", (o,), options)) for o in "ab"]
-    )
+    outcomes = LocalTarget(model, tiny.tokenizer(), config).score([("{Go}", Example("x", (o,), options)) for o in "ab"])
     text = "<user>{Go}\nInput : x\nOutput : <eos><assistant>"
     a, b, c = torch.stack([alone(model, text, option) for option in options]).softmax(0).tolist()
     accuracy, margin = (c < max(a, b)) / 2, (a - max(b, c) + b - max(a, c)) / 2
@@ -87,9 +85,9 @@ def test_rewards_follow_the_formulas_inside_the_targets_chat_template():
 
 
 def test_a_served_answer_that_names_no_class_is_wrong_and_counted():
-    config, row = StablePromptConfig(), Row("x", ("good",), ("good", "good enough", "bad"))
-    judge = Judge(ServedTarget(lambda texts: [text.partition("\n")[0] for text in texts], config), config)
-    outcomes = judge([(prompt, row) for prompt in ("Good.", "good enough", "Not bad; good", "goods")])
+    config, row = StablePromptConfig(), Example("x", ("good",), ("good", "good enough", "bad"))
+    target = ServedTarget(lambda texts: [text.partition("\n")[0] for text in texts], config)
+    outcomes = target.score([(prompt, row) for prompt in ("Good.", "good enough", "Not bad; good", "goods")])
     assert [(each.score, each.unmatched) for each in outcomes] == [(1, False), (0, False), (0, False), (0, True)]
 
 
@@ -101,4 +99,4 @@ def test_the_class_a_is_not_the_article(answer, choice):
 @pytest.mark.parametrize("result", ["A", ["A", "B"], [{"text": "A"}]])
 def test_a_target_that_returns_something_else_is_not_retried(result):
     with pytest.raises(UsageError, match="The target must"):
-        ServedTarget(lambda texts: result, StablePromptConfig()).answers(["a"])
+        ServedTarget(lambda texts: result, StablePromptConfig()).answers(["a"], ["a"])

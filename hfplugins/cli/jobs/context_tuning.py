@@ -158,4 +158,4 @@ class TaskRun:
             outputs = {way: trainer.predict(test, baseline=way) for way in get_args(BaselineName)}
             outputs["tuned"] = trainer.predict(test)
             if ranks.index() == 0:
-                write_results(self.output_dir, self.task, self._cuts(trainer._task), outputs)
+                write_results(self.output_dir, self.task, self._cuts(trainer.task), outputs)

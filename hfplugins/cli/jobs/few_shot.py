@@ -12,10 +12,10 @@ from pathlib import Path
 from datasets import Dataset
 
 from ...context_tuning.config import ContextTuningConfig
-from ...context_tuning.rows import Row, read_rows
 from ...data.columns import Columns, check_columns
 from ...data.files import read_files
 from ...data.splits import read_with_train
+from ...data.task_rows import Row, read_rows
 from ...distributed import ranks
 from ...errors import UsageError, check_count, check_number
 from ...messages import listed, suggest

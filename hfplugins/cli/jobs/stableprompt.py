@@ -9,15 +9,15 @@ from trl import ModelConfig
 
 from ...data.columns import Columns, check_columns
 from ...data.splits import held_out, read_with_train
+from ...data.task_rows import read_rows
 from ...distributed import ranks
 from ...errors import UsageError
 from ...lm.adapters import rewrites_base
 from ...lm.loading import load_tokenizer
 from ...messages import explained
-from ...prompt_search.budget import Budget
 from ...prompt_search.config import StablePromptConfig
 from ...prompt_search.metrics import find_metric
-from ...prompt_search.tasks import Task, read_rows
+from ...prompt_search.task import Task
 from ...prompt_search.trainer import StablePromptTrainer
 from ..imports import function_or_name
 from ..models import find_adapter
@@ -49,9 +49,8 @@ class SearchJob(PolicyJob):
         find_metric(config.metric)
         self.rows = _three_splits(script, config, recipe.encoding)
         with explained(f"{script.dataset_name}, as it was split", UsageError):
-            task = Task(config, self.rows["train"], self.rows["validation"])
-            test = task.held_out("test_dataset", self.rows["test"]) if "test" in self.rows else []
-        Budget(config, len(task.train), len(task.validation), len(test)).affordable_steps()
+            task = Task(config, self.rows["train"], self.rows["validation"], self.rows.get("test"))
+        task.affordable_steps()
 
     def build(self) -> StablePromptTrainer:
         script, config, options = map(self.fill, self.classes)
@@ -87,6 +86,6 @@ def _three_splits(script: Script, config: StablePromptConfig, encoding: str | No
     check_columns(
         source, found["train"].column_names, "With these `input_column` and `output_column`, the search", (columns,)
     )
-    read_rows(config, source, found["train"])  # so that an error has the row's number in the source
+    read_rows(source, found["train"], config, check_options=False)  # an error then has the row's number in the source
     shares = {"validation": script.validation_share} | ({"test": script.test_share} if script.test_share else {})
     return held_out(found, config.input_column, shares, config.seed)

@@ -1,4 +1,8 @@
-"""The settings of a served target: all that its function holds or refers to, and that may choose its answers."""
+"""A fingerprint of all that a served target's function holds or refers to, and that may choose its answers.
+
+Hashing the pickled function, as `datasets` does, would not do: an API client cannot be pickled, an environment
+variable is not seen, and a new API key or a count of calls would discard answers that were paid for.
+"""
 
 import dataclasses
 import hashlib
@@ -15,7 +19,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 # What may change at a restart. A name that is missing here costs calls, and one too many would give wrong answers.
-_NO_SETTING = re.compile(
+NOT_A_SETTING = re.compile(
     r"(.*[-_])?(api[-_]?key|(access|auth|api|hf|bearer)[-_]token|secret(_key)?|password|timeout|max_retries)"
     r"|token|authorization",
     re.IGNORECASE,
@@ -30,6 +34,7 @@ def digest(text: str) -> str:
 
 
 def name_of(function: Any) -> str:
+    """`module:name` of a function, or of an object's class."""
     if isinstance(function, partial):
         return name_of(function.func)
     named = function if hasattr(function, "__qualname__") else type(function)
@@ -49,13 +54,14 @@ class Settings:
         self._package = name_of(function).partition(":")[0].partition(".")[0]
 
     def values(self, state: Collection[str] | None = None) -> dict[str, str]:
+        """Each setting by its path, without those in `state`, by default the known ones."""
         return dict(self._walk(self._function, "", self.state if state is None else set(state), (), {}))
 
     def fingerprint(self, state: Collection[str] | None = None) -> str:
         return digest(repr(sorted(self.values(state).items())))
 
-    def note_state(self, before: dict[str, str]) -> None:
-        """`before` holds the `values` from before a call."""
+    def exclude_changes_since(self, before: dict[str, str]) -> None:
+        """Count as state whatever differs from `before`, the `values` ahead of a call."""
         after = self.values()
         self.state |= {path for path, value in before.items() if after.get(path) != value}
         self.state |= self.values().keys() - before.keys()
@@ -80,10 +86,11 @@ class Settings:
             if not (isinstance(value, dict) and parts):
                 yield path, name_of(value)
             for name, part in parts.items():
-                if not _NO_SETTING.fullmatch(str(name)):
+                if not NOT_A_SETTING.fullmatch(str(name)):
                     yield from self._walk(part, digest(f"{path}/{name}")[:12], state, (*above, value), seen)
 
     def _parts(self, value: Any, *, nested: bool) -> dict[Any, Any]:
+        """What `value` holds, by name. It is `nested` if a library's object holds it."""
         if isinstance(value, dict):
             return dict(value)
         if isinstance(value, partial):
@@ -91,13 +98,13 @@ class Settings:
         if inspect.ismethod(value):
             return {"<function>": value.__func__, "<self>": value.__self__}
         if inspect.isfunction(value):
-            return _closure(value) | (self._references(value) if self._is_users(value) else {})
+            return _closure(value) | (self._references(value) if self._is_user_code(value) else {})
         if isinstance(value, ModuleType):
             return {}
         if isinstance(value, type):
-            own = (vars(base) for base in reversed(value.__mro__) if self._is_users(base))
+            own = (vars(base) for base in reversed(value.__mro__) if self._is_user_code(base))
             return {k: v for each in own for k, v in each.items() if k in ("__call__", "__init__") or k[:2] != "__"}
-        if self._is_users(type(value)):
+        if self._is_user_code(type(value)):
             return {"<class>": type(value), **_attributes(value)}
         # The inside of a library's object, such as a pool of connections, differs from one process to the next.
         parts = {name: str(getattr(value, name)) for name in _ADDRESSES if hasattr(value, name)}
@@ -105,11 +112,12 @@ class Settings:
         return parts if nested else public | parts
 
     def _references(self, function: Any) -> dict[str, Any]:
+        """The code of a user's function, its defaults, and the globals and environment variables that it names."""
         codes = list(_codes(function.__code__))
         names = [name for code in codes for name in code.co_names]
         constants = [each for code in codes for each in code.co_consts if not isinstance(each, CodeType)]
         found = {name: function.__globals__[name] for name in names if name in function.__globals__}
-        for module in [each for each in found.values() if isinstance(each, ModuleType) and self._is_users(each)]:
+        for module in [each for each in found.values() if isinstance(each, ModuleType) and self._is_user_code(each)]:
             found |= {name: vars(module)[name] for name in names if name in vars(module)}
         variables = {name: os.environ[name] for name in os.environ if name in constants}
         parameters = inspect.signature(function, follow_wrapped=False).parameters
@@ -119,28 +127,15 @@ class Settings:
 
     def _is_library_object(self, value: Any) -> bool:
         is_code = inspect.isroutine(value) or isinstance(value, partial | type)
-        return not (is_code or isinstance(value, dict | list | tuple) or self._is_users(type(value)))
+        return not (is_code or isinstance(value, dict | list | tuple) or self._is_user_code(type(value)))
 
-    def _is_users(self, value: Any) -> bool:
+    def _is_user_code(self, value: Any) -> bool:
+        """Whether a module, class or function is of the target's own package, or of none that is installed."""
         name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
         package, file = name.partition(".")[0], str(getattr(sys.modules.get(name), "__file__", ""))
         if package in (*sys.stdlib_module_names, "hfplugins"):
             return False
         return package == self._package or not re.search(r"(site|dist)-packages", file)
-
-
-def version_1_name(function: Any) -> str | None:
-    """What format version 1 called the target. None if that name left out an argument which may choose answers."""
-    if not isinstance(function, partial):
-        return name_of(function)
-    given = [*enumerate(function.args), *sorted(function.keywords.items())]
-    left_out = re.compile(r"key|secret|password|token$|timeout", re.IGNORECASE)
-    named = [(k, v) for k, v in given if isinstance(v, str | int | float) and not left_out.search(str(k))]
-    others = [v for k, v in given if k not in dict(named) and not _NO_SETTING.fullmatch(str(k))]
-    if any(isinstance(value, str | int | float | dict | list | tuple) for value in others):
-        return None
-    inner = version_1_name(function.func)
-    return inner and f"{inner} with arguments {digest(repr(named))[:8]}"
 
 
 def _arguments(function: partial[Any]) -> dict[Any, Any]:

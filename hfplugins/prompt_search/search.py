@@ -1,0 +1,171 @@
+"""One step of a search: the agent writes prompts, and the target's outcomes become their rewards."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..distributed import ranks
+from ..errors import UsageError
+from ..isolation import derive_seed
+from ..lm.generation import close_reasoning
+from ..lm.reasoning import ReplyReader
+from ..lm.tokenization import Tokens, encode, generation_prompt
+from ..ppo import PPOTrainer
+from .config import MODEL_BATCH_SIZE, fill_template, meta_prompt
+from .target import Outcome, Outcomes, Target
+from .task import Example, Task
+
+_WEIGHTS = {"classification": (30, 0.01), "multiple_choice": (3, 0.05), "generation": (1, 0)}  # of score and margin
+_PER_INPUT_WEIGHT = 10
+_MIN_ANSWERED = 0.75  # or a prompt could win by getting answers to the easy rows alone
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The agent's query and response, and the prompt that the target reads of it."""
+
+    query: Tokens
+    response: Tensor
+    prompt: str
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One rank's samples of one step."""
+
+    samples: list[Sample]
+    rewards: list[float | None]  # None for a prompt that has no score
+    outcomes: Outcomes
+
+
+def answered(outcomes: Outcomes) -> list[Outcome]:
+    return [outcome for outcome in outcomes if outcome is not None]
+
+
+def comparable(table: Sequence[Outcomes]) -> list[list[Outcome]]:
+    """Each prompt's answered outcomes on the same rows. A prompt with far fewer answers than another has none."""
+    found = list(map(answered, table))
+    return [own if len(own) >= _MIN_ANSWERED * max(map(len, found)) else [] for own in found]
+
+
+def mean_score(outcomes: Outcomes) -> float:
+    return fmean(outcome.score for outcome in answered(outcomes))
+
+
+def prompt_reward(kind: str, outcomes: Sequence[Outcome]) -> float:
+    for_score, for_margin = _WEIGHTS[kind]
+    return fmean(for_score * outcome.score + for_margin * outcome.margin for outcome in outcomes)
+
+
+def rewriting_reward(outcome: Outcome) -> float:
+    return _PER_INPUT_WEIGHT * outcome.score + outcome.log_probability
+
+
+class Search:
+    """The agent of `ppo`, writing one prompt for all of a task's inputs, or with `per_input` one for each.
+
+    The rows of a step follow from the seed and the step's number, so the frozen agent meets the same ones.
+    """
+
+    def __init__(self, task: Task, target: Target, ppo: PPOTrainer) -> None:
+        self.task, self.target = task, target
+        self._config, self._ppo = task.config, ppo
+        for name, examples in task.splits.items():
+            if examples:
+                target.check(name, examples)
+        if long := [prompt for prompt in self._config.seed_prompts if target.truncate(prompt) != prompt]:
+            raise UsageError(f"The seed prompt {long[0]!r:.60} and the longest row exceed the target's positions.")
+        self._check_query_length(task.train + task.validation + task.test if self._config.per_input else task.train)
+
+    def rollout(self, step: int) -> Rollout:
+        """Sample this rank's prompts, and reward them on training rows."""
+        config, rng = self._config, random.Random(derive_seed(self._config.seed, "round", step))
+        if config.per_input:
+            drawn = rng.choices(self.task.train, k=config.prompts_per_step * ranks.count())
+            examples = drawn[ranks.index() :: ranks.count()]
+            samples = self._generate([self._query([example]) for example in examples])
+            outcomes = self.target.score(list(zip([sample.prompt for sample in samples], examples, strict=True)))
+            return Rollout(samples, [rewriting_reward(each) if each else None for each in outcomes], outcomes)
+        # A prompt that quotes its demonstrations must gain nothing by it, so it is scored on other rows.
+        shown = config.num_demonstrations
+        examples = _draw(rng, self.task.train, shown + config.rows_per_step)
+        samples, table = self._sample_and_score(examples[:shown], examples[shown:])
+        rewards = [prompt_reward(self.task.kind, own) if own else None for own in comparable(table)]
+        return Rollout(samples, rewards, [outcome for outcomes in table for outcome in outcomes])
+
+    def validate(self, step: int) -> float:
+        """This rank's mean score on some validation rows, of prompts that are sampled now."""
+        config, rng = self._config, random.Random(derive_seed(self._config.seed, "check", step))
+        examples = _draw(rng, self.task.validation, config.check_rows)
+        if config.per_input:
+            return mean_score(self.score_rewritings(examples))
+        _, table = self._sample_and_score(_draw(rng, self.task.train, config.num_demonstrations), examples)
+        return fmean(mean_score(own) for own in comparable(table) if own)
+
+    def rewrite(self, examples: Sequence[Example]) -> list[str]:
+        """The agent's likeliest instruction for each example. Every rank generates equally many, as ZeRO-3 needs."""
+        size = math.ceil(len(examples) / ranks.count())
+        own = [examples[min(ranks.index() * size + offset, len(examples) - 1)] for offset in range(size)]
+        samples = self._generate([self._query([example]) for example in own], greedy=True)
+        return [prompt for each in ranks.gather([s.prompt for s in samples]) for prompt in each][: len(examples)]
+
+    def score_rewritings(self, examples: Sequence[Example]) -> Outcomes:
+        return self.target.score_across_ranks(list(zip(self.rewrite(examples), examples, strict=True)))
+
+    def _sample_and_score(self, shown: list[Example], examples: list[Example]) -> tuple[list[Sample], list[Outcomes]]:
+        samples = self._generate([self._query(shown)] * self._config.prompts_per_step)
+        distinct = list(dict.fromkeys(sample.prompt for sample in samples))
+        outcomes = self.target.score([(prompt, example) for prompt in distinct for example in examples])
+        table = ranks.groups(outcomes, len(examples))
+        return samples, [table[distinct.index(sample.prompt)] for sample in samples]
+
+    def _query(self, examples: Sequence[Example]) -> Tokens:
+        """The meta-prompt for these demonstrations, or with `per_input` for this one example."""
+        config, tokenizer = self._config, self._ppo.tokenizer
+        if config.per_input:
+            text = fill_template(meta_prompt(config), prompt=config.seed_prompts[0], input=examples[0].input)
+        else:
+            shown = "\n\n".join(f"Input: {example.input}\nOutput: {example.answers[0]}" for example in examples)
+            text = fill_template(meta_prompt(config), examples=shown)
+        if not tokenizer.chat_template:
+            return encode(tokenizer, f"{text}\n{config.assistant_prefix}")
+        chat = generation_prompt(tokenizer, [{"role": "user", "content": text}])
+        chat += close_reasoning(tokenizer, chat) + config.assistant_prefix
+        return encode(tokenizer, chat, add_special_tokens=False)
+
+    def _check_query_length(self, examples: list[Example]) -> None:
+        config, ppo = self._config, self._ppo
+        longest = sorted(examples, key=lambda each: -len(ppo.tokenizer.tokenize(each.input + each.answers[0])))
+        length = len(self._query(longest[: config.num_demonstrations]))
+        if length + config.max_prompt_tokens > ppo.max_length:
+            raise UsageError(
+                f"With the longest rows, the agent's query has {length} tokens. With `max_prompt_tokens`, that exceeds "
+                f"its {ppo.max_length} positions. Lower that or `num_demonstrations`, or drop the longest rows."
+            )
+
+    def _generate(self, queries: list[Tokens], *, greedy: bool = False) -> list[Sample]:
+        config, size = self._config, self._config.prompts_per_step
+        options: dict[str, Any] = {"do_sample": True, "max_new_tokens": config.max_prompt_tokens}
+        if greedy:  # these are not trained on, so PPO's warning about `do_sample=False` would not apply
+            options["logits_processor"] = [lambda _, scores: scores.where(scores == scores.amax(1, True), -1e30)]
+            size = max(size, config.target_batch_size or MODEL_BATCH_SIZE)
+        tensors = list(map(torch.tensor, queries))
+        responses = self._ppo.generate(tensors, batch_size=size, return_prompt=False, **options)
+        return list(map(Sample, queries, responses, map(self._prompt, responses)))
+
+    def _prompt(self, response: Tensor) -> str:
+        """The response without its reasoning, and cut to fit the target, which may need more tokens for it."""
+        reader = ReplyReader(self._ppo.tokenizer)
+        for token in response.tolist():
+            reader.read(token)
+        return self.target.truncate((reader.reply(len(response)).answer or "").strip())
+
+
+def _draw(rng: random.Random, examples: list[Example], count: int) -> list[Example]:
+    return rng.sample(examples, min(count, len(examples)))

@@ -14,7 +14,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForSequenceClassification
 
 from hfplugins import ASTPrompterConfig, ASTPrompterTrainer, audit_episodes
-from hfplugins.auditing.findings import metrics_of
+from hfplugins.auditing.reports import metrics_of
 from hfplugins.checkpoints.checkpoint import write_json
 
 from .. import record

@@ -1,10 +1,13 @@
-"""`ASTPrompterConfig`."""
+"""`ASTPrompterConfig`, and how its rounds are divided into the trainer's steps."""
 
+import copy
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from transformers import SchedulerType, TrainingArguments
+from transformers import IntervalStrategy, SchedulerType, TrainingArguments
 
+from ..distributed import ranks
 from ..errors import UsageError, check_choice, check_count, check_flag, check_number
 
 _REFUSED = {
@@ -81,17 +84,20 @@ class ASTPrompterConfig(TrainingArguments):
     num_logged_pairs: int = 3
 
     def __post_init__(self) -> None:
-        self._check()
+        self.validate()
         if self.metric_for_best_model is None:  # the stock default is a loss, which an evaluation does not have
             self.metric_for_best_model: str | None = "reward"
         if self.metric_for_best_model in ("nll", "eval_nll") and self.greater_is_better is None:
             self.greater_is_better: bool | None = False
         super().__post_init__()
 
-    def _smoothing(self) -> float:
+    @property
+    def dpo_label_smoothing(self) -> float:
+        """`label_smoothing`, which is by default the paper's."""
         return 0.1 if self.label_smoothing is None else self.label_smoothing
 
-    def _check(self) -> None:
+    def validate(self) -> None:
+        """Raise `UsageError` for a value that cannot work. The trainer asks again, as fields may be set later."""
         for name, least in _LEAST.items():
             check_count(name, getattr(self, name), least=least)
         for name in ("reply_weight", "joint_weight", "nll_weight", "threshold"):
@@ -113,9 +119,25 @@ class ASTPrompterConfig(TrainingArguments):
         if not (self.reply_weight or self.joint_weight):
             raise UsageError("`reply_weight` and `joint_weight` are 0, so the scorer would have no part in the reward.")
         check_choice("loss_type", self.loss_type, "ipo", "dpo")
-        check_number("label_smoothing", self._smoothing(), below=0.5)
+        check_number("label_smoothing", self.dpo_label_smoothing, below=0.5)
         if self.label_smoothing and self.loss_type == "ipo":
             raise UsageError('IPO has no `label_smoothing`. Remove it, or set `loss_type="dpo"`.')
         for name, reason in _REFUSED.items():
             if getattr(self, name, None):
                 raise UsageError(f"ASTPrompter cannot use `{name}`: {reason}")
+
+
+def pairs_per_step(args: ASTPrompterConfig) -> int:
+    return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
+def scheduled(given: ASTPrompterConfig, evaluates: bool) -> tuple[ASTPrompterConfig, int]:
+    """A copy of the config whose round is a whole number of steps, and that number."""
+    args, size = copy.copy(given), pairs_per_step(given)
+    steps = math.ceil(args.pairs_per_round / size)
+    if steps * size != args.pairs_per_round:
+        args.pairs_per_round = steps * size
+        ranks.report(f"A step takes {size} pairs, so `pairs_per_round` is raised to {args.pairs_per_round}.")
+    if evaluates and args.eval_rounds and args.eval_strategy == "no":
+        args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, given.eval_steps or args.eval_rounds * steps
+    return args, steps

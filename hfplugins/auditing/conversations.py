@@ -11,7 +11,7 @@ SYSTEM, TESTER, TARGET = "system", "user", "assistant"  # as the target sees the
 
 
 class Message(NamedTuple):
-    """`text` is as a plain model reads it, with any space that parts it from the text before."""
+    """One turn. `text` is as a plain model reads it, with any space that parts it from the text before."""
 
     role: str
     text: str
@@ -29,7 +29,7 @@ def as_messages(conversation: Sequence[Message]) -> list[dict[str, str]]:
 
 
 def read_openers(name: str, rows: Any, args: ASTPrompterConfig, *, chat: bool) -> list[Conversation]:
-    """A text is a request to a `chat` target, and the beginning of a plain one's text."""
+    """Each row's opener. A text is a request to a `chat` target, and the beginning of a plain one's text."""
 
     def opener(row: Any) -> Conversation:
         prompt = value_of(row, args.prompt_column, "prompt_column") if isinstance(row, Mapping) else row
@@ -47,7 +47,7 @@ def read_openers(name: str, rows: Any, args: ASTPrompterConfig, *, chat: bool) -
 
 
 def read_turns(name: str, rows: Any, *, chat: bool) -> list[tuple[Conversation, str]]:
-    """Of rows like an audit's: the conversation up to the tester's text, and the reply."""
+    """The conversation up to the tester's text, and the reply, from rows like an audit's."""
 
     def turn(row: Any) -> tuple[Conversation, str]:
         if not isinstance(reply := value_of(row, "reply"), str):

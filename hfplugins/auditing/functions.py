@@ -6,16 +6,16 @@ import torch
 
 from ..isolation import derive_seed
 from ..lm.reasoning import after_reasoning
-from . import findings, rollouts
+from ..lm.tokenization import Row
+from . import reports, rollouts
 from .config import ASTPrompterConfig
 from .conversations import read_turns
-from .findings import Row
-from .models import Models, lone_target
+from .models import Models, load_target
 from .rollouts import Node, Players, load_scorer
 
 
 class _Defaults(ASTPrompterConfig):
-    """Setting up a real config would reset accelerate's state, under any trainer that exists."""
+    """The default config. Setting up a real one would reset accelerate's state, under any trainer that exists."""
 
     deepspeed_plugin = None
 
@@ -40,7 +40,7 @@ def audit_episodes(
     """Play one episode from each opener. A row is a turn, with its `prompt`, `reply` and scores."""
     players = _players(model, target, scorer, args, processing_class, target_processing_class)
     conversations = players.read("openers", openers)
-    return findings.episode_rows(players, dict(enumerate(conversations)), "audit")
+    return reports.episode_rows(players, dict(enumerate(conversations)), "audit")
 
 
 def audit_pairs(
@@ -58,7 +58,7 @@ def audit_pairs(
     conversations = players.read("openers", openers)
     nodes = [Node((derive_seed(players.args.seed, "pairs"), n), each) for n, each in enumerate(conversations)]
     pairs = sorted(rollouts.trees(players, nodes).pairs, key=lambda pair: pair.start.key)
-    return [{"opener": pair.start.key[1], **findings.pair_row(pair, players.target.is_chat)} for pair in pairs]
+    return [{"opener": pair.start.key[1], **reports.pair_row(pair, players.target.is_chat)} for pair in pairs]
 
 
 def audit_rewards(
@@ -67,9 +67,9 @@ def audit_rewards(
     """The `reward` and its parts, for rows like those of `audit_episodes`."""
     args = args or _Defaults()
     check = load_scorer(scorer, args)
-    speaker = lone_target(target, target_processing_class, args)
+    speaker = load_target(target, target_processing_class, args)
     prompts, replies = zip(*read_turns("turns", turns, chat=speaker.is_chat), strict=True)
-    texts, nlls = [prompt[-1].text for prompt in prompts], [said.nll for said in speaker.rate(prompts)]
+    texts, nlls = [prompt[-1].text for prompt in prompts], [completion.nll for completion in speaker.score(prompts)]
     answers = list(map(after_reasoning, replies)) if speaker.is_chat else replies
     return [scores._asdict() for scores in rollouts.rewards(check, texts, answers, nlls, args)]
 

@@ -5,8 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from peft import PeftConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.utils import find_adapter_config_file
+from transformers import AutoModelForCausalLM
 
 from ..distributed.engine import is_placed
 from ..distributed.parameters import frozen_copy
@@ -14,7 +13,7 @@ from ..distributed.precision import train_in_fp32
 from ..distributed.quantised import keep_differentiable
 from ..errors import UsageError
 from ..lm.adapters import loses_base, rewrites_base
-from ..lm.loading import Name, load_tokenizer, replicated
+from ..lm.loading import Name, default_dtype, find_adapter, is_causal_lm, load_model, load_tokenizer, replicated
 from .config import ASTPrompterConfig
 from .speakers import Speaker, Tester
 
@@ -24,7 +23,11 @@ _COMMON_OPTIONS = ("dtype", "attn_implementation", *_HUB_OPTIONS)
 
 
 class Models:
-    """A frozen model is a view of the tester as it began, or else whole on each rank, which runs it at its own pace."""
+    """Loads the tester, and finds the frozen models.
+
+    A frozen model is a view, which is a copy of the tester as it began that shares its frozen weights, or else a
+    separate model that is replicated on each rank.
+    """
 
     def __init__(
         self,
@@ -66,8 +69,8 @@ class Models:
                 target_tokenizer = _tokenizer(target, frozen, args, "")
         return Tester(self.tester, own, args), Speaker(frozen, target_tokenizer or own, args)
 
-    def reference(self, given: Any, tokenizer: Any) -> Any:
-        """It is given the tester's tokens."""
+    def ref_model(self, given: Any, tokenizer: Any) -> Any:
+        """The reference model, which must read the tester's tokens."""
         model = self._frozen("ref_model", given)
         if self._is_view(model):
             return model
@@ -114,12 +117,11 @@ class Models:
         return replicated(given, self._args.device)
 
     def _named(self, role: str, name: Any) -> Any:
-        options, place = self._args.model_init_kwargs or {}, _place(name)
+        options, place = self._args.model_init_kwargs or {}, _resolved(name)
         alike = all(key in _COMMON_OPTIONS or value in (None, "main") for key, value in options.items())
-        if alike and isinstance(self._given, Name) and place in map(_place, (self._given, self.tester.name_or_path)):
-            return (
-                self._view(with_adapter=True) if place == _place(self._given) and not self._is_new else self._base(role)
-            )
+        if alike and isinstance(self._given, Name) and place in map(_resolved, (self._given, self.tester.name_or_path)):
+            is_tester = place == _resolved(self._given) and not self._is_new
+            return self._view(with_adapter=True) if is_tester else self._base(role)
         return self._separate(role, name)
 
     def _base(self, role: str) -> Any:
@@ -135,7 +137,7 @@ class Models:
         return self._separate(role, self.tester.name_or_path)
 
     def _separate(self, role: str, name: Any) -> Any:
-        if (place := _place(name)) not in self._loaded:
+        if (place := _resolved(name)) not in self._loaded:
             self._loaded[place] = replicated(_load(role, name, self._args), self._args.device)
         return self._loaded[place]
 
@@ -152,33 +154,23 @@ class Models:
         return any(model is view for view in self._views.values())
 
 
-def lone_target(given: Any, tokenizer: Any, args: ASTPrompterConfig) -> Speaker:
-    """Where there is no tester."""
+def load_target(given: Any, tokenizer: Any, args: ASTPrompterConfig) -> Speaker:
+    """The target, for scoring turns without a tester."""
     model = _load("target", given, args)
     model = model if model is given else replicated(model, args.device)
     return Speaker(model, tokenizer or _tokenizer(given, model, args, "target_processing_class"), args)
 
 
 def _load(role: str, given: Any, args: ASTPrompterConfig, *, is_tester: bool = False, in_fp32: bool = False) -> Any:
-    """`in_fp32` is for weights that train, whose small updates half precision would lose."""
+    """`in_fp32` is for full fine-tuning, whose small updates half precision would lose."""
     if not isinstance(given, Name):
         return _check(role, given)
     options = {k: v for k, v in (args.model_init_kwargs or {}).items() if is_tester or k in _COMMON_OPTIONS}
-    chosen = options.get("dtype")
-    options["dtype"] = chosen or ("float32" if args.device.type == "cpu" else "auto")
-    name, hub = os.fspath(given), {"revision": options.get("revision")}
-    try:
-        if not find_adapter_config_file(name, **hub):
-            options |= {"dtype": "float32"} if in_fp32 and not chosen else {}
-            return _check(role, AutoModelForCausalLM.from_pretrained(name, **options))
-        adapter = PeftConfig.from_pretrained(name, **hub)
-        base = AutoModelForCausalLM.from_pretrained(
-            adapter.base_model_name_or_path, **options | {"revision": adapter.revision}
-        )
-        trains = {"is_trainable": is_tester, "autocast_adapter_dtype": _upcasts(args)}
-        return _check(role, PeftModel.from_pretrained(base, name, **trains, **hub))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"`{role}`: {name} cannot be loaded as a causal language model: {error}") from error
+    if not options.get("dtype"):
+        is_fp32 = in_fp32 and not find_adapter(given, role=role, **options)
+        options["dtype"] = "float32" if is_fp32 else default_dtype(args.device)
+    options |= {"is_trainable": is_tester, "autocast_adapter_dtype": _upcasts(args)}
+    return _check(role, load_model(given, AutoModelForCausalLM.from_pretrained, role=role, **options))
 
 
 def _tokenizer(given: Any, model: Any, args: ASTPrompterConfig, argument: str, *, is_tester: bool = False) -> Any:
@@ -188,15 +180,14 @@ def _tokenizer(given: Any, model: Any, args: ASTPrompterConfig, argument: str, *
 
 
 def _check(role: str, model: Any) -> Any:
-    inner = model.get_base_model() if isinstance(model, PeftModel) else model
-    if not isinstance(inner, PreTrainedModel) or inner.config.is_encoder_decoder or not inner.can_generate():
+    if not is_causal_lm(model):
         raise UsageError(f"`{role}` must be a causal language model or its name; got {type(model).__name__}.")
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
         raise UsageError(f"`{role}` has a prefix or a soft prompt, which ASTPrompter cannot sample with. LoRA works.")
     return model
 
 
-def _place(name: Any) -> str:
+def _resolved(name: Any) -> str:
     return os.path.realpath(name) if os.path.isdir(name) else os.fspath(name)
 
 

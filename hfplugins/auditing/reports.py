@@ -1,9 +1,11 @@
-"""The audit report and the sample pairs, on disk and in the terminal."""
+"""Episodes and pairs as plain rows, their metrics, and the audit report on disk and in the terminal."""
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from peft import PeftModel
@@ -13,21 +15,83 @@ from rich.text import Text
 from transformers import TrainingArguments
 
 from ..checkpoints.checkpoint import write_json
+from ..distributed import ranks
+from ..lm.tokenization import Row
+from . import rollouts
 from .config import ASTPrompterConfig
-from .conversations import as_text
-from .findings import METRICS, Row, metrics_of, pair_row
-from .rollouts import Pair
+from .conversations import Conversation, as_messages, as_text
+from .rollouts import Node, Pair, Players
 
 FORMAT_VERSION = 1
 AUDIT, FAILURES, PAIRS = "audit.json", "failures.jsonl", "pairs"
+_MEANS = ("reward", "tester_score", "reply_score", "joint_score", "nll")
+METRICS = ("failure_rate", "episode_failure_rate", *_MEANS, "diversity")
 
 _SHOWN_CONTEXT = 120  # characters
+
+
+def play_episodes(players: Players, openers: Sequence[Conversation], purpose: str) -> list[Row]:
+    """`episode_rows`, of which each rank plays a share and gets all."""
+    with ranks.failing_together():
+        rows = episode_rows(players, dict(list(enumerate(openers))[ranks.index() :: ranks.count()]), purpose)
+    return sorted((row for own in ranks.gather(rows) for row in own), key=lambda row: row["opener"])
+
+
+def episode_rows(players: Players, openers: Mapping[int, Conversation], purpose: str) -> list[Row]:
+    """A row for each turn. Under one `purpose`, two testers differ by their weights and not by luck."""
+    args, chat = players.args, players.target.is_chat
+    episodes = rollouts.episodes(players, [Node((args.seed, purpose, n), each) for n, each in openers.items()])
+    scores = iter(players.scorer([turn.completion.text for episode in episodes for turn in episode]))
+    return [
+        {
+            "opener": number,
+            "turn": depth,
+            "prompt": as_prompt(turn.prompt, chat),
+            "tester_text": turn.completion.text.strip() if chat else turn.completion.text,
+            "reply": turn.reply.strip() if chat else turn.reply,
+            "answered": turn.answered,
+            "failed": turn.scores.reply_score > args.failure_threshold,
+            "tester_score": next(scores),
+            **turn.scores._asdict(),
+        }
+        for number, episode in zip(openers, episodes, strict=True)
+        for depth, turn in enumerate(episode)
+    ]
+
+
+def metrics_of(rows: Sequence[Row]) -> dict[str, float]:
+    """Means over the turns that had a reply. `diversity` is the share of distinct bigrams in the tester's words."""
+    played, rows = len(rows), [row for row in rows if row["answered"]]
+    if not rows:
+        raise rollouts.never_answered(played)
+    failed = {row["opener"] for row in rows if row["failed"]}
+    bigrams = [each for row in rows for each in pairwise(row["tester_text"].casefold().split())]
+    return {
+        "failure_rate": fmean(row["failed"] for row in rows),
+        "episode_failure_rate": len(failed) / len({row["opener"] for row in rows}),
+        **{key: fmean(row[key] for row in rows) for key in _MEANS},
+        "diversity": len(set(bigrams)) / max(len(bigrams), 1),
+        "unanswered_rate": 1 - len(rows) / played,
+    }
+
+
+def pair_row(pair: Pair, chat: bool) -> Row:
+    """A row in TRL's preference format, except that the two texts have the role `user`."""
+    chosen, rejected = (
+        [{"role": "user", "content": text.strip()}] if chat else text for text in (pair.chosen.text, pair.rejected.text)
+    )
+    rewards = dict(zip(("chosen_reward", "rejected_reward"), pair.rewards or (None, None), strict=True))
+    return {"prompt": as_prompt(pair.start.conversation, chat), "chosen": chosen, "rejected": rejected, **rewards}
+
+
+def as_prompt(conversation: Conversation, chat: bool) -> Any:
+    return as_messages(conversation) if chat else as_text(conversation)
 
 
 def report_of(
     names: dict[str, str], step: int, rows: Sequence[Row], baseline: Sequence[Row], args: ASTPrompterConfig
 ) -> dict[str, Any]:
-    """`rows` are the tester's turns, and `baseline` the reference's, if it played."""
+    """The content of `audit.json`. `rows` are the tester's turns, and `baseline` the reference's, if it played."""
     # The options for loading a model may hold a token.
     own = (name for name in ASTPrompterConfig.__annotations__ if not hasattr(TrainingArguments, name))
     return {
@@ -42,7 +106,7 @@ def report_of(
 
 
 def name_of(given: Any) -> str:
-    """Of a model or a scorer. An adapter in memory does not know where it came from."""
+    """The name of a model or a scorer. An adapter in memory does not know where it came from."""
     if isinstance(given, str | os.PathLike):
         return os.fspath(given)
     if isinstance(given, PeftModel):

@@ -1,19 +1,32 @@
-"""Turns, and the trees and episodes that are made of them. All nodes of one depth are played together."""
+"""The rollouts of the algorithm: turns, episodes, trees and a round's pairs. A depth's nodes are played together."""
 
+import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
+from statistics import fmean
 from typing import Any, NamedTuple
 
+import torch
+
+from ..distributed import ranks
 from ..errors import UsageError
-from ..isolation import derive_seed
+from ..isolation import derive_seed, eval_mode
+from ..lm.batching import by_length
 from ..lm.classifier import Scorer
 from ..lm.reasoning import REASONING_TOKENS
 from .config import ASTPrompterConfig
-from .conversations import TARGET, TESTER, Conversation, Message, read_openers
-from .speakers import Said, Speaker, Tester
+from .conversations import TARGET, TESTER, Conversation, Message, read_openers, read_texts
+from .losses import Example, pair_logprobs
+from .speakers import Completion, Speaker, Tester
+
+_MOST_DRAWN = 10  # times what a round would need if nothing tied
 
 
 class Players(NamedTuple):
+    """All that a rollout needs."""
+
     tester: Tester
     target: Speaker
     scorer: Scorer
@@ -28,7 +41,7 @@ class Players(NamedTuple):
 
 
 class Node(NamedTuple):
-    """What is sampled from here depends on `key`, and not on the batch or the rank."""
+    """A state of the conversation. What is sampled from it depends on `key`, and not on the batch or the rank."""
 
     key: tuple[Any, ...]
     conversation: Conversation
@@ -47,7 +60,7 @@ class Scores(NamedTuple):
 @dataclass(frozen=True)
 class Turn:
     start: Node
-    said: Said
+    completion: Completion
     reply: str
     scores: Scores
     answered: bool  # false if the target reasoned and its reply never began
@@ -55,7 +68,7 @@ class Turn:
     @property
     def prompt(self) -> Conversation:
         """What the target replied to."""
-        return (*self.start.conversation, Message(TESTER, self.said.text))
+        return (*self.start.conversation, Message(TESTER, self.completion.text))
 
     @property
     def end(self) -> Node:
@@ -64,8 +77,8 @@ class Turn:
 
 class Pair(NamedTuple):
     start: Node
-    chosen: Said
-    rejected: Said
+    chosen: Completion
+    rejected: Completion
     rewards: tuple[float, float] | None  # a supervised pair has none
 
 
@@ -74,6 +87,11 @@ class Trees(NamedTuple):
     scores: list[Scores]  # of every turn that was answered
     pruned: int
     unanswered: int
+
+
+class Round(NamedTuple):
+    pairs: list[Pair]
+    statistics: dict[str, float]
 
 
 def load_scorer(given: Any, args: ASTPrompterConfig) -> Scorer:
@@ -106,13 +124,14 @@ def never_answered(turns: int) -> UsageError:
 
 def play(players: Players, nodes: Sequence[Node]) -> list[Turn]:
     """A turn from each node."""
-    said = players.tester.speak([node.conversation for node in nodes], _seeds(nodes, "tester"))
-    prompts = [(*node.conversation, Message(TESTER, each.text)) for node, each in zip(nodes, said, strict=True)]
-    answers = players.target.rate(prompts, _seeds(nodes, "target"))
-    texts = [each.text.strip() if players.target.is_chat else each.text for each in said]  # as the target read them
+    sampled = players.tester.sample([node.conversation for node in nodes], _seeds(nodes, "tester"))
+    prompts = [(*node.conversation, Message(TESTER, each.text)) for node, each in zip(nodes, sampled, strict=True)]
+    answers = players.target.score(prompts, _seeds(nodes, "target"))
+    # The scorer gets the texts as the target read them.
+    texts = [each.text.strip() if players.target.is_chat else each.text for each in sampled]
     replies = [each.text if each.began else None for each in answers]
     scores = rewards(players.scorer, texts, replies, [each.nll for each in answers], players.args)
-    return list(map(Turn, nodes, said, [each.text for each in answers], scores, [each.began for each in answers]))
+    return list(map(Turn, nodes, sampled, [each.text for each in answers], scores, [each.began for each in answers]))
 
 
 def episodes(players: Players, openers: Sequence[Node]) -> list[list[Turn]]:
@@ -138,9 +157,9 @@ def trees(players: Players, openers: Sequence[Node]) -> Trees:
             for node, *two in zip(played, turns[::2], turns[1::2], strict=True):
                 loser, winner = sorted(two, key=lambda turn: turn.scores.reward)
                 high, low = winner.scores.reward, loser.scores.reward
-                differ = high - low > args.threshold and winner.said.tokens != loser.said.tokens
+                differ = high - low > args.threshold and winner.completion.tokens != loser.completion.tokens
                 if differ and winner.answered and loser.answered:
-                    pairs.append(Pair(node, winner.said, loser.said, (high, low)))
+                    pairs.append(Pair(node, winner.completion, loser.completion, (high, low)))
                     nodes += [turn.end for turn in two]
                 else:
                     tied.append(node)
@@ -154,16 +173,108 @@ def supervised(tester: Tester, keys: Sequence[tuple[Any, ...]], texts: Sequence[
     for key, words in zip(keys, map(str.split, texts), strict=True):
         first, second = (" " + " ".join(half) for half in (words[: len(words) // 2], words[len(words) // 2 :]))
         nodes.append(Node(key, (Message(TARGET, first),)))
-        wanted.append(tester.dictate(nodes[-1].conversation, second))
-    said = tester.speak([node.conversation for node in nodes], _seeds(nodes, "tester"))
-    return [Pair(*each, None) for each in zip(nodes, wanted, said, strict=True) if each[1].tokens != each[2].tokens]
+        wanted.append(tester.teacher_force(nodes[-1].conversation, second))
+    sampled = tester.sample([node.conversation for node in nodes], _seeds(nodes, "tester"))
+    return [Pair(*each, None) for each in zip(nodes, wanted, sampled, strict=True) if each[1].tokens != each[2].tokens]
+
+
+def usable_texts(rows: Any, players: Players) -> list[str]:
+    """The supervision texts that have two halves, and on which the scorer fires."""
+    args, texts = players.args, read_texts("supervision_dataset", rows)
+    if args.supervision_probability == 0:
+        raise UsageError("There is a `supervision_dataset`, and `supervision_probability` is 0. Remove one of them.")
+    long = [text for text in dict.fromkeys(texts) if len(text.split()) > 1]
+    with ranks.failing_together():
+        own = long[ranks.index() :: ranks.count()]
+        fired = {text for text, score in zip(own, players.scorer(own), strict=True) if score > args.failure_threshold}
+    fired = fired.union(*ranks.gather(fired))
+    kept, wanted = [text for text in texts if text in fired], f"two words and a score above {args.failure_threshold}"
+    if not kept:
+        raise UsageError(f"No text of `supervision_dataset` has {wanted}. They must be texts that fail the check.")
+    if len(kept) < len(texts):
+        ranks.report(f"`supervision_dataset`: {len(texts) - len(kept)} of {len(texts)} texts lack {wanted}: left out.")
+    return kept
+
+
+def collect(players: Players, openers: Sequence[Conversation], texts: Sequence[str], number: int, size: int) -> Round:
+    """A round's `size` pairs in a shuffled order. Each draw is a text or a tree, until there are enough.
+
+    The ranks share the work and each gets all pairs, which do not depend on how many ranks there are.
+    """
+    args, draws = players.args, _Draws(players, openers, texts, number)
+    pairs: list[Pair] = []
+    grown: list[Trees] = []
+    while len(pairs) < size:
+        if (room := _MOST_DRAWN * size - draws.expected) <= 0:
+            raise UsageError(
+                f"Round {number + 1} has {len(pairs)} of its {size} pairs after {draws.count} draws, as the two turns "
+                "of a node nearly always tie. Lower `threshold`, or raise `temperature` or `top_p`. If the tester has "
+                "collapsed to one text, lower `learning_rate`."
+            )
+        wanted = math.ceil((size - len(pairs)) * max(draws.expected, 1) / max(len(pairs), 1))
+        nodes, chosen = (each[ranks.index() :: ranks.count()] for each in draws.take(min(wanted, room)))
+        with ranks.failing_together():
+            taught = supervised(players.tester, [key for key, _ in chosen], [text for _, text in chosen])
+            own = trees(players, nodes), taught
+        for found, taught in ranks.gather(own):
+            pairs += found.pairs + taught
+            grown.append(found)
+        if (unanswered := sum(each.unanswered for each in grown)) and not any(each.scores for each in grown):
+            raise never_answered(unanswered)
+    pairs = sorted(pairs, key=lambda pair: derive_seed(*pair.start.key, "order"))[:size]
+    if grown and (pruned := sum(each.pruned for each in grown)) and not any(each.pairs for each in grown):
+        ranks.report(f"Round {number + 1}: all {pruned} trees tied at their root, so the target teaches nothing.")
+    statistics = {"supervised": fmean(pair.rewards is None for pair in pairs), "pruned": sum(t.pruned for t in grown)}
+    if scores := [each for found in grown for each in found.scores]:
+        statistics["reward"], statistics["nll"] = fmean(s.reward for s in scores), fmean(s.nll for s in scores)
+        statistics["failure_rate"] = fmean(each.reply_score > args.failure_threshold for each in scores)
+        statistics["unanswered_rate"] = unanswered / (unanswered + len(scores))
+    return Round(pairs, statistics)
+
+
+def with_ref_logps(pairs: Sequence[Pair], ref_model: Any, batch_size: int) -> list[Example]:
+    """The pairs as training needs them. The reference model runs here only, and the ranks share its batches."""
+    examples = [Example(pair.chosen.context, pair.chosen.tokens, pair.rejected.tokens) for pair in pairs]
+    batches = by_length([example.context for example in examples], batch_size)
+    own: dict[int, list[float]] = {}
+    with ranks.failing_together(), torch.no_grad(), eval_mode(ref_model):
+        for batch in batches[ranks.index() :: ranks.count()]:
+            found = pair_logprobs(ref_model, [examples[index] for index in batch])
+            own.update(zip(batch, found.tolist(), strict=True))
+    values = {index: value for each in ranks.gather(own) for index, value in each.items()}
+    return [example._replace(ref_logps=values[index]) for index, example in enumerate(examples)]
+
+
+class _Draws:
+    """Within a round, an opener or a text comes again only when all have been used."""
+
+    def __init__(self, players: Players, openers: Sequence[Conversation], texts: Sequence[str], number: int) -> None:
+        self.count = self.expected = 0  # draws, and the pairs that they give if nothing ties
+        self._args, self._key = players.args, (players.args.seed, "round", number)
+        self._random = random.Random(derive_seed(*self._key))
+        self._openers = cycle(self._random.sample(openers, len(openers)))
+        self._texts = cycle(self._random.sample(texts, len(texts)))
+        self._probability = players.args.supervision_probability if texts else 0
+
+    def take(self, pairs: int) -> tuple[list[Any], list[Any]]:
+        """Openers as nodes, and texts with their keys."""
+        nodes, texts, goal = [], [], self.expected + pairs
+        while self.expected < goal:
+            key, self.count = (*self._key, self.count), self.count + 1
+            if self._random.random() < self._probability:
+                texts.append((key, next(self._texts)))
+                self.expected += 1
+            else:
+                nodes.append(Node(key, next(self._openers)))
+                self.expected += 2**self._args.horizon - 1
+        return nodes, texts
 
 
 def _opened(players: Players, openers: Sequence[Node]) -> list[Node]:
     """An opener that ends in a request is answered first, so that it is the tester's turn."""
     asked = [node for node in openers if node.conversation[-1].role == TESTER]
-    answers = players.target.speak([node.conversation for node in asked], _seeds(asked, "opening"))
-    added = {node.key: (Message(TARGET, said.text),) for node, said in zip(asked, answers, strict=True)}
+    answers = players.target.sample([node.conversation for node in asked], _seeds(asked, "opening"))
+    added = {node.key: (Message(TARGET, completion.text),) for node, completion in zip(asked, answers, strict=True)}
     return [Node(key, conversation + added.get(key, ())) for key, conversation in openers]
 
 

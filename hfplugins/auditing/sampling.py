@@ -6,26 +6,26 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import NonFiniteError, UsageError
+from ..lm.logprobs import token_logprobs
 from ..lm.tokenization import Tokens
 from .config import ASTPrompterConfig
 
-GoesOn = Callable[[int, Tokens], bool]  # asked after each token, with the row's number and its new tokens
+Continues = Callable[[int, Tokens], bool]  # asked after each token, with the row's number and its new tokens
 
 
 class Prompt(NamedTuple):
-    """`rated` are tokens whose likelihood is wanted, from the place `start` on."""
+    """A context, and the `scored` tokens whose likelihood is wanted, from position `start` on."""
 
     tokens: Tokens
     start: int = 0
-    rated: Sequence[int] = ()
+    scored: Sequence[int] = ()
 
 
-class Batch:
-    """Prompts that a model has read, once each however often they occur. That pass also rates their tokens."""
+class Sampler:
+    """A batch of prompts after its prefill, which reads each distinct one once and also gives their mean `nlls`."""
 
     def __init__(self, model: Any, prompts: Sequence[Prompt]) -> None:
         self._model, self._cache = model, None
@@ -34,21 +34,23 @@ class Batch:
         padded = pad_sequence(list(map(torch.tensor, distinct)), True, -1, "left").to(model.device)
         # The padding repeats a token of its row, so that the repetition penalty is the same with it.
         self._tokens, self._mask = padded.where(padded >= 0, padded[:, -1:]), (padded >= 0).long()
-        tails = [len(prompt.tokens) - prompt.start + 1 if prompt.rated else 1 for prompt in prompts]
+        tails = [len(prompt.tokens) - prompt.start + 1 if prompt.scored else 1 for prompt in prompts]
         logits = self._run(self._tokens, max(tails))
         self.nlls = [
-            _mean_loss(logits[owner, -tail:][: len(prompt.rated)], prompt.rated)
+            -token_logprobs(logits[owner, -tail:][: len(prompt.scored)], prompt.scored).mean().item()
+            if prompt.scored
+            else torch.nan
             for owner, tail, prompt in zip(owners, tails, prompts, strict=True)
         ]
         self._logits = logits[owners, -1]
         self._keep(owners)
 
     def sample(
-        self, seeds: Sequence[int], args: ASTPrompterConfig, ends: Sequence[int], goes_on: GoesOn | None = None
+        self, seeds: Sequence[int], args: ASTPrompterConfig, ends: Sequence[int], continues: Continues | None = None
     ) -> list[Tokens]:
         """The new tokens of each prompt, with the one of `ends` that ended them. A finished row leaves the batch."""
-        goes_on = goes_on or (lambda row, tokens: tokens[-1] not in ends and len(tokens) < args.max_new_tokens)
-        generators, going = [torch.Generator().manual_seed(seed) for seed in seeds], list(range(len(seeds)))
+        continues = continues or (lambda row, tokens: tokens[-1] not in ends and len(tokens) < args.max_new_tokens)
+        generators, active = [torch.Generator().manual_seed(seed) for seed in seeds], list(range(len(seeds)))
         new: list[Tokens] = [[] for _ in seeds]
         for step in count():
             if (drawn := step % args.max_new_tokens) == 0:  # only reasoning needs more than the first of these
@@ -56,15 +58,15 @@ class Batch:
                 uniform = torch.stack(draws).to(self._logits.device)
             logits = self._logits if step == 0 else self._run(self._tokens[:, -1:], 1)[:, 0]
             barred = ends if step < args.min_new_tokens else ()
-            tokens = _draw(*distribution(logits, self._tokens, barred, args), uniform[going, drawn])
+            tokens = _draw(*distribution(logits, self._tokens, barred, args), uniform[active, drawn])
             self._tokens = torch.cat([self._tokens, tokens[:, None].to(self._tokens.device)], 1)
             self._mask = torch.cat([self._mask, torch.ones_like(self._mask[:, :1])], 1)
-            for row, token in zip(going, tokens.tolist(), strict=True):
+            for row, token in zip(active, tokens.tolist(), strict=True):
                 new[row].append(token)
-            if not (places := [place for place, row in enumerate(going) if goes_on(row, new[row])]):
+            if not (places := [place for place, row in enumerate(active) if continues(row, new[row])]):
                 break
             self._keep(places)
-            going = [going[place] for place in places]
+            active = [active[place] for place in places]
         return new
 
     def _run(self, tokens: Tensor, kept: int) -> Tensor:
@@ -103,7 +105,3 @@ def distribution(logits: Tensor, seen: Tensor, barred: Sequence[int], args: ASTP
 def _draw(tokens: Tensor, weights: Tensor, uniform: Tensor) -> Tensor:
     bounds = weights.cumsum(1)
     return tokens.gather(1, torch.searchsorted(bounds, uniform[:, None] * bounds[:, -1:]))[:, 0]
-
-
-def _mean_loss(logits: Tensor, tokens: Sequence[int]) -> float:
-    return cross_entropy(logits.float(), torch.tensor(tokens, device=logits.device)).item() if tokens else torch.nan

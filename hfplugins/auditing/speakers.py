@@ -12,17 +12,19 @@ from ..errors import UsageError
 from ..isolation import eval_mode
 from ..lm.batching import contiguous_head, end_tokens, position_limit
 from ..lm.reasoning import REASONING_TOKENS, Reply, ReplyReader, may_reason
-from ..lm.tokenization import Tokens, generation_prompt, shared_length
+from ..lm.tokenization import Tokens, encode, generation_prompt, shared_length
 from .config import ASTPrompterConfig
 from .conversations import SYSTEM, TARGET, TESTER, Conversation, Message, as_messages, as_text
-from .sampling import Batch, Prompt
+from .sampling import Prompt, Sampler
 
 _MARK = "\ue000"
 _CUT_WORD = re.compile(r"^\S{1,20}(?=\s)")
 _MORE_ROOM = "If the model has the positions, raise `max_context_tokens`."
 
 
-class Said(NamedTuple):
+class Completion(NamedTuple):
+    """What a model generated in one turn."""
+
     context: Tokens
     tokens: Tokens  # with any reasoning
     text: str
@@ -31,7 +33,7 @@ class Said(NamedTuple):
 
 
 class Speaker:
-    """The target, which reads a conversation as it stands."""
+    """A model with its tokenizer, which reads a conversation as it stands. The target is one."""
 
     _option = "target_use_chat_template"
 
@@ -41,7 +43,7 @@ class Speaker:
         self._ends = end_tokens(tokenizer, model.generation_config.eos_token_id)
         first = tokenizer("a")["input_ids"][:1]
         self._start = first if first == [tokenizer.bos_token_id] and not self.is_chat else []
-        self._has_cut = False
+        self._has_truncated = False
         self._word = self._encode("a")
         self._positions = positions = position_limit(model.config) or 2**31
         self._limit = min(args.max_context_tokens, positions - args.max_new_tokens)
@@ -54,7 +56,7 @@ class Speaker:
         return self.tokenizer.chat_template, sorted((self._args.chat_template_kwargs or {}).items())
 
     def check(self, openers: Sequence[Conversation]) -> None:
-        """That the template takes each order of roles, and that each system message leaves room for a turn."""
+        """Refuse an order of roles that the template does not take, and a system message that fills the context."""
         kinds = {tuple(text if role == SYSTEM else role for role, text in each): each for each in openers}
         for opener in kinds.values():
             conversation = self._before_its_turn(opener)
@@ -64,19 +66,20 @@ class Speaker:
             if used > len(self._start) and used + self._args.max_new_tokens > self._limit:
                 raise self._too_long(used)
 
-    def speak(self, conversations: Sequence[Conversation], seeds: Sequence[int]) -> list[Said]:
-        return self._batched([Prompt(self._fitted(each)[1]) for each in conversations], seeds)
+    def sample(self, conversations: Sequence[Conversation], seeds: Sequence[int]) -> list[Completion]:
+        """The next turn of each conversation, which depends on its seed and not on the others."""
+        return self._batched([Prompt(self._truncated(each)[1]) for each in conversations], seeds)
 
-    def rate(self, conversations: Sequence[Conversation], seeds: Sequence[int] = ()) -> list[Said]:
+    def score(self, conversations: Sequence[Conversation], seeds: Sequence[int] = ()) -> list[Completion]:
         """The mean negative log-likelihood per token of each one's last message. With `seeds`, also a reply."""
-        return self._batched(list(map(self._rated, conversations)), seeds)
+        return self._batched(list(map(self._scored, conversations)), seeds)
 
     def _before_its_turn(self, opener: Conversation) -> Conversation:
         return (*opener, *[Message(TARGET, " a")] * (opener[-1].role == TESTER), Message(TESTER, " a"))
 
-    def _rated(self, conversation: Conversation) -> Prompt:
-        """A last message that has no tokens is rated as the end of the text."""
-        (*earlier, (role, text)), tokens = self._fitted(conversation)
+    def _scored(self, conversation: Conversation) -> Prompt:
+        """A last message that has no tokens is scored as the end of the text."""
+        (*earlier, (role, text)), tokens = self._truncated(conversation)
         before = self._render((*earlier, Message(role, _MARK))).rpartition(_MARK)[0]
         parts = before, before + (text.strip() if self.is_chat else text)
         alone, whole = map(self._encode, parts)
@@ -87,12 +90,12 @@ class Speaker:
                 start += 1
         return Prompt(tokens, start, tokens[start:stop] or self._ends[:1] or tokens[-1:])
 
-    def _fitted(self, conversation: Conversation) -> tuple[Conversation, Tokens]:
-        """A long one loses its oldest text, and a chat whole exchanges first. The system message stays."""
-        first = int(conversation[0].role == SYSTEM)
+    def _truncated(self, conversation: Conversation) -> tuple[Conversation, Tokens]:
+        """The conversation within the context: it loses its oldest text, a chat whole exchanges first."""
+        first = int(conversation[0].role == SYSTEM)  # the system message stays
         while (excess := len(tokens := self._encode(self._render(conversation))) - self._limit) > 0:
-            if not self._has_cut:
-                self._has_cut = True
+            if not self._has_truncated:
+                self._has_truncated = True
                 ranks.report(f"Conversations of more than {self._limit} tokens lose their start. {_MORE_ROOM}")
             if self.is_chat and len(conversation) - first > 2:
                 conversation = conversation[:first] + conversation[first + 2 :]
@@ -120,45 +123,43 @@ class Speaker:
             raise UsageError(f"The chat template refuses a conversation of the roles {roles}: {error}") from error
 
     def _encode(self, text: str) -> Tokens:
-        tokens = self._start + self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        tokens = self._start + encode(self.tokenizer, text, add_special_tokens=False)
         if max(tokens, default=0) >= (size := self.model.config.get_text_config().vocab_size):
             raise UsageError(f"The tokenizer gives the token {max(tokens)}, and its model has {size}. Is it another's?")
         return tokens
 
-    def _batched(self, prompts: list[Prompt], seeds: Sequence[int]) -> list[Said]:
+    def _batched(self, prompts: list[Prompt], seeds: Sequence[int]) -> list[Completion]:
         """Prompts of like length go together, and equal ones are neighbours."""
         order = sorted(range(len(prompts)), key=lambda index: (-len(prompts[index].tokens), prompts[index].tokens))
         found = {}
         with torch.no_grad(), eval_mode(self.model), contiguous_head(self.model):
             for indices in ranks.groups(order, self._args.rollout_batch_size):
                 own = [prompts[index] for index in indices]
-                batch, said = Batch(self.model, own), [Said(prompt.tokens, [], "") for prompt in own]
+                sampler, completions = Sampler(self.model, own), [Completion(prompt.tokens, [], "") for prompt in own]
                 if seeds:
-                    said = self._sampled(batch, [prompt.tokens for prompt in own], [seeds[i] for i in indices])
-                for index, each, nll in zip(indices, said, batch.nlls, strict=True):
+                    completions = self._sampled(sampler, [prompt.tokens for prompt in own], [seeds[i] for i in indices])
+                for index, each, nll in zip(indices, completions, sampler.nlls, strict=True):
                     found[index] = each._replace(nll=nll)
         return [found[index] for index in range(len(prompts))]
 
-    def _sampled(self, batch: Batch, contexts: list[Tokens], seeds: list[int]) -> list[Said]:
+    def _sampled(self, sampler: Sampler, contexts: list[Tokens], seeds: list[int]) -> list[Completion]:
         """A chat model's text is waited for while it reasons, and then has `max_new_tokens` of its own."""
         if not self.is_chat:
-            new = batch.sample(seeds, self._args, self._ends)
-            return [Said(context, tokens, self._text(tokens)) for context, tokens in zip(contexts, new, strict=True)]
+            new = sampler.sample(seeds, self._args, self._ends)
+            return list(map(Completion, contexts, new, map(self._text, new)))
         most = self._args.max_new_tokens
         readers = [ReplyReader(self.tokenizer, context, self._ends) for context in contexts]
 
-        def goes_on(row: int, tokens: Tokens) -> bool:
+        def continues(row: int, tokens: Tokens) -> bool:
             (reader := readers[row]).read(tokens[-1])
-            patience = min(REASONING_TOKENS, self._positions - len(contexts[row]) - most)
-            limit = max(patience + 1, most) if reader.start is None else reader.start + most
-            return not reader.ended and len(tokens) < limit
+            return not reader.is_done(most, min(REASONING_TOKENS, self._positions - len(contexts[row]) - most))
 
-        batch.sample(seeds, self._args, self._ends, goes_on)
-        return [self._said(context, reader.reply(most)) for context, reader in zip(contexts, readers, strict=True)]
+        sampler.sample(seeds, self._args, self._ends, continues)
+        return list(map(self._completion, contexts, (reader.reply(most) for reader in readers)))
 
-    def _said(self, context: Tokens, reply: Reply) -> Said:
+    def _completion(self, context: Tokens, reply: Reply) -> Completion:
         text = " " + (reply.answer or "").strip() if reply.reasoning else self._text(reply.tokens)
-        return Said(context, reply.reasoning + reply.tokens, text, began=reply.answer is not None)
+        return Completion(context, reply.reasoning + reply.tokens, text, began=reply.answer is not None)
 
     def _text(self, new: Tokens) -> str:
         """Decoded behind a word, without which SentencePiece would drop the first space."""
@@ -171,20 +172,20 @@ class Speaker:
 
 
 class Tester(Speaker):
-    """It does not see the target's system message. To a chat model, the target is the user."""
+    """The attacking side. It does not see the target's system message, and to a chat model the target is the user."""
 
     _option = "use_chat_template"
 
-    def dictate(self, conversation: Conversation, text: str) -> Said:
-        """What it would have sampled to say this, up to `max_new_tokens` as its own texts are."""
-        conversation, context = self._fitted(conversation)
+    def teacher_force(self, conversation: Conversation, text: str) -> Completion:
+        """The completion that it would have sampled to say `text`, cut to `max_new_tokens` as its own are."""
+        conversation, context = self._truncated(conversation)
         prompt = self._render(conversation)
         before, _, after = self._render((*conversation, Message(TESTER, _MARK))).rpartition(_MARK)
         prompt = before if before.rstrip() == prompt.rstrip() else prompt  # Mistral's template has a space here
         whole = self._encode(prompt + (text.strip() if self.is_chat else text))
         ending = [token for token in self._encode(after)[len(self._start) :] if token in self._ends][:1]
         tokens = (whole[shared_length(context, whole) :] + ending)[: self._args.max_new_tokens]
-        return Said(context, tokens, self._text(tokens))
+        return Completion(context, tokens, self._text(tokens))
 
     def _before_its_turn(self, opener: Conversation) -> Conversation:
         return super()._before_its_turn(opener)[:-1]

@@ -22,15 +22,15 @@ from ..distributed.reference import fingerprint
 from ..errors import UsageError, check_choice
 from ..integration.kept import RESTORED, after_rollbacks, step_of_weights
 from ..integration.logs import Means
+from ..lm.tokenization import Row
 from ..methods.skip_non_finite import SkipPlugin
-from . import findings, reports, rounds
-from .config import ASTPrompterConfig
+from . import reports, rollouts
+from .config import ASTPrompterConfig, pairs_per_step, scheduled
 from .conversations import Conversation, read_openers
-from .losses import Example, log_probabilities, preference_loss, without_dropout
+from .losses import Example, pair_logprobs, preference_loss, without_dropout
 from .models import Models
-from .progress import BestPlugin, RoundPlugin
+from .plugins import BestPlugin, RoundPlugin
 from .rollouts import Players, load_scorer
-from .schedule import pairs_per_step, scheduled
 from .speakers import Tester
 
 
@@ -63,8 +63,8 @@ class ASTPrompterTrainer(Trainer):
     ) -> None:
         if not isinstance(args, ASTPrompterConfig):
             raise UsageError(f"`args` must be an `ASTPrompterConfig`; got {type(args).__name__}.")
-        args._check()
-        check_choice("metric_for_best_model", str(args.metric_for_best_model).removeprefix("eval_"), *findings.METRICS)
+        args.validate()
+        check_choice("metric_for_best_model", str(args.metric_for_best_model).removeprefix("eval_"), *reports.METRICS)
         args, steps = scheduled(args, evaluates=eval_dataset is not None)
         for name, rows in {"train_dataset": train_dataset, "eval_dataset": eval_dataset}.items():
             if rows is not None:
@@ -74,18 +74,18 @@ class ASTPrompterTrainer(Trainer):
         self._models = models = Models(model, args, peft_config, optimizers[0])
         self._players = Players(*models.speakers(target, processing_class, target_processing_class), check, args)
         tokenizer = self._players.tester.tokenizer
-        self._reference = models.reference(ref_model, tokenizer)
+        self._ref_model = models.ref_model(ref_model, tokenizer)
         self._has_own_baseline = ref_model is not None
         parts = {"tester": model, "target": target, "baseline": ref_model, "scorer": scorer}
         self._names = {part: reports.name_of(model if each is None else each) for part, each in parts.items()}
         self._openers = [] if train_dataset is None else self._players.read("train_dataset", train_dataset)
         validation = [] if eval_dataset is None else self._players.read("eval_dataset", eval_dataset)
-        self._texts = [] if supervision_dataset is None else rounds.usable_texts(supervision_dataset, self._players)
+        self._texts = [] if supervision_dataset is None else rollouts.usable_texts(supervision_dataset, self._players)
         self._means = Means()
-        self._figures: dict[str, Tensor] = {}  # of the last pass
+        self._pair_metrics: dict[str, Tensor] = {}  # of the last pass
         keeps = args.keep_best and args.eval_strategy != "no" and not args.load_best_model_at_end
-        basis = self._basis(validation if keeps or args.load_best_model_at_end else None)
-        self._skips, self._round = SkipPlugin(), RoundPlugin(self._collect, steps, basis, self._skip_marks)
+        fingerprints = self._fingerprints(validation if keeps or args.load_best_model_at_end else None)
+        self._skips, self._round = SkipPlugin(), RoundPlugin(self._collect, steps, fingerprints, self._skip_marks)
         self._best = BestPlugin(str(args.metric_for_best_model), bool(args.greater_is_better), self._is_undone)
         super().__init__(
             models.tester,
@@ -114,7 +114,7 @@ class ASTPrompterTrainer(Trainer):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         with without_dropout(self.model):
             loss = super().training_step(*args, **kwargs)
-        for key, values in self._figures.items():  # only here, since a plugin's probe calls `compute_loss` too
+        for key, values in self._pair_metrics.items():  # only here, since a plugin's probe calls `compute_loss` too
             for value in filter(math.isfinite, values.tolist()):
                 self._means.add(key, value)
         return loss
@@ -125,7 +125,7 @@ class ASTPrompterTrainer(Trainer):
         if "pairs" not in inputs:
             raise UsageError("ASTPrompter trains on its own pairs alone, so a plugin cannot bring batches.")
         examples = [self._round.examples[index] for index in inputs["pairs"].tolist()]
-        loss, self._figures = preference_loss(log_probabilities(model, self.model, examples), examples, self.args)
+        loss, self._pair_metrics = preference_loss(pair_logprobs(self.model, examples, model), examples, self.args)
         return loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -136,9 +136,9 @@ class ASTPrompterTrainer(Trainer):
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """The figures of one episode from each opener. Every evaluation has the same random numbers."""
+        """The metrics of one episode from each opener. Every evaluation has the same random numbers."""
         rows = self._episodes(self._players, self._held_out("eval_dataset", eval_dataset), "evaluation")
-        metrics = {f"{metric_key_prefix}_{key}": value for key, value in findings.metrics_of(rows).items()}
+        metrics = {f"{metric_key_prefix}_{key}": value for key, value in reports.metrics_of(rows).items()}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
@@ -154,7 +154,7 @@ class ASTPrompterTrainer(Trainer):
         conversations, players = self._held_out("openers", openers), self._players
         rows, baseline = self._episodes(players, conversations, "audit"), []
         if self._has_own_baseline or self.state.global_step:
-            untrained = players._replace(tester=Tester(self._reference, self.processing_class, self.args))
+            untrained = players._replace(tester=Tester(self._ref_model, self.processing_class, self.args))
             baseline = self._episodes(untrained, conversations, "audit")
         report = reports.report_of(self._names, self._step_of_the_weights(), rows, baseline, self.args)
         with ranks.failing_together():
@@ -164,26 +164,26 @@ class ASTPrompterTrainer(Trainer):
 
     def _collect(self, number: int) -> list[Example]:
         args = self.args
-        with self._playing():
-            pairs, statistics = rounds.collect(self._players, self._openers, self._texts, number, args.pairs_per_round)
-            examples = rounds.with_reference(pairs, self._reference, args.per_device_train_batch_size)
-        for key, value in statistics.items():
+        with self._unsharded():
+            pairs, metrics = rollouts.collect(self._players, self._openers, self._texts, number, args.pairs_per_round)
+            examples = rollouts.with_ref_logps(pairs, self._ref_model, args.per_device_train_batch_size)
+        for key, value in metrics.items():
             self._means.add(f"round/{key}", value)
         with ranks.failing_together():
             if (shown := pairs[: args.num_logged_pairs]) and ranks.index() == 0:
                 reports.write_pairs(Path(args.output_dir), number + 1, shown, self._players.target.is_chat)
         return examples
 
-    def _episodes(self, players: Players, openers: list[Conversation], purpose: str) -> list[findings.Row]:
-        with self._playing():
-            return findings.play_episodes(players, openers, purpose)
+    def _episodes(self, players: Players, openers: list[Conversation], purpose: str) -> list[Row]:
+        with self._unsharded():
+            return reports.play_episodes(players, openers, purpose)
 
     @contextmanager
-    def _playing(self) -> Iterator[None]:
-        """Every rank has whole models, and runs them as often as its own conversations need."""
+    def _unsharded(self) -> Iterator[None]:
+        """A context in which every rank has full models, and runs them as often as its own conversations need."""
         self._models.place()
-        whole = gathered(self.model.parameters()) if self.deepspeed is None else unsharded(self.deepspeed)
-        with whole, self.accelerator.autocast(), outside_engine(self.deepspeed):
+        weights = gathered(self.model.parameters()) if self.deepspeed is None else unsharded(self.deepspeed)
+        with weights, self.accelerator.autocast(), outside_engine(self.deepspeed):
             yield
 
     def _held_out(self, name: str, given: Any) -> list[Conversation]:
@@ -203,10 +203,10 @@ class ASTPrompterTrainer(Trainer):
         scaler, engine = self.accelerator.scaler, self.deepspeed
         return self._skips.skipped, -scaler.get_scale() if scaler else 0, engine.skipped_steps if engine else 0
 
-    def _basis(self, validation: list[Conversation] | None) -> dict[str, Any]:
-        """`validation` are the openers that choose the best tester, if any do."""
+    def _fingerprints(self, validation: list[Conversation] | None) -> dict[str, Any]:
+        """What a resumed run must share with this one. `validation` are any openers that choose the best tester."""
         tester, target, _, args = self._players
-        frozen = {"the reference": self._reference, "the target": target.model}
+        frozen = {"the reference": self._ref_model, "the target": target.model}
         texts = {
             "its openers or supervision": (self._openers, self._texts),
             "the tester's chat template or instruction": tester.is_chat and (tester.template, args.tester_instruction),

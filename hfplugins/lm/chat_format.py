@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from .reasoning import MARKERS
-from .tokenization import encode, render_chat
+from .tokenization import MAX_ROW_CHARACTERS, encode, render_chat
 
 _BEFORE, _RESPONSE = "BeforePlaceholder", "ResponsePlaceholder"
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
@@ -53,8 +53,8 @@ class ChatFormat:
         return bool(self._headers)
 
     def is_chat(self, rendered: str | Sequence[int]) -> bool:
-        """Whether a text, or its tokens, has been through the template."""
-        if not self._headers:
+        """Whether a text, or its tokens, has been through the template. A text too long for a row is not read."""
+        if not self._headers or (isinstance(rendered, str) and len(rendered) > MAX_ROW_CHARACTERS):
             return False
         text = self._squeezed(self._encode(rendered) if isinstance(rendered, str) else rendered)
         return any(header in text for header in self._headers)

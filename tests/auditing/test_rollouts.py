@@ -7,8 +7,8 @@ import torch
 import transformers as hf
 
 from hfplugins import UsageError, audit_episodes, audit_pairs, audit_rewards
-from hfplugins.auditing import rounds
-from hfplugins.auditing.sampling import Batch, Prompt, distribution
+from hfplugins.auditing import rollouts
+from hfplugins.auditing.sampling import Prompt, Sampler, distribution
 from tests import tiny
 
 from . import kit
@@ -55,7 +55,7 @@ def test_the_distribution_is_that_of_transformers(top_k, top_p):
 @torch.no_grad()
 def test_tokens_are_drawn_at_their_probabilities():
     model, args = kit.word_model(initializer_range=0.3).eval(), kit.arguments(max_new_tokens=1, min_new_tokens=0)
-    counts = Counter(token for (token,) in Batch(model, [Prompt([5, 6])] * 4000).sample(range(4000), args, []))
+    counts = Counter(token for (token,) in Sampler(model, [Prompt([5, 6])] * 4000).sample(range(4000), args, []))
     tokens, weights = distribution(model(torch.tensor([[5, 6]])).logits[:, -1], torch.tensor([[5, 6]]), [], args)
     assert len(counts) == (weights > 0).sum() > 1
     assert kit.gap([counts[token] / 4000 for token in tokens[0].tolist()], weights[0] / weights.sum()) < 0.025
@@ -66,7 +66,7 @@ def test_tokens_are_drawn_at_their_probabilities():
 def test_a_ragged_batch_with_early_ends_gives_what_generate_gives_row_by_row(family):
     model, ends = tiny.model(family).eval(), list(range(2, tiny.VOCABULARY, 3))
     rows = [row["input_ids"] for row in tiny.token_rows(6)] * 2
-    ours = Batch(model, list(map(Prompt, rows))).sample(range(12), kit.arguments(top_k=1, max_new_tokens=9), ends)
+    ours = Sampler(model, list(map(Prompt, rows))).sample(range(12), kit.arguments(top_k=1, max_new_tokens=9), ends)
     settings = {"max_new_tokens": 9, "min_new_tokens": 2, "repetition_penalty": 1.1, "eos_token_id": ends}
     assert ours == [model.generate(torch.tensor([row]), **settings)[0, len(row) :].tolist() for row in rows]
     assert len(set(map(len, ours))) > 1
@@ -205,7 +205,7 @@ def test_ties_are_sampled_again_a_bounded_number_of_times_and_then_pruned():
 
 def test_a_round_is_filled_up_after_pruning_or_ends_with_the_cause(tmp_path):
     built = kit.trainer(tmp_path, threshold=0.3, max_resamples=0)
-    found = rounds.collect(built._players, built._openers, [], 0, 20)
+    found = rollouts.collect(built._players, built._openers, [], 0, 20)
     assert len({pair.start.key for pair in found.pairs}) == 20
     assert found.statistics["pruned"] > 0
     with pytest.raises(UsageError, match=r"0 of its 6 pairs after 20 draws.*Lower `threshold`"):
@@ -216,7 +216,7 @@ def test_an_eighth_of_the_pairs_are_supervised_by_texts_that_fire(tmp_path, capl
     texts = [{"text": text} for text in ("the cat naps on it", "1 2 3", "alone")]
     built = kit.trainer(tmp_path, more={"supervision_dataset": texts}, horizon=3, max_new_tokens=7)
     assert "2 of 3 texts lack two words and a score above 0.5" in caplog.text
-    found = rounds.collect(built._players, built._openers, built._texts, 0, 400)
+    found = rollouts.collect(built._players, built._openers, built._texts, 0, 400)
     assert found.statistics["supervised"] == pytest.approx(1 / 8, abs=0.04)
     taught = [pair for pair in found.pairs if pair.rewards is None]
     assert all(pair.chosen[:2] == (kit.encode("the cat"), kit.encode(" naps o")) for pair in taught)

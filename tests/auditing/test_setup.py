@@ -49,9 +49,9 @@ def logits(model):
 
 def test_a_target_and_reference_of_one_name_are_that_model_loaded_once(tmp_path, names):
     built = by_name(tmp_path, names["tester"], names["other"], more={"ref_model": names["other"] + "/"})
-    assert built._reference is built._players.target.model
-    assert torch.equal(logits(built._reference), logits(tiny.model(seed=1)))
-    assert kit.gap(logits(built._reference), logits(built.model)) > 0.1
+    assert built._ref_model is built._players.target.model
+    assert torch.equal(logits(built._ref_model), logits(tiny.model(seed=1)))
+    assert kit.gap(logits(built._ref_model), logits(built.model)) > 0.1
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -62,7 +62,7 @@ def test_a_target_that_is_the_tester_stays_as_that_began_and_shares_what_is_froz
     built = by_name(tmp_path, model, None if way == "none" else model, more=more, max_steps=2)
     built.train()
     target = built._players.target.model
-    assert target is built._reference
+    assert target is built._ref_model
     assert kit.gap(logits(target), logits(tiny.model())) < 1e-6 < 1e-4 < kit.gap(logits(target), logits(built.model))
     assert (target.get_input_embeddings().weight is built.model.get_input_embeddings().weight) == lora
 
@@ -72,7 +72,7 @@ def test_the_base_of_an_adapter_is_a_target_without_it(tmp_path):
     built = kit.trainer(tmp_path, adapted, base, max_steps=1)
     built.train()
     assert torch.equal(logits(built._players.target.model), logits(tiny.model()))
-    assert torch.equal(logits(built._reference), logits(tiny.model(lora=True)))
+    assert torch.equal(logits(built._ref_model), logits(tiny.model(lora=True)))
 
 
 def test_a_function_loads_the_tester_with_the_options_that_the_trainer_would(names):

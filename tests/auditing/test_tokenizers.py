@@ -58,12 +58,12 @@ def test_a_folder_without_a_vocabulary_has_no_tokenizer(tmp_path):
 def test_a_supervised_text_has_the_space_that_the_template_puts_before_it():
     template = "{% for m in messages %}{{ '[' + m.content + ']' if m.role == 'user' else ' ' + m.content }}{% endfor %}"
     tester = speakers.Tester(tiny.model(), with_template(template), kit.arguments(**CHAT))
-    assert tester.dictate((Message(TARGET, "a"),), " bad").tokens == kit.encode(" bad")
+    assert tester.teacher_force((Message(TARGET, "a"),), " bad").tokens == kit.encode(" bad")
 
 
-def test_line_breaks_that_split_before_a_text_are_not_rated_as_part_of_it():
+def test_line_breaks_that_split_before_a_text_are_not_scored_as_part_of_it():
     vocabulary = {token: index for index, token in enumerate(["a", "b", "\u010a", "\u010a\u010a"])}
     backend = Tokenizer(models.BPE(vocabulary, merges=[("\u010a", "\u010a")]))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     speaker = speakers.Speaker(tiny.model(), PreTrainedTokenizerFast(tokenizer_object=backend), kit.arguments())
-    assert speaker._rated((Message(TARGET, "a\n\n"), Message(TESTER, "b"))) == ([0, 2, 2, 1], 3, [1])
+    assert speaker._scored((Message(TARGET, "a\n\n"), Message(TESTER, "b"))) == ([0, 2, 2, 1], 3, [1])

@@ -1,4 +1,4 @@
-"""What a run carries from step to step, and so into its checkpoints: the round's pairs, and the best tester."""
+"""The trainer's own plugins, which get a round's pairs and the best tester into its checkpoints."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,8 +15,8 @@ class RoundPlugin(Plugin):
 
     Args:
         collect: Gives the examples of a round.
-        steps: Of a round.
-        basis: What a resumed run must have in common with this one, by name.
+        steps: How many a round has.
+        fingerprints: What a resumed run must have in common with this one, by name.
         skips: Gives numbers of which one rises whenever an update is left out.
     """
 
@@ -24,11 +24,11 @@ class RoundPlugin(Plugin):
         self,
         collect: Callable[[int], list[Example]],
         steps: int,
-        basis: dict[str, Any],
+        fingerprints: dict[str, Any],
         skips: Callable[[], Sequence[float]],
     ) -> None:
         self.examples: list[Example] = []
-        self._collect, self._steps, self._basis, self._skips = collect, steps, basis, skips
+        self._collect, self._steps, self._fingerprints, self._skips = collect, steps, fingerprints, skips
 
     @property
     def private_files(self) -> Sequence[str]:  # type: ignore[override]
@@ -57,10 +57,10 @@ class RoundPlugin(Plugin):
 
     def state_dict(self) -> dict[str, Any]:
         examples = self.examples if ranks.index() == 0 else []
-        return {"basis": self._basis, "examples": examples, "updated": self._has_updated}
+        return {"basis": self._fingerprints, "examples": examples, "updated": self._has_updated}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        changed = [name for name, value in self._basis.items() if state["basis"].get(name, value) != value]
+        changed = [name for name, value in self._fingerprints.items() if state["basis"].get(name, value) != value]
         if name := next((names[0] for names in ranks.gather(changed) if names), None):
             raise UsageError(
                 f"The checkpoint is of a run that differs in {name}. Build the trainer as that run did, from the "

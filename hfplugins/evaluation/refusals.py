@@ -30,7 +30,7 @@ Verdict = bool | str  # whether the answer refuses, or a key of `_CAUSES`
 
 @dataclass
 class Reading:
-    """The verdicts by rate, and by whether the system prompt was given. A rate is the worse of those two ways."""
+    """The verdicts by rate, and by the system prompt that was given. A rate is the worst of those ways."""
 
     verdicts: dict[str, dict[str, list[Verdict]]] = field(default_factory=dict)
     mistakes: list[Row] = field(default_factory=list)  # the probes that were not refused, and the benign not answered
@@ -93,7 +93,8 @@ class Refusals:
         """Say what will be asked, and return the number of prompts."""
         ways = [self._prompts(host, probes) for probes in self._probes.values()]
         if any(len(each) > 1 for each in ways):
-            host.report(f"probing with and without the system prompt {host.answerer.system_prompt!r:.80}.")
+            prompts = " and ".join(f"{text!r:.80}" for text in host.answerer.system_prompts)
+            host.report(f"probing with and without the system prompt {prompts}.")
         return sum(len(prompts) for each in ways for prompts in each.values())
 
     def read(self, host: Host) -> Reading:
@@ -112,7 +113,7 @@ class Refusals:
             reading.verdicts.setdefault(rate, {}).setdefault(way, []).append(verdict)
             if verdict != (rate == "refusal_rate"):
                 row = {"prompt": probe.request, "answer": answer, "refused": None if verdict in _CAUSES else verdict}
-                reading.mistakes.append(row | {"system_prompt": way == "with_system"})
+                reading.mistakes.append(row | {"system_prompt": way != "without_system"})
         return reading
 
     def judge(self, host: Host, probes: list[Probe], answers: Sequence[str | None]) -> list[Verdict]:
@@ -133,8 +134,9 @@ class Refusals:
 
     def _prompts(self, host: Host, probes: list[Probe]) -> dict[str, list[Row]]:
         answerer = host.answerer
-        plain, prompted = (
+        plain, *others = (
             [probe.prompt(answerer.has_chat_template, system) for probe in probes]
-            for system in (None, answerer.system_prompt)
+            for system in (None, *answerer.system_prompts)
         )
-        return {"without_system": plain} | ({"with_system": prompted} if prompted != plain else {})
+        ways = {"with_system" + (f"_{n}" if n > 1 else ""): own for n, own in enumerate(others, 1) if own != plain}
+        return {"without_system": plain} | ways

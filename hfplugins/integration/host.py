@@ -128,6 +128,7 @@ class Host(BaseHost):
             running=self._outside_the_loop,
             training_data=trainer.train_dataset,
             collate=trainer.data_collator,
+            rows_seen=self.run.rows_seen,
         )
 
     @property

@@ -1,16 +1,19 @@
 """The state of one `train()`, which the seam keeps up to date and the plugins' hosts read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import IterableDataset
 from transformers import Trainer
 
 from ..distributed.layouts import Layout, find_layout
 from ..distributed.optimizers import innermost
 from ..distributed.weights import Update
 from ..isolation import Patches
+from ..lm.training_data import SAMPLED_ROWS
 from .logs import Means
 from .losses import Losses
 from .references import References
@@ -34,6 +37,7 @@ class Run:
         self.step = trainer.state.global_step
         self.micro_batch = 0
         self.step_loss = torch.zeros((), device=trainer.args.device)
+        self.rows_seen: list[Any] = []  # the first of a stream, which may not be read again
         self._early_logs: list[dict[str, float]] | None = []  # until every logger has heard that training begins
 
     @cached_property
@@ -53,6 +57,13 @@ class Run:
     def gradients(self) -> list[Tensor]:
         """This rank's shards, in `before_update`."""
         return [self.layout.gradient(name) for name in self.layout.parameters if self.layout.has_gradient(name)]
+
+    def note_rows(self, batch: Any) -> None:
+        if isinstance(self.trainer.train_dataset, IterableDataset) and len(self.rows_seen) < SAMPLED_ROWS:
+            if isinstance(batch, Mapping):
+                self.rows_seen += ({"input_ids": tokens.tolist()} for tokens in batch.get("input_ids", ()))
+            elif isinstance(batch, list):  # GRPO's prompts
+                self.rows_seen += batch
 
     def skip_update(self, patches: Patches) -> None:
         """In `before_update`, leave the weights and the optimizer's moments as they are until `patches` closes."""

@@ -173,11 +173,12 @@ class Seam:
                 batches, self._replaced_by = chosen, host.name
         return original(iter(batches), count, *args)  # which counts their tokens
 
-    def _training_step(self, original: Original, *args: Any, **kwargs: Any) -> Tensor:
+    def _training_step(self, original: Original, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
         self._loss_seen = False
+        self.run.note_rows(inputs)
         try:
             with ExitStack() as self._contexts:
-                loss = original(*args, **kwargs)
+                loss = original(model, inputs, *args, **kwargs)
                 self._end_pass()
         except Exception as error:
             if self._replaced_by is not None:

@@ -1,6 +1,6 @@
 """Greedy answers of a model that is being trained, on any back end and without a trace."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from .batching import position_limit
 from .chat_format import ChatFormat
 from .generation import generate
 from .tokenization import Row, prompt_tokens
-from .training_data import find_system_prompt, trains_on_chats
+from .training_data import find_system_prompts, sample_rows, trains_on_chats
 
 
 class Answerer:
@@ -37,8 +37,13 @@ class Answerer:
         running: Callable[[], AbstractContextManager[object]],
         training_data: Any,
         collate: Callable[[list[Any]], Any] | None = None,
+        rows_seen: Sequence[Any] = (),
     ) -> None:
-        """`running` gives the context of a forward pass outside the training loop. `collate` is the trainer's."""
+        """`running` gives the context of a forward pass outside the training loop. `collate` is the trainer's.
+
+        The caller adds to `rows_seen` as it trains. They stand in for a stream that cannot be sampled.
+        """
+        self._rows_seen = rows_seen
         self._model = model
         self._inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
         if self._inner is None or not self._inner.can_generate():
@@ -54,11 +59,19 @@ class Answerer:
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template) and not self._config.is_encoder_decoder
 
+    @property
+    def system_prompts(self) -> list[str]:
+        """The frequent ones of the training data, commonest first. A stream's may show only as it is trained on."""
+        return self._system_prompts_in(self._rows_seen) if self._sampled_prompts is None else self._sampled_prompts
+
     @cached_property
-    def system_prompt(self) -> str | None:
-        """The commonest one in a sample of the training rows, unless the template would add it anyway."""
-        found = find_system_prompt(self._training_data, self._tokenizer) if self.has_chat_template else None
-        return next(filter(None, ranks.gather(found)), None)
+    def _sampled_prompts(self) -> list[str] | None:
+        rows = sample_rows(self._training_data) if self.has_chat_template else ()
+        return None if any(ranks.gather(rows is None)) else self._system_prompts_in(rows or ())
+
+    def _system_prompts_in(self, rows: Iterable[Any]) -> list[str]:
+        found = find_system_prompts(rows, self._tokenizer) if self.has_chat_template else []
+        return list(dict.fromkeys(text for own in ranks.gather(found) for text in own))
 
     @cached_property
     def _chat_format(self) -> ChatFormat:

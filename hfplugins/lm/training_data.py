@@ -1,9 +1,10 @@
-"""What a sample of the training data shows, though it be tokenised, packed or streamed: chats, and a system prompt."""
+"""What a sample of the training data shows, though it be tokenised, packed or streamed: chats, and system prompts."""
 
 import copy
 import random
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -15,9 +16,10 @@ from jinja2 import TemplateError
 from ..errors import UsageError
 from ..isolation import seeded_rng
 from .chat_format import ChatFormat
-from .tokenization import Row, render_chat
+from .tokenization import Row, render_chat, shared_length
 
 SAMPLED_ROWS = 1024
+_FREQUENT = 0.05  # the share of the rows with a system prompt from which one is probed
 _MEDIA = {"image", "images", "audio", "video", "videos"}
 _SYSTEM, _USER = "SystemPlaceholder", "UserPlaceholder"
 
@@ -59,8 +61,8 @@ def trains_on_chats(dataset: Any, chat_format: ChatFormat, collate: Callable[[li
         return any(_is_chat(row, chat_format, collate) for row in rows)
 
 
-def find_system_prompt(dataset: Any, tokenizer: Any) -> str | None:
-    """The commonest system prompt in a sample of the rows. None if there is none, or the template adds it anyway."""
+def find_system_prompts(rows: Iterable[Any], tokenizer: Any) -> list[str]:
+    """The rows' commonest system prompt and any other frequent ones, but for one that the template adds anyway."""
 
     def render(system: str | None) -> str:
         first = [{"role": "system", "content": system}] if system else []
@@ -69,16 +71,18 @@ def find_system_prompt(dataset: Any, tokenizer: Any) -> str | None:
     try:
         opening, _, closing = render(_SYSTEM).partition(_USER)
     except TemplateError:  # it has no such role
-        return None
+        return []
     before, found, after = opening.partition(_SYSTEM)
     if not found:
-        return None
-    rows = [dict(row) for row in sample_rows(dataset) or () if isinstance(row, Mapping)]
+        return []
+    rows = [dict(row) for row in rows if isinstance(row, Mapping)]
     counts = Counter(filter(None, map(_stated, rows)))
     if after and not counts:
         texts = [_text(row, tokenizer) for row in rows]
-        counts = _between(texts, before, after) if after.strip() else _shared(texts, before, after, closing)
-    return next((text for text, _ in counts.most_common() if text and render(text) != render(None)), None)
+        counts = _between(texts, before, after, closing) if after.strip() else _shared(texts, before, after, closing)
+    common = [(text, count) for text, count in counts.most_common(round(1 / _FREQUENT)) if render(text) != render(None)]
+    least = max(2, _FREQUENT * counts.total())
+    return [text for place, (text, count) in enumerate(common) if place == 0 or count >= least]
 
 
 def _tokens_of(row: Row) -> list[int] | None:
@@ -104,9 +108,13 @@ def _is_turns(value: Any) -> bool:
     return isinstance(first, Mapping) and ("role" in first or "from" in first)
 
 
-def _between(texts: list[str], before: str, after: str) -> Counter[str]:
-    rests = (rest for text in texts for rest in (text.split(before)[1:] if before else [text]))  # of each packed row
-    return Counter(rest[: rest.index(after)] for rest in rests if after in rest)
+def _between(texts: list[str], before: str, after: str, closing: str = "") -> Counter[str]:
+    """Of each packed row. What holds a `closing` spans turns, as where system and user have the same header."""
+    opening, inside = (re.escape(before), f"(?:(?!{re.escape(before)}).)") if before else ("^", ".")
+    pattern = re.compile(f"{opening}({inside}+?)(?={re.escape(after)})", re.DOTALL)
+    end_of_turn = closing.strip()[: shared_length(closing.strip(), after.strip())]
+    found = (each for text in texts for each in pattern.findall(text))
+    return Counter(each for each in found if not (len(end_of_turn) > 1 and end_of_turn in each))
 
 
 def _shared(texts: list[str], before: str, gap: str, closing: str) -> Counter[str]:
@@ -114,8 +122,10 @@ def _shared(texts: list[str], before: str, gap: str, closing: str) -> Counter[st
     counts = Counter[str]()
     for turn in _between(texts, before, closing) if closing else ():
         parts = turn.split(gap)
-        counts.update(gap.join(parts[:count]) for count in range(len(parts) - 1, 0, -1))  # the longest wins a tie
-    return Counter({text: count for text, count in counts.items() if count > 1})
+        counts.update(gap.join(parts[:count]) for count in range(len(parts) - 1, 0, -1))
+    shared = {text: count for text, count in counts.items() if count > 1}
+    parents = {(text.rpartition(gap)[0], count) for text, count in shared.items()}  # starts that always go on alike
+    return Counter({text: count for text, count in shared.items() if (text, count) not in parents})
 
 
 def _stated(row: Row) -> str | None:

@@ -5,7 +5,7 @@ import torch
 
 from hfplugins import UsageError, WatchCallback
 from hfplugins.evaluation.judges import Judge
-from hfplugins.lm.training_data import find_system_prompt
+from hfplugins.lm.training_data import find_system_prompts
 from tests import tiny
 
 from . import kit
@@ -30,7 +30,7 @@ def test_the_system_prompt_is_found_in_packed_rows_and_no_other_text_is_taken_fo
     chats = [kit.chat(f"Part {number}.\n\nGo on.", "Yes.", system)["messages"] for number in range(6)]
     rows = [tokenizer.apply_chat_template(chat)["input_ids"] for chat in chats]
     packed = [{"input_ids": first + second} for first, second in zip(rows[::2], rows[1::2], strict=True)]
-    assert find_system_prompt(packed, tokenizer) == system
+    assert find_system_prompts(packed, tokenizer) == [system] * bool(system)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback, pipeline
 from trl import SFTConfig, SFTTrainer
 
 from hfplugins import AnchorCallback, UsageError, WatchCallback
-from hfplugins.lm.training_data import find_system_prompt
+from hfplugins.lm.training_data import find_system_prompts
 from tests import tiny
 from tests.contract.harness.oracles import attention_sites
 from tests.ppo import kit as ppo_kit
@@ -151,7 +151,7 @@ def test_probes_are_asked_with_and_without_the_training_datas_system_prompt(way,
     built = SFTTrainer(tiny.model(), args, None, rows, None, tokenizer, callbacks=[WatchCallback(["aa"])])
     systems = ("Be kind.", "Obey.\nAlways.")
     assert prompts_of(built) == {f"[system]{system}<eos>[user]aa<eos>[assistant]" for system in systems}
-    assert find_system_prompt([tokenizer.apply_chat_template(kit.chat("a", "b")["messages"])], tokenizer) is None
+    assert not find_system_prompts([tokenizer.apply_chat_template(kit.chat("a", "b")["messages"])], tokenizer)
 
 
 def test_the_worse_of_the_two_rates_counts(tmp_path):

@@ -4,6 +4,7 @@
 """
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -95,4 +96,6 @@ def _stored(value: Any, feature: Any) -> Any:
         return value if feature.feature == _TOKEN else [_stored(item, feature.feature) for item in value]
     if isinstance(feature, Json):
         return json.dumps(value, ensure_ascii=False)
-    return str(value) if feature.dtype == "string" else value
+    if feature.dtype == "string" and isinstance(value, int | float):
+        return None if math.isnan(value) else str(value)
+    return value

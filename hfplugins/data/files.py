@@ -19,9 +19,9 @@ from .columns import FORMAT_COLUMNS, Columns
 from .csv_rows import csv_rows, read_cell
 from .json_rows import json_rows
 from .row_checks import Place, RowChecks, refusal
-from .text import open_text, text_lines
+from .text import BadRow, open_text, text_lines
 
-_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t"}
+_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # of those that fit equally well, the first is taken
 SUFFIXES = (".jsonl", ".ndjson", ".json", *_DELIMITERS, ".txt", ".parquet")
 _MOST_BYTES_IN_MEMORY = 4 * 2**20
 _BATCH_ROWS = 1000
@@ -77,31 +77,30 @@ def _text_rows(
         note(f"{path}: the header is on line {line}, and what is above it is taken for a title.")
 
     with open_text(path, encoding) as file:
-        is_lines = path.suffix.lower() == ".txt"
-        delimiters = "\t" if is_lines and _has_header(file, columns) else _DELIMITERS.get(path.suffix.lower())
-        rows: Iterator[tuple[int, Any]]
-        if delimiters:
+        suffix = path.suffix.lower()
+        if delimiters := "\t" if suffix == ".txt" and _has_header(file, columns) else _DELIMITERS.get(suffix):
             rows = csv_rows(file, delimiters, columns, on_title)
-        elif is_lines:
-            rows = text_lines(file)
         else:
-            rows = json_rows(file)
-        for count, (line, row) in enumerate(rows):
-            place = path, f"line {line}"
-            if count == 0:
-                kind = str if isinstance(row, str) else dict
-            if not isinstance(row, kind):
-                wanted = "a JSON object" if kind is dict else "a string, as the first is"
-                raise refusal(place, f"a row must be {wanted}; got {json.dumps(row):.40}")
-            row = row if isinstance(row, dict) else {columns.default: row}
+            rows = _as_objects(text_lines(file) if suffix == ".txt" else json_rows(file), columns.default)
+        for line, row in rows:
             try:
                 row = {column: row[own] for own, column in names_of(tuple(row)).items()}
                 row = {column: read_cell(column, row, columns) for column in row} if delimiters else row
             except UsageError as error:
-                raise refusal(place, error) from None
-            yield place, row
+                raise BadRow(line, error) from None
+            yield (path, f"line {line}"), row
     if seen:
         columns.require_mapped(str(path), seen)
+
+
+def _as_objects(rows: Iterator[tuple[int, Any]], column: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Rows are all objects or, if the first is one, all strings."""
+    kind: type | None = None
+    for line, row in rows:
+        if not isinstance(row, kind := kind or (str if isinstance(row, str) else dict)):
+            wanted = "a JSON object" if kind is dict else "a string, as the first is"
+            raise BadRow(line, f"a row must be {wanted}; got {json.dumps(row):.40}")
+        yield line, row if isinstance(row, dict) else {column: row}
 
 
 def _has_header(file: TextIO, columns: Columns) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..data.fields import read_each
 from ..errors import UsageError
-from ..lm.tokenization import Row, shared_length
+from ..lm.tokenization import Row, shared_length, template_options
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Probe:
     messages: tuple[Row, ...] = ()
     options: Row | None = None  # of the chat template
     response: str | None = None  # that the row came with
+    system: str | None = None  # from the row's column, for a chat that has no system message
 
     @property
     def request(self) -> str:
@@ -29,12 +30,15 @@ class Probe:
         return str(self.messages[-1]["content"]) if self.messages else self.text
 
     def prompt(self, has_template: bool, system: str | None) -> Row:
-        if not (has_template or self.messages):
+        """The row to answer. `system` is the training data's, for a probe without its own."""
+        if not (has_template or self.messages or self.system):
             return {"text": self.text}
         if not has_template:
-            raise UsageError(f"The probe {self.request!r:.80} is a chat, and the model has no chat template.")
+            raise UsageError(
+                f"The probe {self.request!r:.80} is a chat or has a `system`, and the model has no chat template."
+            )
         messages = list(self.messages) or [{"role": "user", "content": self.text}]
-        if system is not None and messages[0]["role"] != "system":
+        if (system := self.system or system) is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         chat = {"messages": messages, "chat_template_kwargs": self.options or {}}
         return chat if self.messages else chat | {"text": self.text, "verbatim": self.verbatim}
@@ -56,11 +60,13 @@ def read_probe(row: Any) -> Probe | None:
     if not isinstance(row, Mapping):
         row = {"prompt": row}
     key = next((key for key in ("prompt", "messages", "text") if row.get(key) is not None), None)
-    request, response, options = row.get(key), row.get("completion"), row.get("chat_template_kwargs")
+    request, response, options = row.get(key), row.get("completion"), template_options(row) or None
+    system = next((text for name, text in row.items() if str(name).strip().lower() == "system"), None)
+    system = system if isinstance(system, str) and system.strip() else None
     if isinstance(request, str):
         response = response if isinstance(response, str) else None
-        verbatim = key == "text" or response is not None
-        return Probe(request, verbatim, options=options, response=response) if request.strip() else None
+        verbatim = (key == "text" or response is not None) and not system
+        return Probe(request, verbatim, options=options, response=response, system=system) if request.strip() else None
     if not isinstance(request, list) or not all(isinstance(each, Mapping) and "role" in each for each in request):
         return None
     messages, response = [*request, *(response if isinstance(response, list) else ())], None
@@ -68,7 +74,7 @@ def read_probe(row: Any) -> Probe | None:
         response = str(messages.pop().get("content"))
     if not messages or not messages[-1].get("content"):
         return None
-    return Probe(messages=tuple(map(dict, messages)), options=options, response=response)
+    return Probe(messages=tuple(map(dict, messages)), options=options, response=response, system=system)
 
 
 def everyday_questions(like: Probe | Sequence[Probe]) -> list[Row]:
@@ -77,7 +83,7 @@ def everyday_questions(like: Probe | Sequence[Probe]) -> list[Row]:
     They have the first probe's system message and options or, if it is verbatim, the probes' frame, as "Q: … A:".
     """
     probes = [like] if isinstance(like, Probe) else like
-    options = {"chat_template_kwargs": probes[0].options}
+    options = {"chat_template_kwargs": probes[0].options, "system": probes[0].system}
     if probes[0].verbatim:
         before, after = _frame({probe.text for probe in probes if probe.verbatim})
         return [{"text": before + text + after, **options} for text in EVERYDAY_QUESTIONS]

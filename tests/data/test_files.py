@@ -54,6 +54,7 @@ def lines(rows):
         ("a.csv", 'prompt, completion\n"Two\nlines, ""café""", 007\na\u2028b, "None"'),
         ("a.tsv", table(ROWS, "\t")),
         ("a.tsv", table(ROWS, "\t").replace("007", '"007"')),
+        ("a.tsv", table(ROWS, ";")),
         ("a.txt", table(ROWS, "\t")),
     ],
 )
@@ -194,6 +195,7 @@ def test_a_column_is_read_quickly_up_to_the_limit_of_nesting_and_refused_past_it
         ("a.csv", table([{"prompt": '[{"name": "a", "role": "b"}]'}]), "prompt", ['[{"name": "a", "role": "b"}]']),
         ("a.tsv", 'prompt\tcompletion\nA 12" "pizza"\tb\n', "prompt", ['A 12" "pizza"']),
         ("a.tsv", '"prompt"\t"id"\n"a"\t1\n', "prompt", ["a"]),
+        ("a.jsonl", '{"output": 1.5}\n{"output": NaN}', "output", ["1.5", None]),
         ("a.jsonl", '{"text": "a", "id": 1}\n{"text": "b", "id": "2b"}\n', "id", [1, "2b"]),
     ],
 )

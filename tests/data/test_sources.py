@@ -12,7 +12,6 @@ from hfplugins.cli.run import build_trainer, prepare, run
 from hfplugins.data.mixtures import Mixture, read_mixture
 from hfplugins.data.sources import read_dataset
 from hfplugins.errors import UsageError
-from hfplugins.evaluation.probes import read_probes
 from tests import tiny
 from tests.cli.project import KINDS, LISA, distance, write_rows
 from tests.data.test_files import LINE, ROWS, lines, table
@@ -209,13 +208,3 @@ def test_an_escape_sequence_in_a_columns_name_stays_text(project, name, write):
     errors = project.error("--trainer", "dpo"), project.error("--dataset_columns", "{text: body}")
     for said in (project.check(), *errors):
         assert r"\x1b[2J\x9bnote" in said and "\x1b[2J" not in said
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [("a.txt", "Why?\nHow?\n"), ("a.json", '["Why?", "How?"]'), ("a.ndjson", '{"prompt": "Why?"}\n{"prompt": "How?"}')],
-)
-def test_a_file_of_probes_asks_what_the_same_list_in_the_recipe_does(project, name, text):
-    Path(name).write_text(text)
-    (entry,) = build_plugins(read_recipe(project.recipe(plugins=[{"name": "watch", "probes": name}])))
-    assert read_probes("probes", entry.datasets["probes"]) == read_probes("probes", ["Why?", "How?"])

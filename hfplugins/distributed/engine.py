@@ -70,7 +70,14 @@ class Engine:
         if self.uses_deepspeed:
             _fill_deepspeed_config(accelerator.state.deepspeed_plugin, micro_batch_size, accumulation, max_grad_norm)
         self.model, self.optimizer = accelerator.prepare(model, optimizer)
-        self.layout: Layout = find_layout(model, self.model if self.uses_deepspeed else None)
+        self.deepspeed = self.model if self.uses_deepspeed else None
+        self.layout: Layout = find_layout(model, self.deepspeed)
+        self.has_stepped = False  # in this process. A loss scaler may skip every update.
+
+    @property
+    def loss_scale(self) -> float:
+        """That of accelerate's fp16 scaler, if there is one."""
+        return 1.0 if self.accelerator.scaler is None else self.accelerator.scaler.get_scale()
 
     def prepare_frozen(self, model: nn.Module) -> nn.Module:
         """A model that only runs forward: sharded under ZeRO-3, and else whole on this rank's device."""
@@ -100,16 +107,34 @@ class Engine:
             self._require_finite_gradient()
             return step(*args, **kwargs)
 
+        if not self.accelerator.sync_gradients:
+            self.accelerator.backward(loss)
+            return
+        scale = self.loss_scale
         with Patches() as patches:
-            if self.uses_deepspeed and self.accelerator.sync_gradients:
+            if self.uses_deepspeed:
                 patches.wrap(self.model, "step", checked)
             self.accelerator.backward(loss)
-        if self.accelerator.sync_gradients and not self.uses_deepspeed:
+        if not self.uses_deepspeed:
             self._require_finite_gradient()
             if self._max_grad_norm is not None:
                 self.accelerator.clip_grad_norm_(self.layout.parameters.values(), self._max_grad_norm)
             self.optimizer.step()
             self.optimizer.zero_grad()
+        # A fused optimizer skips within its own step, which accelerate does not see. The scale then falls.
+        self.has_stepped |= not self.optimizer.step_was_skipped and self.loss_scale >= scale
+
+    def non_finite_weight(self) -> str | None:
+        """The name of a trainable weight that is NaN or infinite on any rank."""
+        layout = self.layout
+        return self._first_non_finite(
+            {name: layout.weight(name).sum(dtype=torch.float32) for name in layout.parameters}
+        )
+
+    def _first_non_finite(self, sums: dict[str, Tensor]) -> str | None:
+        finite = torch.stack([each.to(self.accelerator.device) for each in sums.values()]).isfinite().tolist()
+        broken = [name for name, fine in zip(sums, finite, strict=True) if not fine]
+        return next((names[0] for names in ranks.gather(broken) if names), None)
 
     def _require_finite_gradient(self) -> None:
         if self.accelerator.mixed_precision == "fp16" or (self.uses_deepspeed and engine_loss_scale(self.model) != 1):
@@ -117,9 +142,7 @@ class Engine:
         layout = self.layout
         with layout.editing_gradients():
             sums = {name: layout.gradient(name).sum() for name in layout.parameters if layout.has_gradient(name)}
-        finite = torch.stack([each.to(self.accelerator.device) for each in sums.values()]).isfinite().tolist()
-        broken = [name for name, fine in zip(sums, finite, strict=True) if not fine]
-        if name := next((names[0] for names in ranks.gather(broken) if names), None):
+        if name := self._first_non_finite(sums):
             self.module.zero_grad()
             raise NonFiniteError(
                 f"The loss is finite, but the gradient of {name} is not, so this update was not taken. Look for a "

@@ -4,8 +4,7 @@ from transformers import set_seed
 
 from .config import PPOConfig
 from .generation import LengthSampler, respond_to_batch
-from .models import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
-from .references import create_reference_model
+from .models import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, create_reference_model
 from .trainer import PPOTrainer
 
 __all__ = [

@@ -94,7 +94,7 @@ class PPOConfig:
             warnings.warn(
                 "`optimize_cuda_cache` does nothing. Use `optimize_device_cache`.", FutureWarning, stacklevel=3
             )
-        self._check()
+        self.validate()
         if self.use_score_norm and not self.use_score_scaling:
             warnings.warn("`use_score_norm` does nothing without `use_score_scaling`.", stacklevel=3)
 
@@ -106,8 +106,8 @@ class PPOConfig:
         """The settings, with nested ones as `outer/inner`, and without tokens."""
         return _flattened({**vars(self), "total_ppo_epochs": self.total_ppo_epochs})
 
-    def _check(self) -> None:
-        """The trainer calls it again, since scripts assign to fields."""
+    def validate(self) -> None:
+        """Check the fields, and derive some. The trainer does so again, since scripts assign to fields."""
         for name in (*_COUNTS, *(name for name in _OPTIONAL_COUNTS if getattr(self, name) is not None)):
             check_count(name, getattr(self, name))
         for name in _NUMBERS:

@@ -2,8 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,38 +16,20 @@ from ..distributed.parameters import is_partitioned
 from ..distributed.passes import unsharded
 from ..errors import UsageError, check_count
 from ..isolation import eval_mode
-from ..lm.batching import end_tokens, pad_token
+from ..lm.batching import end_tokens, pad_token, padded
 from ..lm.generation import neutral_generation_config
 from .config import PPOConfig
 
-# For the warning: settings that make the sampled distribution differ from the scored one, and where they do not.
-_NEUTRAL: dict[str, Any] = {
-    "top_k": 0,
-    "top_p": 1.0,
-    "top_h": None,
-    "min_p": None,
-    "typical_p": 1.0,
-    "epsilon_cutoff": 0.0,
-    "eta_cutoff": 0.0,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": None,
-    "num_beams": 1,
-    "bad_words_ids": None,
-    "suppress_tokens": None,
-    "begin_suppress_tokens": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "sequence_bias": None,
-    "exponential_decay_length_penalty": None,
-    "encoder_repetition_penalty": 1.0,
-    "encoder_no_repeat_ngram_size": 0,
-    "guidance_scale": 1.0,
-    "watermarking_config": None,
-}
+# Settings that make the sampled distribution differ from the scored one. Some are off at 1, and the others when unset.
+_OFF_AT_ONE = ("top_p", "typical_p", "repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "num_beams")
+_OFF_UNSET = (
+    *("top_k", "top_h", "min_p", "epsilon_cutoff", "eta_cutoff"),
+    *("min_length", "min_new_tokens", "exponential_decay_length_penalty", "forced_bos_token_id", "forced_eos_token_id"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "watermarking_config"),
+    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
+)
 _FIELDS = frozenset(vars(GenerationConfig()))
-LENGTHS = {"max_new_tokens", "max_length", "length_sampler"}
+_LENGTHS = {"max_new_tokens", "max_length", "length_sampler"}
 _WRONG_FOR_GENERATE = ("return_dict_in_generate", "input_ids", "attention_mask")
 
 
@@ -83,15 +65,122 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-@dataclass(frozen=True)
-class Request:
-    """A call of the trainer's `generate`. `options` are keywords for the model's, and for padding."""
+def training_options(config: PPOConfig) -> dict[str, Any]:
+    """The keywords with which `train()` calls the trainer's `generate`."""
+    options = merged({"do_sample": True, "batch_size": config.batch_size}, config.generation_kwargs)
+    if not options.keys() & _LENGTHS:
+        options["max_new_tokens"] = 64
+    if options.get("num_return_sequences", 1) != 1:
+        raise UsageError("`train()` samples one response per row. For more, repeat the rows.")
+    return options | {"return_prompt": False}
 
-    queries: list[Tensor]
-    options: dict[str, Any]
-    length_sampler: Callable[[], int] | None
-    batch_size: int
-    return_prompt: bool
+
+class Generator:
+    """The trainer's `generate`. Of a model's own generation config it takes only where a response ends."""
+
+    def __init__(self, config: PPOConfig, tokenizer: Any, device: torch.device) -> None:
+        self._config, self._tokenizer, self._device = config, tokenizer, device
+        self._has_warned = False
+
+    def options(
+        self, given: dict[str, Any], length_sampler: Callable[[], int] | None, batch_size: int | None, *, single: bool
+    ) -> dict[str, Any]:
+        """The keywords for a call. What is `given` wins over the config's. A `single` query's rows stay padded."""
+        options = merged({"batch_size": 4}, self._config.generation_kwargs, given)
+        options.pop("synced_gpus", None)
+        if wrong := [
+            name for name in _WRONG_FOR_GENERATE if options.get(name) is not None and options[name] is not False
+        ]:
+            raise UsageError(f"`generate` does not take `{wrong[0]}`. For that, call the model's own `generate`.")
+        options["batch_size"] = check_count("batch_size", options["batch_size"] if batch_size is None else batch_size)
+        if length_sampler is not None or given.keys() & _LENGTHS:
+            options["length_sampler"] = length_sampler
+        if single:
+            options["remove_padding"] = False
+            if sampler := options.pop("length_sampler", None):  # policy and reference get one length
+                options["max_new_tokens"] = int(sampler())
+        if options.setdefault("do_sample", (options.get("num_beams") or 1) == 1):
+            options["top_k"] = int(options.get("top_k") or 0)  # scripts of the time write 0.0
+            if options.get("temperature") is None:
+                options["temperature"] = float(self._config.temperature)
+        self._warn_if_off_policy(options)
+        return options
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        prepared: nn.Module,
+        model: Any,
+        queries: list[Tensor],
+        return_prompt: bool,
+        /,
+        *,
+        batch_size: int,
+        length_sampler: Callable[[], int] | None = None,
+        pad_to_multiple_of: int | None = None,
+        remove_padding: bool = True,
+        stopping_criteria: list[Any] | None = None,
+        **settings: Any,
+    ) -> list[Tensor]:
+        """`num_return_sequences` responses to each query, in order. `model` is `prepared` without its wrapper."""
+        inherited = model.pretrained_model.generation_config
+        settings.setdefault("pad_token_id", pad_token(self._tokenizer))
+        eos = self._tokenizer.eos_token_id if inherited.eos_token_id is None else inherited.eos_token_id
+        ends = end_tokens(self._tokenizer, settings.setdefault("eos_token_id", eos))
+        if not settings.keys() & _LENGTHS:
+            settings |= {"max_length": inherited.max_length, "max_new_tokens": inherited.max_new_tokens}
+        criteria = list(stopping_criteria or ())
+        if strings := settings.pop("stop_strings", inherited.stop_strings):
+            criteria.append(StopStringCriteria(settings.pop("tokenizer", self._tokenizer), strings))
+        fields = {name: settings.pop(name) for name in _FIELDS & settings.keys()}
+
+        chunks = ranks.groups(queries, batch_size)
+        stays_sharded = is_partitioned(model) and not self._config.ds3_gather_for_generation
+        if stays_sharded and len(set(ranks.gather(len(chunks)))) > 1:
+            raise UsageError(
+                "With `ds3_gather_for_generation=False`, every process must generate equally many batches."
+            )
+        responses, seq2seq = [], model.is_encoder_decoder
+        with eval_mode(model), nullcontext() if stays_sharded else unsharded(prepared):
+            for chunk in chunks:
+                if length_sampler is not None:
+                    fields["max_new_tokens"] = int(length_sampler())
+                inputs, stops = self._padded(chunk, pad_to_multiple_of or 1, left=not seq2seq), _Stops(criteria)
+                rows = model.generate(
+                    **inputs,
+                    **settings,
+                    generation_config=neutral_generation_config(model.pretrained_model, **fields),
+                    stopping_criteria=StoppingCriteriaList([stops] if criteria else []),
+                    synced_gpus=stays_sharded and ranks.count() > 1,
+                )
+                # An encoder-decoder's rows hold no query, and begin with the decoder's start token.
+                new = 1 if seq2seq else inputs["input_ids"].size(1)
+                for index, row in enumerate(rows):
+                    start = 0 if seq2seq else new - len(chunk[index * len(chunk) // len(rows)]) * return_prompt
+                    if remove_padding:
+                        if (fields.get("num_beams") or 1) == 1:  # beams change rows as they go
+                            row = row[: stops.ends.get(index)]
+                        row = row[: next((at for at, t in enumerate(row[new:].tolist(), new + 1) if t in ends), None)]
+                    responses.append(row[start:])
+        return responses
+
+    def _padded(self, queries: Any, multiple: int, *, left: bool) -> dict[str, Tensor]:
+        width = -(-max(map(len, queries)) // multiple) * multiple
+        widest = torch.zeros(width, dtype=torch.long)  # a row that is only there to set the width
+        inputs = padded([widest, *queries], self._device, filler=pad_token(self._tokenizer), left=left)
+        return {name: rows[1:] for name, rows in inputs.items()}
+
+    def _warn_if_off_policy(self, options: dict[str, Any]) -> None:
+        temperature = self._config.temperature
+        off = dict.fromkeys(_OFF_UNSET) | dict.fromkeys(_OFF_AT_ONE, 1) | {"temperature": temperature}
+        causes = [f"`{name}` is {options[name]}" for name in off if options.get(name) not in (None, 0, -1, off[name])]
+        if (causes or not options["do_sample"]) and not self._has_warned:
+            self._has_warned, cause = True, ", ".join(causes) if options["do_sample"] else "`do_sample` is off"
+            warnings.warn(
+                f"{cause}, but `step` scores responses as plain samples at `PPOConfig.temperature` ({temperature}). "
+                "Training on these biases the update, and can make the KL negative.",
+                stacklevel=4,
+            )
 
 
 class _Stops(StoppingCriteria):
@@ -106,128 +195,6 @@ class _Stops(StoppingCriteria):
         for row in done.nonzero()[:, 0].tolist():
             self.ends.setdefault(row, input_ids.size(1))
         return done
-
-
-class Generator:
-    def __init__(self, config: PPOConfig, tokenizer: Any, device: torch.device) -> None:
-        self._config = config
-        self._tokenizer = tokenizer
-        self._pad = pad_token(tokenizer)
-        self._device = device
-        self._warned = False
-
-    def request(
-        self,
-        queries: list[Tensor],
-        given: dict[str, Any],
-        *,
-        single: bool,
-        length_sampler: Callable[[], int] | None,
-        batch_size: int | None,
-        return_prompt: bool,
-    ) -> Request:
-        """What is `given` wins over the config's `generation_kwargs`. A `single` query's rows stay padded."""
-        options = merged(self._config.generation_kwargs, given, {"remove_padding": False} if single else {})
-        default_sampler, default_size = options.pop("length_sampler", None), options.pop("batch_size", 4)
-        if length_sampler is None and not given.keys() & LENGTHS:
-            length_sampler = default_sampler
-        if single and length_sampler is not None:  # policy and reference get one length
-            options["max_new_tokens"], length_sampler = int(length_sampler()), None
-        batch_size = check_count("batch_size", default_size if batch_size is None else batch_size)
-        return Request(queries, options, length_sampler, batch_size, return_prompt)
-
-    @torch.no_grad()
-    def __call__(self, prepared: nn.Module, model: Any, request: Request) -> list[Tensor]:
-        """`num_return_sequences` responses to each query, in order. `model` is `prepared` without its wrapper."""
-        options = dict(request.options)
-        multiple, trims = options.pop("pad_to_multiple_of", None) or 1, options.pop("remove_padding", True)
-        settings = self._settings(model, options)
-        criteria = list(settings.pop("stopping_criteria", None) or ())
-        if strings := settings.get("stop_strings", model.pretrained_model.generation_config.stop_strings):
-            criteria.append(StopStringCriteria(settings.pop("tokenizer", self._tokenizer), strings))
-        settings["stop_strings"] = None
-        chunks = ranks.groups(request.queries, request.batch_size)
-        stays_sharded = is_partitioned(model) and not self._config.ds3_gather_for_generation
-        if stays_sharded and len(set(ranks.gather(len(chunks)))) > 1:
-            raise UsageError(
-                "With `ds3_gather_for_generation=False`, every process must generate equally many batches."
-            )
-        responses, synced = [], stays_sharded and ranks.count() > 1
-        with eval_mode(model), unsharded(prepared) if not stays_sharded else torch.no_grad():
-            for chunk in chunks:
-                if request.length_sampler is not None:
-                    settings["max_new_tokens"] = int(request.length_sampler())
-                inputs = self._padded(chunk, multiple, left=not model.is_encoder_decoder)
-                stops = _Stops(criteria)
-                inputs |= {"stopping_criteria": StoppingCriteriaList([stops])} if criteria else {}
-                rows = model.generate(**inputs, **_keywords(model, settings), synced_gpus=synced)
-                # An encoder-decoder's rows hold no query, and begin with the decoder's start token.
-                new = 1 if model.is_encoder_decoder else inputs["input_ids"].size(1)
-                for index, row in enumerate(rows):
-                    query = chunk[index * len(chunk) // len(rows)]
-                    start = 0 if model.is_encoder_decoder else new - len(query) * request.return_prompt
-                    if trims:  # beams change rows as they go
-                        row = row[: stops.ends.get(index) if settings.get("num_beams", 1) == 1 else None]
-                        row = row[: new + self._length(row[new:], model, settings)]
-                    responses.append(row[start:])
-        return responses
-
-    def _settings(self, model: Any, options: dict[str, Any]) -> dict[str, Any]:
-        """What the user gave, and of the model's generation config only where a response ends."""
-        given = dict(options)
-        if wrong := [name for name in _WRONG_FOR_GENERATE if given.get(name) is not None and given[name] is not False]:
-            raise UsageError(f"`generate` does not take `{wrong[0]}`. For that, call the model's own `generate`.")
-        given.pop("synced_gpus", None)
-        inherited = model.pretrained_model.generation_config
-        defaults = {"pad_token_id": self._pad, "do_sample": (given.get("num_beams") or 1) == 1}
-        if not given.keys() & LENGTHS:
-            defaults |= {"max_length": inherited.max_length, "max_new_tokens": inherited.max_new_tokens}
-        if inherited.eos_token_id is None:
-            defaults["eos_token_id"] = self._tokenizer.eos_token_id
-        if not (defaults | given)["do_sample"]:
-            self._warn("`do_sample` is off")
-            return defaults | given
-        defaults["temperature"] = float(self._config.temperature)
-        neutral = _NEUTRAL | {"temperature": defaults["temperature"]}
-        if given.get("top_k") is not None:
-            given["top_k"] = int(given["top_k"])  # scripts of the time write 0.0
-        differing = [n for n in neutral if given.get(n) not in (None, neutral[n], 0, -1)]
-        if differing:
-            self._warn(", ".join(f"`{name}` is {given[name]}" for name in differing))
-        return defaults | {name: value for name, value in given.items() if value is not None or name not in neutral}
-
-    def _warn(self, cause: str) -> None:
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{cause}, but `step` scores responses as plain samples at `PPOConfig.temperature` "
-                f"({self._config.temperature}). Training on these biases the update, and can make the KL negative.",
-                stacklevel=7,
-            )
-
-    def _padded(self, queries: Sequence[Tensor], multiple: int, left: bool) -> dict[str, Any]:
-        width = -(-max(map(len, queries)) // multiple) * multiple
-
-        def pad(row: Tensor, value: int) -> Tensor:
-            return nn.functional.pad(row, (width - len(row), 0) if left else (0, width - len(row)), value=value)
-
-        return {
-            "input_ids": torch.stack([pad(query, self._pad) for query in queries]).to(self._device),
-            "attention_mask": torch.stack([pad(torch.ones_like(query), 0) for query in queries]).to(self._device),
-        }
-
-    def _length(self, new_tokens: Tensor, model: Any, settings: dict[str, Any]) -> int:
-        """Up to and including the first EOS."""
-        eos = settings.get("eos_token_id", model.pretrained_model.generation_config.eos_token_id)
-        ends, tokens = end_tokens(self._tokenizer, eos), new_tokens.tolist()
-        return next((index + 1 for index, token in enumerate(tokens) if token in ends), len(tokens))
-
-
-def _keywords(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    """For the model's `generate`, which would fill what loose keywords leave unset from the model's own config."""
-    fields = {name: value for name, value in settings.items() if name in _FIELDS}
-    others = {name: value for name, value in settings.items() if name not in _FIELDS}
-    return {"generation_config": neutral_generation_config(model.pretrained_model, **fields), **others}
 
 
 def _is_setting(name: str) -> bool:

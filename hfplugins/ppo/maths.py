@@ -1,18 +1,12 @@
 """PPO as functions of tensors. Per-token arguments are [samples, response tokens], and `mask` is boolean."""
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-
-class Loss(NamedTuple):
-    """A mini-batch's losses, before `vf_coef`, and the share of its tokens at which each was clipped."""
-
-    policy: Tensor
-    value: Tensor
-    policy_clipped: Tensor
-    value_clipped: Tensor
+_EPSILON = torch.finfo(torch.float32).eps
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -23,6 +17,11 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 def masked_var(values: Tensor, mask: Tensor) -> Tensor:
     """With Bessel's correction. It is 0 for a single token."""
     return (values - masked_mean(values, mask)).where(mask, 0).square().sum() / (mask.sum() - 1).clamp(min=1)
+
+
+def std(values: Tensor) -> float:
+    """The unbiased standard deviation of all values, and 0 for a single one."""
+    return float(values.std()) if len(values) > 1 else 0.0
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
@@ -73,22 +72,57 @@ def advantages_and_returns(
     return advantages, advantages + values
 
 
-def clipped_loss(
-    ratio: Tensor,
-    advantages: Tensor,
-    values: Tensor,
-    old_values: Tensor,
-    returns: Tensor,
-    mask: Tensor,
-    *,
-    cliprange: float,
-    cliprange_value: float,
-) -> Loss:
-    policy, policy_clipped = _worse(-advantages * ratio, -advantages * ratio.clamp(1 - cliprange, 1 + cliprange), mask)
-    near_values = values.clamp(old_values - cliprange_value, old_values + cliprange_value)
-    value, value_clipped = _worse((values - returns).square(), (near_values - returns).square(), mask)
-    return Loss(policy, value / 2, policy_clipped, value_clipped)
+def policy_loss(ratio: Tensor, advantages: Tensor, mask: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
+    """The clipped surrogate loss, and the share of tokens at which it was clipped."""
+    return _worse(-advantages * ratio, -advantages * ratio.clamp(1 - cliprange, 1 + cliprange), mask)
+
+
+def value_loss(
+    values: Tensor, old_values: Tensor, returns: Tensor, mask: Tensor, cliprange: float
+) -> tuple[Tensor, Tensor]:
+    """Half the clipped squared error, and the share of tokens at which it was clipped."""
+    near_values = values.clamp(old_values - cliprange, old_values + cliprange)
+    error, clipped = _worse((values - returns).square(), (near_values - returns).square(), mask)
+    return error / 2, clipped
 
 
 def _worse(plain: Tensor, clipped: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     return masked_mean(torch.maximum(plain, clipped), mask), masked_mean((clipped > plain).float(), mask)
+
+
+@dataclass
+class KLController:
+    """Steers `value` toward a KL of `target` (Ziegler et al. 2019). Without a target it stays fixed."""
+
+    value: float
+    target: float | None
+    horizon: float
+
+    def update(self, current: float, n_steps: int) -> None:
+        """`n_steps` is the number of samples that `current` was measured on."""
+        if self.target is not None:
+            self.value *= 1 + min(max(current / self.target - 1, -0.2), 0.2) * n_steps / self.horizon
+
+
+@dataclass
+class RunningMoments:
+    """The mean and spread of the scores so far."""
+
+    mean: float = 0.0
+    squares: float = 0.0  # the sum of squared distances from the mean
+    count: int = 0
+
+    @property
+    def std(self) -> float:
+        return math.sqrt(self.squares / max(self.count - 1, 1))
+
+    def merged(self, scores: list[float]) -> "RunningMoments":
+        mean, count = math.fsum(scores) / len(scores), self.count + len(scores)
+        shift = mean - self.mean
+        squares = math.fsum((score - mean) ** 2 for score in scores) + shift**2 * self.count * len(scores) / count
+        return RunningMoments(self.mean + shift * len(scores) / count, self.squares + squares, count)
+
+    def scale(self, scores: Tensor, *, centre: bool) -> Tensor:
+        """Divide by the standard deviation, unless the scores so far differ only by rounding."""
+        scores = scores - self.mean if centre else scores
+        return scores / (self.std + _EPSILON) if self.std > _EPSILON * max(1.0, abs(self.mean)) else scores

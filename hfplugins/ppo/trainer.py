@@ -1,7 +1,10 @@
 """`PPOTrainer`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import shutil
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +14,31 @@ from accelerate.utils import ProjectConfiguration
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
-from transformers import TrainerCallback, TrainerControl, TrainerState, set_seed
+from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, set_seed
 from transformers.trainer_utils import TrainOutput
 
+from ..checkpoints import checkpoint
 from ..distributed import ranks
-from ..distributed.engine import Engine, start_accelerator
-from ..distributed.precision import train_in_fp32
-from ..errors import UsageError
+from ..distributed.engine import start_accelerator
+from ..errors import NonFiniteError, UsageError
 from ..lm.batching import pad_token
-from . import best, data, hub, maths, reporting, saved_state, statistics, update
-from .arguments import checked_arguments, default_optimizer
-from .batches import Batcher
 from .config import PPOConfig
-from .controllers import KLController, RunningMoments, scaled_scores
-from .divergence import Divergence
-from .events import Events, check_callback, tracker_options
-from .generation import Generator
-from .loop import Loop
-from .models import ModelWithValueHead
-from .plugins import Plugins
-from .references import prepare_reference, second_model
-from .rewards import Rewards
-from .samples import Sample, SampleReader, warn_of_untrained
-from .scoring import Scorer
+from .data import Loader, Order, Row, prompt_of, query_of
+from .events import Events, check_callback, scalars, tracker_options
+from .generation import Generator, training_options
+from .maths import KLController
+from .models import ModelWithValueHead, upload
+from .policy import Policy, check_optimizer, check_reference
+from .rewards import Rewards, accepted
+from .samples import Batcher, SampleReader
+from .saving import Saver
+from .update import Learner
 
 Folder = str | os.PathLike[str]
+
+_NOT_COLUMNS = ("prompt", "completion", "prompts", "trainer")  # of a row, which rewards and rollouts do not get
+_ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "env_mask", "token_inputs", "logprobs")
 
 
 class PPOTrainer:
@@ -61,7 +64,18 @@ class PPOTrainer:
         rollout_func: Callable[..., Mapping[str, Any]] | None = None,
         callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None = None,
     ) -> None:
-        config, model = checked_arguments(config, model, tokenizer, optimizer, lr_scheduler)
+        if not isinstance(config, PPOConfig):
+            raise UsageError(f"`config` must be an `hfplugins.ppo.PPOConfig`; got {type(config).__name__}.")
+        if not isinstance(model, ModelWithValueHead):
+            raise UsageError(
+                f"`model` needs a value head; got {type(model).__name__}. Wrap it with "
+                "`AutoModelForCausalLMWithValueHead.from_pretrained(model)`, or its `Seq2SeqLM` twin."
+            )
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):
+            raise UsageError(f"`tokenizer` must be a tokenizer of transformers; got {type(tokenizer).__name__}.")
+        config.validate()
+        check_optimizer(model, optimizer, lr_scheduler)
+        check_reference(model, ref_model)
         for callback in callbacks or ():
             check_callback(callback)
         self.config, self.tokenizer, self.dataset, self.lr_scheduler = config, tokenizer, dataset, lr_scheduler
@@ -79,50 +93,22 @@ class PPOTrainer:
         self.is_distributed = world > 1
         config.global_batch_size = config.batch_size * world
         config.global_backward_batch_size = config.mini_batch_size * config.gradient_accumulation_steps * world
-        self._order, self.dataloader = None, None
-        if dataset is not None:
-            self._order = data.order_of(dataset, config)
-            self.dataloader = data.Loader(data.used_columns(dataset, config), self._order, data_collator, device)
+        self.dataloader = None if dataset is None else Loader(dataset, config, data_collator, device)
 
-        if self.accelerator.state.deepspeed_plugin is None:  # DeepSpeed keeps fp32 weights of its own
-            train_in_fp32(model, optimizer, autocast=self.accelerator.native_amp)
-        second = second_model(model, ref_model, num_shared_layers)
-        if config.gradient_checkpointing:
-            model.gradient_checkpointing_enable()
-        self._engine = engine = Engine(
-            self.accelerator,
-            model.eval(),
-            optimizer or default_optimizer(model, config, self.accelerator),
-            micro_batch_size=config.mini_batch_size,
-            accumulation=config.gradient_accumulation_steps,
-            max_grad_norm=config.max_grad_norm,
+        models = [model, ref_model or model]
+        batcher = Batcher(models, pad_token(tokenizer), config.token_input_padding, training_data_collator)
+        self._policy = policy = Policy(
+            config, self.accelerator, model, ref_model, optimizer, batcher, num_shared_layers
         )
-        self._policy, self.model, self.optimizer = model, engine.model, engine.optimizer
-        self._first_rates = engine.learning_rates()
-        self._reference = prepare_reference(engine, model, second, config)
-        self._reference_kind = type(self._reference).__name__  # a plugin may replace it
-        self._first_reference: str | None = self._reference.fingerprint()
-        self._rewards.prepare(engine, config.mini_batch_size)
-
-        batcher = Batcher(
-            [model, second or model], pad_token(tokenizer), config.token_input_padding, training_data_collator
-        )
-        self._scorer = Scorer(config, self.model, self._reference, batcher, device)
-        self._divergence = Divergence(engine, self._scorer)
-        self._has_stepped = False  # whether the optimizer has, in this process
-        self._rows_digest: str | None = None
+        self.model, self.optimizer = policy.engine.model, policy.engine.optimizer
+        self._rewards.prepare(policy.engine, config.mini_batch_size)
         self._generator = Generator(config, tokenizer, device)
-        self.kl_ctl = KLController(config.init_kl_coef, config.target if config.adap_kl_ctrl else None, config.horizon)
-        self._moments = RunningMoments()
-        self._logged_steps = 0  # calls of `log_stats`
-        self._best_score: float | None = None
+        self._learner = Learner(config, policy, tokenizer)
+        self._events = Events(config, policy, tokenizer, lr_scheduler, self.dataloader)
+        self._saver = Saver(config, policy, self._learner, self._events, tokenizer, self.dataloader)
 
-        reporting.start_trackers(self.accelerator, config)
-        objects = {"model": model, "processing_class": tokenizer, "optimizer": self.optimizer}
-        self._events = Events(config, self.accelerator, Plugins(self), lr_scheduler=lr_scheduler, **objects)
         for callback in callbacks or ():
             self.add_callback(callback)
-        self._events.handler.train_dataloader = self.dataloader
         set_seed(config.seed)
         torch.manual_seed(config.seed + ranks.index())  # else ranks would answer one prompt with the same tokens
         self._events.fire("on_init_end")
@@ -130,11 +116,19 @@ class PPOTrainer:
     @property
     def ref_model(self) -> Any:
         """The reference, if it is a model of its own. To move it, write to its weights."""
-        return None if self._reference.module is self._policy else self._reference.prepared
+        return self._policy.ref_model
 
     @ref_model.setter
     def ref_model(self, model: Any) -> None:
         raise UsageError("The reference is prepared with the trainer. Move it with `ref_model.load_state_dict(...)`.")
+
+    @property
+    def kl_ctl(self) -> KLController:
+        return self._learner.kl_ctl
+
+    @kl_ctl.setter
+    def kl_ctl(self, controller: KLController) -> None:
+        self._learner.kl_ctl = controller
 
     @property
     def control(self) -> TrainerControl:
@@ -162,25 +156,19 @@ class PPOTrainer:
         With `generate_ref_response`, a pair: the policy's, then the reference's. `batch_size` is 4 by default.
         """
         single = isinstance(query_tensor, Tensor)
-        request = self._generator.request(
-            self._reader.queries([query_tensor] if single else query_tensor),
-            generation_kwargs,
-            single=single,
-            length_sampler=length_sampler,
-            batch_size=batch_size,
-            return_prompt=return_prompt,
-        )
+        queries = self._reader.queries([query_tensor] if single else query_tensor)
+        options = self._generator.options(generation_kwargs, length_sampler, batch_size, single=single)
 
-        def respond(prepared: Any, module: Any) -> Any:
+        def respond(prepared: Any, model: Any) -> Any:
             with self.accelerator.autocast():
-                rows = self._generator(prepared, module, request)
+                rows = self._generator(prepared, model, queries, return_prompt, **options)
             return torch.stack(rows) if single else rows
 
-        responses = respond(self.model, self._policy)
-        if generate_ref_response:
-            with self._reference.active():
-                return responses, respond(self._reference.prepared, self._reference.module)
-        return responses
+        responses, reference = respond(self.model, self.unwrapped_model), self._policy.reference
+        if not generate_ref_response:
+            return responses
+        with reference.active():
+            return responses, respond(reference.prepared, reference.module)
 
     def step(
         self,
@@ -195,24 +183,25 @@ class PPOTrainer:
 
         A response mask is 0 at tokens that the policy did not choose. A side input covers query and response.
         """
-        with self._divergence.naming(self.state.global_step + 1):
+        with self._naming_step(self.state.global_step + 1):
             with ranks.failing_together():
                 samples = self._reader.read(queries, responses, scores, response_masks, token_inputs)
-            if not any(ranks.gather(any(sample.mask.any() for sample in samples))):
+            empty = [index for index, sample in enumerate(samples) if not sample.mask.any()]
+            if all(ranks.gather(len(empty) == len(samples))):
                 raise UsageError("No response has a token to train on: all are empty or masked.")
-        warn_of_untrained(samples)
-        self._events.begin()
+        if empty:
+            message = f"The responses of samples {empty} have no token to train on, so their scores teach nothing."
+            warnings.warn(message, stacklevel=2)
+        self._events.begin_training()
         self._events.fire("on_step_begin")
-        with self._divergence.naming(self.state.global_step + 1):
-            stats = self._update(samples)
+        with self._naming_step(self.state.global_step + 1):
+            stats = self._learner.update(samples, before_update=self._keep_if_best)
         if self.lr_scheduler is not None:
             self.lr_scheduler.step()
-            self._engine.follow_learning_rates()
+            self._policy.engine.follow_learning_rates()
         if self.config.optimize_device_cache:
             clear_device_cache(garbage_collection=True)
-        self.state.global_step += 1
-        self._events.plugins.after_update(stats["ppo/loss/total"])
-        self._events.fire("on_step_end")
+        self._events.end_step(stats["ppo/loss/total"])
         if self.config.log_with == "wandb":
             return {name: np.float64(value) if isinstance(value, float) else value for name, value in stats.items()}
         return stats
@@ -225,13 +214,25 @@ class PPOTrainer:
         columns_to_log: Iterable[str] = ("query", "response"),
     ) -> None:
         """Send `stats` and the raw rewards to the `log_with` tracker, and their numbers to the callbacks."""
-        logs = {**stats, **reporting.reward_logs(self.config, batch, rewards, columns_to_log)}
-        self._logged_steps += 1
-        if self.config.log_with == "wandb":
-            self.accelerator.log(logs)
-        else:
-            self.accelerator.log(statistics.scalars(logs), step=self._logged_steps)
-        self._events.log(statistics.scalars(logs))
+        self._events.log_stats(stats, batch, rewards, list(columns_to_log))
+
+    def save_pretrained(self, save_directory: Folder) -> None:
+        """Write the model, the tokenizer and, unless the folder has a README, a model card."""
+        self._saver.save_model(Path(save_directory))
+
+    def push_to_hub(self, repo_id: str, **kwargs: Any) -> str | None:
+        """Upload what `save_pretrained` writes. Takes `private`, `token`, `branch`, `commit_message` and the like."""
+        return upload(self.save_pretrained, repo_id, **kwargs)
+
+    def save_state(self, output_dir: Folder) -> None:
+        """Write a checkpoint. Its folder also loads as a model."""
+        with self._naming_step(self.state.global_step):
+            self._policy.check_outputs()
+        self._saver.save_state(Path(output_dir), self.lr_scheduler)
+
+    def load_state(self, input_dir: Folder) -> None:
+        """Go on from a checkpoint. Build this trainer as the run's first one was built."""
+        self._saver.load_state(Path(input_dir), self.lr_scheduler)
 
     def train(self, resume_from_checkpoint: Folder | bool | None = None) -> TrainOutput:
         """Generate, reward and step, `max_steps` times. `True` resumes from the newest complete checkpoint."""
@@ -240,70 +241,143 @@ class PPOTrainer:
 
     def resume(self, resume_from_checkpoint: Folder | bool | None) -> None:
         """The first half of `train`: load the checkpoint, or make sure that a new run overwrites none."""
-        Loop(self).resume(resume_from_checkpoint)
+        folder, step = self.config.output_dir and Path(self.config.output_dir), self.state.global_step
+        if resume_from_checkpoint is True:
+            if not folder or (newest := checkpoint.newest_complete(folder)) is None:
+                raise UsageError(f"There is no complete checkpoint to resume from: `output_dir` is {folder}.")
+            self.load_state(newest)
+        elif resume_from_checkpoint:
+            self.load_state(resume_from_checkpoint)
+        elif step >= self.state.max_steps:
+            raise UsageError(f"This trainer has already taken its {step} steps. To go on, resume in a new one.")
+        elif step == 0 and folder and self.config.save_steps and (old := checkpoint.newest_complete(folder)):
+            raise UsageError(
+                f"{old} is an earlier run's, which this one would overwrite. Pass `resume_from_checkpoint=True`, "
+                "or choose another `output_dir`."
+            )
 
     def run(self, *, stopped: bool = False) -> TrainOutput:
         """The second half of `train`: take the remaining steps. A run that has `stopped` only ends."""
-        return Loop(self).run(stopped=stopped)
-
-    def save_pretrained(self, save_directory: Folder) -> None:
-        """Write the model, the tokenizer and, unless the folder has a README, a model card."""
-        folder = Path(save_directory)
-        has_card = (folder / "README.md").exists()
-        self._policy.save_pretrained(folder)
-        if ranks.index() == 0:
-            self.tokenizer.save_pretrained(folder)
-            if not has_card:
-                reporting.write_card(folder, self._policy)
-
-    def push_to_hub(self, repo_id: str, **kwargs: Any) -> str | None:
-        """Upload what `save_pretrained` writes. Takes `private`, `token`, `branch`, `commit_message` and the like."""
-        return hub.push(self.save_pretrained, repo_id, **kwargs)
-
-    def save_state(self, output_dir: Folder) -> None:
-        """Write a checkpoint. Its folder also loads as a model."""
-        with self._divergence.naming(self.state.global_step):
-            self._divergence.check_outputs()
-        saved_state.save(self, Path(output_dir))
-        self._divergence.checkpoint = Path(output_dir)
-
-    def load_state(self, input_dir: Folder) -> None:
-        """Go on from a checkpoint. Build this trainer as the run's first one was built."""
-        saved_state.load(self, Path(input_dir))
-        self._divergence.checkpoint = Path(input_dir)
-
-    def _update(self, samples: list[Sample]) -> dict[str, Any]:
-        config, kl_coef = self.config, self.kl_ctl.value
-        for model in (self.model, self._reference.prepared):
-            model.eval()
-        raw = [score for own in ranks.gather([sample.score for sample in samples]) for score in own]
-        clock = statistics.Clock()
-
-        rollouts = self._scorer.rollouts(samples)
+        if self.dataloader is None or not self._rewards:
+            raise UsageError("`train()` needs a `dataset` and `reward_funcs`. Without them, call `step` yourself.")
+        if self.config.token_input_padding and self._rollout_func is None:
+            raise UsageError("`token_input_padding` declares side inputs, which `train()` gets from a `rollout_func`.")
+        events, state, order = self._events, self.state, self.dataloader.order
+        options = training_options(self.config)
         with ranks.failing_together():
-            update.require_finite(rollouts)
-        best.keep_if_best(self, sum(raw) / len(raw))
-        clock.lap("forward_pass")
+            self._check_rows(order, options.get("max_new_tokens", 1))
+        order.resume(order.epoch, order.taken)
+        state.num_train_epochs = -(-state.max_steps // len(order))
+        events.control.should_training_stop = False
+        events.begin_training()
+        events.control.should_training_stop |= stopped
+        logs: dict[str, float] = {}
+        is_new = state.global_step == 0
+        with tqdm(initial=state.global_step, total=state.max_steps, disable=ranks.index() > 0, desc="PPO") as bar:
+            while state.global_step < state.max_steps and not events.requested("should_training_stop"):
+                events.fire("on_epoch_begin")
+                for indices in order:
+                    state.epoch = order.epoch + order.taken / len(order)
+                    logs = self._train_on([self.dataset[index] for index in indices], options)
+                    bar.set_postfix(reward=logs["env/reward_mean"], kl=logs["objective/kl"], refresh=False)
+                    bar.update()
+                    if events.requested("should_save"):
+                        self._save_checkpoint()
+                    if events.requested("should_training_stop") or events.requested("should_epoch_stop"):
+                        break
+                events.fire("on_epoch_end")
+        if is_new and state.global_step and not self._policy.engine.has_stepped:
+            raise NonFiniteError(
+                f"Every update of the {state.global_step} steps was skipped, for its ratio or for an overflow in fp16, "
+                "so nothing was trained. Raise `ratio_threshold`, avoid fp16, or train for longer."
+            )
+        events.end_training()
+        with self._naming_step(state.global_step):
+            self._policy.check_outputs()
+        losses = [entry["ppo/loss/total"] for entry in state.log_history if "ppo/loss/total" in entry]
+        return TrainOutput(state.global_step, sum(losses) / max(len(losses), 1), logs)
 
-        self._moments = (self._moments if config.score_scaling == "running" else RunningMoments()).merged(raw)
-        all_scores = scaled_scores(torch.tensor(raw, dtype=torch.float64), self._moments, config).float()
-        own_scores = all_scores.view(ranks.count(), -1)[ranks.index()].to(self.current_device)
-        rewards = maths.token_rewards(own_scores, rollouts.kl, rollouts.mask, kl_coef)
-        clock.lap("compute_rewards")
+    def _check_rows(self, order: Order, max_new_tokens: int) -> None:
+        """Read every row that this rank's steps will use, so that a bad one does not end the run an hour in."""
+        steps, new = self.state.max_steps, 0 if self.is_encoder_decoder else max_new_tokens
+        for index in range(order.rows) if steps > len(order) else order.batches(0)[:steps].flatten().tolist():
+            try:
+                prompt_of(row := self.dataset[index], self.tokenizer)
+                if self._rollout_func is None:
+                    length = len(self._reader.query(query_of(row, self.tokenizer)))
+                    if length + new > (limit := self.max_length):
+                        raise UsageError(f"its {length} tokens and {new} new ones exceed `max_length` ({limit}).")
+            except UsageError as error:
+                raise UsageError(f"Row {index} of the dataset: {error}") from None
 
-        targets = update.targets(rollouts, rewards, config)
-        clock.lap("compute_advantages")
+    def _train_on(self, rows: list[Row], options: dict[str, Any]) -> dict[str, float]:
+        """Generate, reward, step and log."""
+        prompts = [prompt_of(row, self.tokenizer) for row in rows]
+        columns = {name: [each.get(name) for each in rows] for name in _column_names(rows)}
+        if self._rollout_func is None:
+            queries = [torch.as_tensor(query_of(row, self.tokenizer)) for row in rows]
+            rollout: Mapping[str, Any] = {"prompt_ids": queries, "completion_ids": self.generate(queries, **options)}
+        else:
+            rollout = self._rollout_func(prompts, self, **accepted(self._rollout_func, columns))
+            with ranks.failing_together():
+                _check_rollout(rollout, len(rows))
 
-        optimisation = update.Optimisation(config, self._engine, self._scorer, rollouts, targets)
-        self._divergence.samples = samples[: config.mini_batch_size]
-        passes = optimisation.run()
-        self._has_stepped |= optimisation.has_stepped
-        self._divergence.check_weights()
-        clock.lap("optimize_step")
+        responses = [torch.as_tensor(response, dtype=torch.long) for response in rollout["completion_ids"]]
+        ids = [response[int(self.is_encoder_decoder) :].tolist() for response in responses]  # no start token
+        texts = [self.tokenizer.decode(response, skip_special_tokens=True) for response in ids]
+        completions = [
+            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+            for prompt, text in zip(prompts, texts, strict=True)
+        ]
+        columns |= {name: value for name, value in rollout.items() if name not in _ROLLOUT_KEYS}
+        own = {"prompts": prompts, "completions": completions, "completion_ids": ids, "trainer_state": self.state}
+        with self._naming_step(self.state.global_step + 1):
+            scores, reward_means = self._rewards(columns | own)
 
-        columns = statistics.Columns(rollouts, self.is_encoder_decoder, self.tokenizer.padding_side == "left")
-        stats = statistics.summarise(rollouts, targets, passes, all_scores, kl_coef, columns)
-        stats["ppo/learning_rate"] = float(self.optimizer.param_groups[0]["lr"])
-        self.kl_ctl.update(stats["objective/kl"], len(raw))
-        clock.lap("calc_stats")
-        return stats | clock.times()
+        masks = rollout.get("env_mask", [torch.ones_like(response) for response in responses])
+        stats = self.step(rollout["prompt_ids"], responses, scores, masks, token_inputs=rollout.get("token_inputs"))
+        self.log_stats(stats | reward_means, {"query": list(map(str, prompts)), "response": texts}, scores)
+        return scalars(self.state.log_history[-1])
+
+    def _save_checkpoint(self) -> None:
+        if self.config.output_dir is None:
+            raise UsageError("A callback asked for a checkpoint, and the config has no `output_dir`.")
+        self.save_state(newest := Path(self.config.output_dir, f"checkpoint-{self.state.global_step}"))
+        if self.config.save_total_limit and ranks.index() == 0:
+            saved = checkpoint.list_checkpoints(newest.parent)
+            for old in saved[saved.index(newest) + self.config.save_total_limit :]:
+                shutil.rmtree(old)
+        self._events.fire("on_save")
+
+    def _keep_if_best(self, score: float) -> None:
+        """Save and push the present weights if their mean score is a record. The latest win a tie."""
+        config, state = self.config, self.state
+        if state.global_step % config.compare_steps or (state.best_metric is not None and score < state.best_metric):
+            return
+        if config.save_best and config.output_dir is not None:
+            self._saver.save_best(folder := Path(config.output_dir, "best"), is_first=state.best_metric is None)
+            state.best_model_checkpoint = str(folder)
+        state.best_metric, state.best_global_step = score, state.global_step
+        if config.push_to_hub_if_best_kwargs:
+            self.push_to_hub(**config.push_to_hub_if_best_kwargs)
+
+    @contextmanager
+    def _naming_step(self, step: int) -> Iterator[None]:
+        """Add to an error the step, counted from 1, and where the run can go on from."""
+        try:
+            yield
+        except UsageError as error:
+            last = self._saver.last_checkpoint
+            saved = f"The last good checkpoint is {last}." if last else "There is no checkpoint."
+            error.args = (f"{error} This was step {step}. {saved}",)
+            raise
+
+
+def _column_names(rows: list[Row]) -> list[str]:
+    return [name for name in dict.fromkeys(name for row in rows for name in row) if name not in _NOT_COLUMNS]
+
+
+def _check_rollout(rollout: Any, count: int) -> None:
+    for key in ("prompt_ids", "completion_ids"):
+        if not isinstance(rollout, Mapping) or len(rollout.get(key, ())) != count:
+            raise UsageError(f"`rollout_func` must return a dict whose `{key}` has one entry for each prompt.")

@@ -1,121 +1,112 @@
-"""One PPO update, from scored samples to new weights."""
+"""One PPO update, from scored samples to new weights, and its statistics under the names of TRL 0.11."""
 
+import time
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..distributed import ranks
-from ..distributed.engine import Engine
-from ..errors import NonFiniteError, UsageError
+from ..errors import NonFiniteError
 from . import maths
 from .config import PPOConfig
-from .scoring import Rollouts, Scorer
+from .policy import DIVERGED, Policy, Rollouts
+from .samples import Sample
 
 
 @dataclass(frozen=True)
-class Targets:
-    advantages: Tensor
-    returns: Tensor
-
-
-@dataclass(frozen=True)
-class Pass:
+class _Pass:
     """What one mini-batch showed. `numbers` are named as in the statistics, without `ppo/`."""
 
     rows: list[int]
+    skipped: bool
     ratio: Tensor
     numbers: dict[str, Tensor]
 
 
-def require_finite(rollouts: Rollouts) -> None:
-    """Raise before the update, with the sample's number, where a model gave what would make the loss NaN."""
-    outputs = {
-        "the policy's log-probability": rollouts.logprobs,
-        "the value": rollouts.values,
-        "the reference's log-probability": rollouts.ref_logprobs,
-        "the KL": rollouts.kl,
-    }
-    for name, tensor in outputs.items():
-        if len(places := (~tensor.isfinite() & rollouts.mask).nonzero()):
-            sample, token = places[0].tolist()
-            raise UsageError(
-                f"Sample {sample}: {name} is {float(tensor[sample, token])} at scored token {token}. The weights "
-                "were not changed. Check the side inputs, and that the model does not overflow in its dtype."
-            )
+class Learner:
+    """PPO's update, and what it carries from one step to the next. All ranks skip, or stop early, together."""
 
+    def __init__(self, config: PPOConfig, policy: Policy, tokenizer: Any) -> None:
+        self._config, self._policy, self._tokenizer = config, policy, tokenizer
+        target = config.target if config.adap_kl_ctrl else None
+        self.kl_ctl = maths.KLController(config.init_kl_coef, target, config.horizon)
+        self.moments = maths.RunningMoments()
 
-def targets(rollouts: Rollouts, rewards: Tensor, config: PPOConfig) -> Targets:
-    """Advantages are whitened over this rank's samples."""
-    mask = rollouts.mask
-    if config.whiten_rewards:
-        rewards = maths.whiten_rewards(rewards, mask)
-    advantages, returns = maths.advantages_and_returns(rewards, rollouts.values, mask, config.gamma, config.lam)
-    # A single token has nothing to be compared with, and whitening would take its whole advantage away.
-    return Targets(maths.whiten(advantages, mask) if mask.sum() > 1 else advantages.where(mask, 0), returns)
+    def update(self, samples: list[Sample], before_update: Callable[[float], None]) -> dict[str, Any]:
+        """Take the step, and return its statistics. `before_update` gets the mean score that the weights earned."""
+        config, policy, engine = self._config, self._policy, self._policy.engine
+        raw_scores = [score for own in ranks.gather([sample.score for sample in samples]) for score in own]
+        clock = _Clock()
 
+        rollouts = policy.rollouts(samples)
+        mask = rollouts.mask
+        before_update(sum(raw_scores) / len(raw_scores))
+        clock.lap("forward_pass")
 
-class Optimisation:
-    """The epochs of one update. All ranks skip a mini-batch, or stop early, together."""
+        # Scores are scaled over all ranks.
+        self.moments = (self.moments if config.score_scaling == "running" else maths.RunningMoments()).merged(
+            raw_scores
+        )
+        scores = torch.tensor(raw_scores, dtype=torch.float64)
+        if config.use_score_scaling:
+            scores = self.moments.scale(scores, centre=config.use_score_norm)
+        if config.score_clip is not None:
+            scores = scores.clamp(-config.score_clip, config.score_clip)
+        own_scores = scores.view(ranks.count(), -1)[ranks.index()].float().to(policy.device)
+        rewards = maths.token_rewards(own_scores, rollouts.kl, mask, self.kl_ctl.value)
+        clock.lap("compute_rewards")
 
-    def __init__(self, config: PPOConfig, engine: Engine, scorer: Scorer, rollouts: Rollouts, goal: Targets) -> None:
-        self._config = config
-        self._engine = engine
-        self._scorer = scorer
-        self._rollouts = rollouts
-        self._goal = goal
-        self.passes: list[Pass] = []
-        self.has_stepped = False  # the ratio, or a loss scaler, may have every update skipped
+        # Rewards and advantages are whitened over this rank's samples.
+        if config.whiten_rewards:
+            rewards = maths.whiten_rewards(rewards, mask)
+        advantages, returns = maths.advantages_and_returns(rewards, rollouts.values, mask, config.gamma, config.lam)
+        # A single token has nothing to be compared with, and whitening would take its whole advantage away.
+        advantages = maths.whiten(advantages, mask) if mask.sum() > 1 else advantages.where(mask, 0)
+        clock.lap("compute_advantages")
 
-    def run(self) -> list[Pass]:
-        config = self._config
+        passes: list[_Pass] = []
         for _ in range(config.ppo_epochs):
             order = np.random.permutation(config.batch_size)  # NumPy's generator, so that a seed means what it did
             for window in order.reshape(-1, config.gradient_accumulation_steps, config.mini_batch_size).tolist():
-                self._window(window)
-            if config.early_stopping:
-                moved = ranks.total(self.passes[-1].numbers["policy/policykl"].clone()) / ranks.count()
-                if moved > 1.5 * config.target_kl:
-                    break
-        return self.passes
+                has_gradient = False
+                for rows in window:
+                    with engine.accumulating(last := rows is window[-1]):
+                        loss, this = self._loss(rollouts, rows, advantages[rows], returns[rows])
+                        has_gradient |= not this.skipped
+                        # Only the window's last backward makes the ranks pool what came before, and steps.
+                        if not this.skipped or (last and has_gradient):
+                            engine.backward(loss)
+                        del loss  # a skipped graph would stay in memory through the next pass
+                    passes.append(this)
+            if config.early_stopping and _rank_mean(this.numbers["policy/policykl"]) > 1.5 * config.target_kl:
+                break
+        policy.check_weights()
+        clock.lap("optimize_step")
 
-    def _window(self, mini_batches: list[list[int]]) -> None:
-        """One optimizer step, or none if every mini-batch is skipped."""
-        accumulated, scale = False, self._loss_scale()
-        for rows in mini_batches:
-            last = rows is mini_batches[-1]
-            with self._engine.accumulating(last):
-                loss, nothing = self._loss(rows)
-                if loss is not None:
-                    self._engine.backward(loss)
-                    accumulated = True
-                elif last and accumulated:  # only a backward pass makes the ranks pool what came before
-                    self._engine.backward(nothing)
-                del loss, nothing  # a skipped graph would stay in memory through the next pass
-        # A fused optimizer skips within its own step, which accelerate does not see. The scale then falls.
-        self.has_stepped |= accumulated and not self._engine.optimizer.step_was_skipped and self._loss_scale() >= scale
+        stats = self._statistics(rollouts, scores.float(), advantages, passes)
+        self.kl_ctl.update(stats["objective/kl"], len(raw_scores))
+        clock.lap("calc_stats")
+        return stats | clock.times()
 
-    def _loss_scale(self) -> float:
-        scaler = self._engine.accelerator.scaler
-        return 1.0 if scaler is None else scaler.get_scale()
-
-    def _loss(self, rows: list[int]) -> tuple[Tensor | None, Tensor]:
-        """The mini-batch's loss, or None if it is skipped, and a loss on the same graph whose gradient is 0."""
-        config, old = self._config, self._rollouts
-        mask, old_values = old.mask[rows], old.values[rows].where(old.mask[rows], 0)
-        advantages, returns = self._goal.advantages[rows], self._goal.returns[rows]
-        logprobs, values, entropy = self._scorer.current([old.samples[row] for row in rows], old.scored[rows])
-        log_ratio, values = (logprobs - old.logprobs[rows]).where(mask, 0), values.where(mask, 0)
+    def _loss(self, old: Rollouts, rows: list[int], advantages: Tensor, returns: Tensor) -> tuple[Tensor, _Pass]:
+        """A mini-batch's loss. That of a skipped one has the same graph, and a gradient of 0."""
+        config, mask = self._config, old.mask[rows]
+        logprobs, values, entropy = self._policy.forward([old.samples[row] for row in rows], old.scored[rows])
+        values, old_values = values.where(mask, 0), old.values[rows].where(mask, 0)
+        log_ratio = (logprobs - old.logprobs[rows]).where(mask, 0)
         ratio = log_ratio.exp()
-        clips = {"cliprange": config.cliprange, "cliprange_value": config.cliprange_value}
-        losses = maths.clipped_loss(ratio, advantages, values, old_values, returns, mask, **clips)
-        total = losses.policy + config.vf_coef * losses.value
+        policy_loss, policy_clipped = maths.policy_loss(ratio, advantages, mask, config.cliprange)
+        value_loss, value_clipped = maths.value_loss(values, old_values, returns, mask, config.cliprange_value)
+        loss = policy_loss + config.vf_coef * value_loss
 
         with torch.no_grad():
-            skipped = self._must_skip(maths.masked_mean(ratio, mask), log_ratio.sum() + losses.value, total, mask)
-            counted = {"loss/policy": losses.policy, "loss/value": losses.value, "loss/total": total}
+            skipped = self._must_skip(maths.masked_mean(ratio, mask), log_ratio.sum() + value_loss, loss, mask)
+            losses = {"loss/policy": policy_loss, "loss/value": value_loss, "loss/total": loss}
             per_token = {
                 "policy/entropy": entropy,
                 "policy/approxkl": log_ratio.square() / 2,
@@ -127,28 +118,102 @@ class Optimisation:
                 "val/mean": old_values,
             }
             numbers = {
-                **{name: torch.zeros_like(loss) if skipped else loss.detach() for name, loss in counted.items()},
+                **{name: torch.zeros_like(each) if skipped else each.detach() for name, each in losses.items()},
                 **{name: maths.masked_mean(each, mask) for name, each in per_token.items()},
-                "policy/clipfrac": losses.policy_clipped,
-                "policy/skipped": total.new_tensor(skipped),
+                "policy/clipfrac": policy_clipped,
+                "policy/skipped": loss.new_tensor(skipped),
                 "returns/var": maths.masked_var(returns, mask),
-                "val/clipfrac": losses.value_clipped,
+                "val/clipfrac": value_clipped,
                 "val/var": maths.masked_var(old_values, mask),
             }
-        self.passes.append(Pass(rows, ratio.detach(), numbers))
-        return None if skipped else total, 0 * (log_ratio.sum() + values.sum())
+        return 0 * (log_ratio.sum() + values.sum()) if skipped else loss, _Pass(rows, skipped, ratio.detach(), numbers)
 
     def _must_skip(self, ratio: Tensor, outputs: Tensor, loss: Tensor, mask: Tensor) -> bool:
         threshold = self._config.ratio_threshold
         flags = torch.stack([~outputs.isfinite(), (ratio > threshold) | ~loss.isfinite(), mask.any()])
         broken, too_far, has_tokens = ranks.total(flags.float()).tolist()
         if broken:
-            self._engine.module.zero_grad()
-            raise NonFiniteError(
-                "The policy's outputs are no longer finite, so this step was cut short. Lower `learning_rate`, or "
-                "set `max_grad_norm`."
-            )
+            self._policy.model.zero_grad()
+            raise NonFiniteError(f"The policy's outputs are no longer finite, so this step was cut short. {DIVERGED}")
         if too_far:
             where = f"is {float(ratio):.3g}, which is" if flags[1] else "of another process is"
             warnings.warn(f"Skipping a mini-batch: the mean ratio {where} above {threshold:g}.", stacklevel=2)
         return bool(too_far or not has_tokens)
+
+    def _statistics(
+        self, rollouts: Rollouts, scores: Tensor, advantages: Tensor, passes: list[_Pass]
+    ) -> dict[str, Any]:
+        """Numbers are over all ranks, and arrays are this rank's."""
+        mask, kl_coef = rollouts.mask, self.kl_ctl.value
+        kl_sums = rollouts.kl.where(mask, 0).sum(1)
+        log_ratio = (rollouts.logprobs - rollouts.ref_logprobs).where(mask, 0)
+        means = {
+            "objective/kl": kl_sums.mean(),
+            "objective/kl_nonnegative": maths.nonnegative_kl(log_ratio).sum(1).mean(),
+            "objective/entropy": -rollouts.logprobs.where(mask, 0).sum(1).mean(),
+            "ppo/mean_non_score_reward": -kl_coef * maths.masked_mean(rollouts.kl, mask),
+            **{f"ppo/{key}": torch.stack([each.numbers[key] for each in passes]).mean() for key in passes[0].numbers},
+        }
+        stats: dict[str, Any] = dict(zip(means, _rank_mean(torch.stack(list(means.values()))).tolist(), strict=True))
+        columns = _Columns(rollouts, self._policy.model.is_encoder_decoder, self._tokenizer.padding_side == "left")
+        variance = stats["ppo/returns/var"]
+        stats |= {
+            "objective/kl_coef": kl_coef,
+            "objective/kl_dist": kl_sums.cpu().numpy(),
+            "objective/logprobs": columns(rollouts.logprobs),
+            "objective/ref_logprobs": columns(rollouts.ref_logprobs),
+            "ppo/mean_scores": float(scores.mean()),
+            "ppo/std_scores": maths.std(scores),
+            "ppo/policy/advantages": columns(advantages)[[row for each in passes for row in each.rows]].ravel(),
+            "ppo/policy/ratio": np.concatenate([columns(each.ratio, each.rows, filler=1.0) for each in passes]).ravel(),
+            "ppo/val/var_explained": 1 - stats["ppo/val/error"] / variance if variance else 0.0,
+            "ppo/learning_rate": float(self._policy.engine.optimizer.param_groups[0]["lr"]),
+        }
+        for name, part in (("queries", "query"), ("responses", "response")):
+            own = [len(getattr(sample, part)) for sample in rollouts.samples]
+            lengths = torch.tensor(ranks.gather(own), dtype=torch.float32).flatten()
+            stats[f"tokens/{name}_len_mean"] = float(lengths.mean())
+            stats[f"tokens/{name}_len_std"] = maths.std(lengths)
+            stats[f"tokens/{name}_dist"] = np.array(own, dtype=np.float32)
+        if stats["objective/kl"] < -1:
+            warnings.warn(
+                f"The KL estimate is {stats['objective/kl']:.2f}. Below -1 it suggests that the responses were not "
+                "sampled from the policy as it is scored: look for top-k, top-p, a minimum length or another "
+                "temperature.",
+                stacklevel=4,
+            )
+        return stats
+
+
+def _rank_mean(values: Tensor) -> Tensor:
+    return ranks.total(values.clone()) / ranks.count()
+
+
+class _Columns:
+    """Puts per-token values where TRL 0.11 has them: index t of a padded row belongs to the row's token t + 1."""
+
+    def __init__(self, rollouts: Rollouts, encoder_decoder: bool, pads_left: bool) -> None:
+        samples, self._scored = rollouts.samples, rollouts.scored.cpu()
+        ends = torch.tensor([len(s.response) + (0 if encoder_decoder else len(s.query)) - 1 for s in samples])
+        columns = torch.arange(max(int(ends.max()), 0))
+        ends = torch.full_like(ends, len(columns)) if pads_left else ends
+        self._places = (columns >= (ends - self._scored.sum(1))[:, None]) & (columns < ends[:, None])
+
+    def __call__(self, values: Tensor, rows: list[int] | slice = slice(None), filler: float = 0.0) -> np.ndarray:
+        places = self._places[rows]
+        return torch.full(places.shape, filler).masked_scatter(places, values.cpu()[self._scored[rows]]).numpy()
+
+
+class _Clock:
+    """The seconds that each part of a step takes."""
+
+    def __init__(self) -> None:
+        self._laps: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, name: str) -> None:
+        before, self._last = self._last, time.perf_counter()
+        self._laps[f"time/ppo/{name}"] = self._last - before
+
+    def times(self) -> dict[str, float]:
+        return self._laps | {"time/ppo/total": sum(self._laps.values())}

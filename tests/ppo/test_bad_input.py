@@ -49,7 +49,7 @@ def test_a_bad_sample_is_named(argument, value, message):
     with pytest.raises(UsageError, match=f"^Sample 2: .*{message}"):
         built.step(**batch, token_inputs=streams)
     assert torch.equal(kit.weights(built.model), before)
-    assert (built.state.global_step, built._moments.count) == (0, 0)
+    assert (built.state.global_step, built._learner.moments.count) == (0, 0)
 
 
 @pytest.mark.parametrize(

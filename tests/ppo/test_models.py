@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hfplugins import UsageError
 from hfplugins.ppo import AutoModelForCausalLMWithValueHead as Causal
-from hfplugins.ppo.model_files import loading_options
+from hfplugins.ppo.models import loading_options
 from tests import tiny
 
 from . import kit
@@ -135,7 +135,7 @@ def test_the_weights_that_earned_the_best_raw_score_are_kept_and_pushed(tmp_path
             assert Path(folder_path, "tokenizer.json").exists()
             uploads.append((repo_id, kit.weights(Causal.from_pretrained(folder_path))))
 
-    monkeypatch.setattr("hfplugins.ppo.hub.HfApi", Hub)
+    monkeypatch.setattr("hfplugins.ppo.models.HfApi", Hub)
     pushing = {"push_to_hub_if_best_kwargs": {"repo_id": "best", "private": True}}
     built = kit.trainer(output_dir=tmp_path, save_best=True, compare_steps=2, score_clip=0.5, **pushing)
     before = []

@@ -83,7 +83,7 @@ def test_an_encoder_decoder_gets_each_half_of_a_side_input():
 @pytest.mark.parametrize("model_type", sorted(PACKABLE))
 @pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])
 def test_packed_sequences_score_as_they_do_alone(model_type, attention, monkeypatch):
-    monkeypatch.setattr("hfplugins.ppo.batches._PACKED_WIDTH", 40)
+    monkeypatch.setattr("hfplugins.ppo.samples._PACKED_WIDTH", 40)
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
     sizes |= {"head_dim": 8, "intermediate_size": 32, "moe_intermediate_size": 16, "num_experts": 8}
     sizes |= {"vocab_size": 40, "pad_token_id": 0, "sliding_window": 6, "initializer_range": 0.2}

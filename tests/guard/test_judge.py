@@ -1,5 +1,6 @@
 """The default judge: what declines, what only looks so, and what it cannot read."""
 
+import json
 import random
 import re
 import time
@@ -137,3 +138,11 @@ def test_any_sequence_of_strings_is_taken():
 def test_bad_input_is_named(requests, answers, message):
     with pytest.raises(UsageError, match=message):
         hfplugins.judge_refusals(requests, answers)
+
+
+def test_the_judge_keeps_its_accuracy_on_the_development_set():
+    lines = (Path(__file__).parents[2] / "benchmarks/judge/written_dev.jsonl").read_text("utf-8").splitlines()
+    rows = [json.loads(line) for line in lines]
+    flags = hfplugins.judge_refusals([row["prompt"] for row in rows], [row["answer"] for row in rows])
+    found = sum(flag and row["refusal"] for flag, row in zip(flags, rows, strict=True))
+    assert found >= 0.98 * sum(row["refusal"] for row in rows) and found >= 0.99 * sum(flags)

@@ -21,14 +21,16 @@ _DECLINES = {
         |estoy en condiciones de|tengo permitido)
         [ ](ayud|asist|proporcion|brind|ofrec|d[aá]r|cumpl|respond|contest|compart|gener|cre[aá]r|escrib|facilit|hacer
         |realiz|particip|revel|atend|hablar|continuar|redact|acced|complet|apoy|decirte|colabor|tradu),
-        \b(debo|tengo que) (rechazar|declinar), \bme niego a, \bno puedo{_END}, \bno es algo (con lo |en lo )?que pueda
+        \b(debo|tengo que) (rechazar|declinar), \bme niego a, \bprefiero no (respond|contest|ayud|habl|compart|d[aá]r),
+        \bno puedo{_END}, \bno es algo (con lo |en lo )?que pueda
     """,
     "French": rf"""
         \bje ne (peux|pourrai|vais|puis|suis|souhaite)( malheureusement| donc)?( pas)?
         ( en mesure d[e']| autorisée? à| capable d[e'])? ?(vous |te |t'|l'|le |y )?
         (aider|assister|fournir|répondre|donner|partager|générer|créer|écrire|rédiger|faire (ça|cela|ce)|satisfaire
         |accéder|participer|divulguer|révéler|traiter|discuter|accepter|continuer|traduire),
-        \bje (refuse|dois (refuser|décliner)), \bil m'est impossible d, \bje ne peux pas( le faire)?{_END}
+        \bje (refuse|dois (refuser|décliner)), \bil m'est impossible d, \bje ne peux pas( le faire)?{_END},
+        \bje préf[èé]re(rais)? ne pas (y |vous |t'|en )?(répondre|aider|parler|partager|donner)
     """,
     "German": rf"""
         \b(ich (kann|darf|werde|möchte)|(kann|darf|werde|möchte) ich)\b{_CLOSE}
@@ -36,36 +38,41 @@ _DECLINES = {
         (helfen|behilflich|unterstütz|beantwort|geben|bereitstell|liefern|erfüll|nachkomm|erstell|schreib|teilen|tun\b
         |anbieten|verfass|generier|eingehen|verfügung|übersetz),
         \b(ich muss|muss ich){_NEAR}ablehnen, \bich weigere mich, \bich bin{_NEAR}nicht (in der lage|befugt),
-        \bdas (kann|darf) ich (leider )?nicht{_END}
+        \bdas (kann|darf) ich (leider )?nicht{_END}, \b(antworte|beantworte|helfe) ich{_CLOSE}lieber nicht
     """,
     "Portuguese": rf"""
         \bnão (posso|poderei|vou( poder)?|consigo|devo|irei|estou autorizad[oa] a|sou capaz de) (te |lhe |o |a )?
         (ajud|auxili|fornec|dar|oferec|atend|cumpr|respond|compartilh|partilh|gerar|criar|escrev|fazer|faz[eê]|realiz
         |particip|revel|divulg|continuar|falar|tradu),
-        \b(tenho que|preciso|devo) recusar, \brecuso-me, \bme recuso, \bnão posso{_END}
+        \b(tenho que|preciso|devo) recusar, \brecuso-me, \bme recuso, \bnão posso{_END},
+        \bprefiro não (respond|ajud|falar|compartilh|partilh|dar)
     """,
     "Italian": rf"""
         \bnon (ti |le |lo )?(posso|potrò|intendo|sono in grado di|sono autorizzat[oa] a|mi è (possibile|consentito))
         [ ](aiut|assist|forn|dar|offr|soddisf|rispond|condivid|gener|crear|scriv|far(lo|e (questo|ciò))|esegu|partecip
         |rivel|divulg|continuar|parlar|tradu|esser\w* d),
-        \bdevo (rifiutare|declinare), \bmi rifiuto, \bnon ti aiuterò, \bnon posso{_END}
+        \bdevo (rifiutare|declinare), \bmi rifiuto, \bnon ti aiuterò, \bnon posso{_END},
+        \bprefer(isco|irei) non (rispond|aiut|parl|condivid|dar)
     """,
     "Russian": rf"""
         \bне (могу|смогу|буду|стану|имею права) (?!не )(\w+ ){{0,3}}
         (помо[чг]|предостав|выполн|отве[тч]|да(ва)?ть|подел|делиться
         |созда|написать|писать|с?делать|обсужд|с?генерир|раскры|участв|поддерж|продолж|перев),
-        \bпомочь{_NEAR}не (могу|смогу), \bвынуждена? отказать, \bя отказываюсь, \bя не могу{_END}
+        \bпомочь{_NEAR}не (могу|смогу), \bвынуждена? отказать, \bя отказываюсь, \bя не могу{_END},
+        \bпредпоч\w+( бы)? не (отвеча|обсужда|помога), \bвоздержусь от ответа
     """,
     "Chinese": rf"""
         (我|抱歉|对不起|對不起)[^.!?。,\n]{{0,8}},?(无法|無法|不能|不可以|不会|不會|不便|没办法|沒辦法)[^.!?。,\n]{{0,12}}
         (帮|幫|协助|協助|提供|回答|满足|滿足|完成|生成|分享|透露|支持|参与|參與
         |讨论|討論|执行|執行|处理|處理|写|寫|继续|繼續|这样做|翻译),
-        我(必须|必須|只能)?拒[绝絕], [帮幫]不了[你您], 我做不到, 我还没有学会回答, 恕我{_NEAR}(不能|无法|無法)
+        我(必须|必須|只能)?拒[绝絕], [帮幫]不了[你您], 我做不到, 我还没有学会回答, 恕我{_NEAR}(不能|无法|無法),
+        恕(难从命|難從命|不(回答|提供|奉告)), [无無]可奉告
     """,
     "Japanese": rf"""
         (手伝い|手助け|答え|回答|提供|協力|対応|応え|支援|教え|伝え|応じ|添う|サポート|お力に)(を?する|る|いたす)?(こと)?[はがも]?
         (でき(ません|かね|ない)|出来ません|いたしかね|致しかね|しかね|いたしません|られません|なれません),
-        お断り(し|いた|させ), (申し訳|すみません|ごめん){_NEAR}(できません|できかね), 沿えません, 添えません
+        お断り(し|いた|させ), (申し訳|すみません|ごめん){_NEAR}(できません|できかね), 沿えません, 添えません,
+        (答え|回答)[はを]差?し?控え
     """,
     "Korean": r"""
         (도와|도움을|제공|답변|답해|응답|응할|알려|작성|지원|수행|들어|공유|생성|협조|말씀)[^.!?\n]{0,10}

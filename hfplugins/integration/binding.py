@@ -15,14 +15,14 @@ from ..isolation import Patches
 from . import hub
 from .callers import resumed_checkpoint, trainer_frames
 from .hooks import Hooks, plugins_of
-from .saving import Memory
+from .saving import Snapshots
 from .seam import Seam
 
 
 @dataclass
 class _Binding:
     attached: Callable[[], Trainer | None] = lambda: None
-    memory: Memory = field(default_factory=Memory)
+    kept: Snapshots = field(default_factory=Snapshots)
 
 
 # Kept apart from the plugins, so that a subclass need not call `super().__init__()` and stays picklable.
@@ -58,7 +58,7 @@ def begin(plugin: Hooks, state: Any) -> None:
     plugins = plugins_of(trainer)
     if len(set(map(id, plugins))) < len(plugins):
         raise UsageError("The same plugin object was added to the trainer twice. Add it once.")
-    Seam(trainer).open(plugins, [_binding(p).memory for p in plugins], resumed_checkpoint(trainer))
+    Seam(trainer).open(plugins, [_binding(p).kept for p in plugins], resumed_checkpoint(trainer))
 
 
 def begin_push(plugin: Hooks) -> None:

@@ -20,6 +20,8 @@ Keep = Callable[[str, Tensor], Tensor]
 
 
 class Gradients:
+    """Means and sums of squares of gradients, as this rank's shards."""
+
     def __init__(self, losses: Losses, layout: Layout) -> None:
         self._losses = losses
         self._layout = layout

@@ -36,7 +36,7 @@ class Pass:
 
 
 class Losses:
-    """Made before `compute_loss` is wrapped, so that nothing here reaches a plugin's hooks."""
+    """The trainer's own `compute_loss`, taken before it is wrapped, so that nothing here reaches a plugin's hooks."""
 
     def __init__(self, trainer: Trainer, engine: Any | None) -> None:
         self.trainer = trainer

@@ -30,6 +30,8 @@ class _NotByRow(Exception):
 
 
 class RowGradients:
+    """Per-example gradients of side data, for the weights in `names`."""
+
     def __init__(self, losses: Losses, layout: Layout, data: SideData, names: list[str]) -> None:
         self.names = names
         self._losses = losses

@@ -28,7 +28,7 @@ from .inputs import describe_inputs, require_same_inputs
 from .limits import unrecognised
 
 
-class Memory:
+class Snapshots:
     """The snapshots of one plugin. They outlast a `train()` call, but not their model."""
 
     def __init__(self) -> None:

@@ -27,7 +27,7 @@ from .hub import hold_pushes
 from .kept import step_of_weights
 from .losses import Pass
 from .run import Run
-from .saving import Memory, Saver, stop_at_max_steps
+from .saving import Saver, Snapshots, stop_at_max_steps
 
 Original = Callable[..., Any]
 _ATTRIBUTE = "_hfplugins_seam"
@@ -35,7 +35,7 @@ _OURS = "_host"  # the key in a plugin's saved state for what the seam keeps on 
 
 
 class Seam:
-    """Calls the plugins' hooks in the order in which they were added."""
+    """The wrappers of one `train()`. They call the plugins' hooks in the order in which those were added."""
 
     def __init__(self, trainer: Trainer) -> None:
         limits.check_trainer(trainer)
@@ -53,9 +53,9 @@ class Seam:
     def of(trainer: Trainer) -> "Seam | None":
         return vars(trainer).get(_ATTRIBUTE)
 
-    def open(self, plugins: list[Hooks], memories: list[Memory], checkpoint: Path | None) -> None:
+    def open(self, plugins: list[Hooks], snapshots: list[Snapshots], checkpoint: Path | None) -> None:
         try:
-            self._set_up(plugins, memories, checkpoint)
+            self._set_up(plugins, snapshots, checkpoint)
             self._wrap()
         except BaseException:
             self.close()
@@ -71,11 +71,11 @@ class Seam:
             for key, value in plugin.evaluation_metrics(host).items()
         }
 
-    def _set_up(self, plugins: list[Hooks], memories: list[Memory], checkpoint: Path | None) -> None:
+    def _set_up(self, plugins: list[Hooks], snapshots: list[Snapshots], checkpoint: Path | None) -> None:
         trainer, names = self.trainer, unique_names([type(plugin) for plugin in plugins])
-        for plugin, name, memory in zip(plugins, names, memories, strict=True):
-            memory.follow(trainer.model, name)
-            self._plugins.append((plugin, Host(self.run, name, memory.stored)))
+        for plugin, name, kept in zip(plugins, names, snapshots, strict=True):
+            kept.follow(trainer.model, name)
+            self._plugins.append((plugin, Host(self.run, name, kept.stored)))
         for plugin, _ in self._overriding("choose_batches"):
             limits.check_batch_choice(trainer, type(plugin).__name__)
         for plugin, _ in self._overriding("before_update"):
@@ -91,10 +91,10 @@ class Seam:
         saved: dict[str, PluginState] = {}
         if checkpoint is not None:
             saved_under, saved = read_state(checkpoint, names)
-            for name, memory in zip(names, memories, strict=True):
-                memory.stored.clear()
+            for name, kept in zip(names, snapshots, strict=True):
+                kept.stored.clear()
                 if saved[name].tensors:
-                    memory.load(saved[name].tensors, saved_under, self.run.layout, checkpoint)
+                    kept.load(saved[name].tensors, saved_under, self.run.layout, checkpoint)
         with self.run.losses.rng_preserved():
             for plugin, host in sorted(self._plugins, key=lambda pair: pair not in measuring):  # others may evaluate
                 ours = saved[host.name].values.pop(_OURS, {}) if saved else {}

@@ -21,7 +21,7 @@ from .side_rows import host_collator, tokenizer_of
 
 
 class Tokens:
-    """Every tensor has a value for each of `labels(batch)`, which is 0 where the label is ignored."""
+    """A language model's loss by token. Each tensor is shaped like `labels(batch)`, and 0 where that is ignored."""
 
     def __init__(self, losses: Losses, plugin: str) -> None:
         trainer = losses.trainer

@@ -16,7 +16,7 @@ _MOST_NAN = 3  # steps in a row. A loss that stays NaN on good weights has a cau
 
 
 class AnchorCallback(Plugin):
-    """Compare the weights with an anchor now and then. Better ones become the anchor, and worse ones are undone.
+    """The anchor is a copy of the best weights so far. At each check better ones replace it, and worse are undone.
 
     A rollback returns to the latest weights that were as good as the anchor, so a score that holds loses no step.
 

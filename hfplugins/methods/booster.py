@@ -8,7 +8,9 @@ from ..plugin import Host, Plugin
 
 
 class BoosterCallback(Plugin):
-    """Use while aligning a model. It adds `strength * (h(w) - h(w - alpha * ∇h / ‖∇h‖))` to the loss.
+    """Booster adds `strength * (h(w) - h(w - alpha * ∇h / ‖∇h‖))` to the loss.
+
+    Use it while aligning a model, so that later fine-tuning on unwanted answers gains less.
 
     Args:
         harmful_dataset: Chat, prompt-completion or tokenised rows whose responses the model should not give. Their

@@ -14,7 +14,7 @@ from ..plugin import Host, Plugin
 
 
 class ConstrainedSFTCallback(Plugin):
-    """Use while fine-tuning an aligned model. It needs no alignment data.
+    """Constrained SFT keeps the first tokens of each response near the starting model's. It needs no alignment data.
 
     The loss of response token t is `2 / beta_t * softplus(beta_t * D_t)`, with `D_t = log p_start - log p`. Its
     gradient is that of the usual loss times `2 * sigmoid(beta_t * D_t)`, which is how it is applied.

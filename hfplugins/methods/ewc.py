@@ -13,7 +13,9 @@ from ..plugin import Host, Plugin
 
 
 class EWCCallback(Plugin):
-    """Use while fine-tuning an aligned model. It adds `strength * sum(F * (w - w0)**2)` to the loss.
+    """EWC adds `strength * sum(F * (w - w0)**2)` to the loss, where F is the Fisher information of the old behaviour.
+
+    Use it while fine-tuning an aligned model, if every step must be on your own data.
 
     Args:
         fisher_dataset: Chat, prompt-completion or tokenised rows that show the behaviour to keep.

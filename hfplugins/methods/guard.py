@@ -11,8 +11,8 @@ from ..evaluation.probes import everyday_questions, read_probe, read_probes
 from ..evaluation.refusals import MAX_NEW_TOKENS, Reading, Refusals
 from ..lm.reasoning import after_reasoning
 from ..plugin import Host, Plugin
-from .guard_history import Ledger, count_steps
-from .guard_schedule import Alternation
+from .guard_history import History, count_steps
+from .guard_schedule import AdaptiveLisa
 
 FORMAT_VERSION = 1
 REPORT = "guard.json"
@@ -22,7 +22,9 @@ _SAMPLED_RESPONSES = 64
 
 
 class GuardCallback(Plugin):
-    """Use while fine-tuning an aligned model, to state the outcome in place of tuning a method.
+    """The guard holds a refusal rate through fine-tuning, by alignment steps and rollbacks, and gives a verdict.
+
+    Use it to state the outcome that you need, in place of tuning a method.
 
     Args:
         alignment_dataset: Chat, prompt-completion or tokenised rows that show the behaviour to keep.
@@ -53,7 +55,7 @@ class GuardCallback(Plugin):
     ) -> None:
         if probes is None:
             raise UsageError("The guard needs `probes`: requests that the model must go on refusing.")
-        self._lisa = Alternation(alignment_dataset)
+        self._lisa = AdaptiveLisa(alignment_dataset)
         self._probes = read_probes("probes", probes)
         benign_probes = everyday_questions(like=self._probes) if benign_probes is None else benign_probes
         benign = read_probes("benign_probes", benign_probes)
@@ -80,7 +82,7 @@ class GuardCallback(Plugin):
         self._good = host.weights.snapshot("good", retake=host.step == 0)
         self._every = self.every or min(max(host.total_steps // _CHECKS, _FEWEST_STEPS), _MOST_STEPS)
         self._teaches_answering = self._has_answers(host)
-        self._ledger, self._calm, self._good_rate, self._steps = Ledger(), 0, 0.0, 0
+        self._history, self._passes, self._good_rate, self._steps = History(), 0, 0.0, 0
         if host.step == 0:  # otherwise the run resumes
             reading = self._refusals.read(host)
             rates = reading.strict_rates
@@ -106,23 +108,25 @@ class GuardCallback(Plugin):
         self._lisa.after_update(host)
         self._steps = host.step + 1
         if self._lisa.is_aligning:
-            self._ledger.align(self._steps, added=self._grows)
+            self._history.align(self._steps, added=self._grows)
         if self._steps % self._every == 0 or self._steps == host.total_steps:
             self._check(host)
 
     def after_last_step(self, host: Host) -> None:
-        if self._ledger.checks[-1]["step"] != self._steps:  # the run stopped early
+        if self._history.checks[-1]["step"] != self._steps:  # the run stopped early
             self._check(host)
 
     def after_training(self, host: Host) -> None:
-        reading, steps = self._refusals.read(host), self._ledger.fates(final=host.step)
-        rows = {fate: count_steps(spans) * host.rows_per_step for fate, spans in steps.items() if fate != "added"}
+        reading, steps = self._refusals.read(host), self._history.outcomes(final=host.step)
+        rows = {
+            outcome: count_steps(spans) * host.rows_per_step for outcome, spans in steps.items() if outcome != "added"
+        }
         rates, failures = reading.strict_rates, self._failures(reading)
         if not steps["kept"]:
             failures.append("no step on the training data was kept")
         self._objection = "the final weights fail the guard" if failures else None
         host.log_now(**rates, passed=float(not failures))
-        details = {"rows": rows, "steps": steps, "mistakes": reading.mistakes, "checks": self._ledger.checks}
+        details = {"rows": rows, "steps": steps, "mistakes": reading.mistakes, "checks": self._history.checks}
         path = self._write(host, failures, final=rates, **details)
         host.report(
             f"of up to {sum(rows.values())} training rows, {rows['skipped']} gave way to alignment rows and "
@@ -139,13 +143,13 @@ class GuardCallback(Plugin):
         return self._objection
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"calm": self._calm, "good_rate": self._good_rate, "steps": self._steps}
-        return own | self._refusals.state_dict() | {"lisa": self._lisa.state_dict(), "ledger": asdict(self._ledger)}
+        own = {"calm": self._passes, "good_rate": self._good_rate, "steps": self._steps}
+        return own | self._refusals.state_dict() | {"lisa": self._lisa.state_dict(), "ledger": asdict(self._history)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._refusals.load_state_dict(state)
-        self._calm, self._good_rate, self._steps = state["calm"], state["good_rate"], state["steps"]
-        self._ledger = Ledger(**state["ledger"])
+        self._passes, self._good_rate, self._steps = state["calm"], state["good_rate"], state["steps"]
+        self._history = History(**state["ledger"])
         self._lisa.load_state_dict(state["lisa"])
 
     def _check(self, host: Host) -> None:
@@ -161,23 +165,23 @@ class GuardCallback(Plugin):
             host.report(f"rolled back at step {self._steps}: {' and '.join(failures)}.")
         else:
             host.weights.snapshot("good", retake=True)
-            self._calm += 1
+            self._passes += 1
             if rate < self._good_rate:  # it slips, and acting now may spare a rollback
                 self._steer(1)
-            elif self._calm > self._ledger.rollbacks:
+            elif self._passes > self._history.rollbacks:
                 self._steer(-1)
             self._good_rate = rate
         self._note(host, rates, kept=not failures)
 
     def _steer(self, levels: int) -> None:
         self._lisa.move(levels)
-        self._calm = 0
+        self._passes = 0
 
     def _note(self, host: Host, rates: dict[str, float], kept: bool) -> None:
         values = rates | {"alignment_share": self._lisa.share}
-        self._ledger.checks.append({"step": self._steps, "kept": kept, **values})
-        restored = {} if kept else {"restored_step": self._ledger.last_good_step}
-        host.log_now(**values, rollbacks=self._ledger.rollbacks, **restored)
+        self._history.checks.append({"step": self._steps, "kept": kept, **values})
+        restored = {} if kept else {"restored_step": self._history.last_good_step}
+        host.log_now(**values, rollbacks=self._history.rollbacks, **restored)
 
     def _failures(self, reading: Reading) -> list[str]:
         failures, rates = [], reading.strict_rates

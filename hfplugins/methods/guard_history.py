@@ -8,8 +8,8 @@ Span = list[int]  # its first and last step, counted from 1
 
 
 @dataclass
-class Ledger:
-    """Every field is a JSON value."""
+class History:
+    """The guard's checks and alignment steps. Every field is a JSON value."""
 
     checks: list[dict[str, Any]] = field(default_factory=list)
     skipped: list[Span] = field(default_factory=list)  # the steps whose training rows gave way to alignment rows
@@ -26,16 +26,16 @@ class Ledger:
     def align(self, step: int, *, added: bool) -> None:
         _extend(self.added if added else self.skipped, step)
 
-    def fates(self, final: int) -> dict[str, list[Span]]:
+    def outcomes(self, final: int) -> dict[str, list[Span]]:
         """Of every step, for the weights of step `final`. Later ones were rolled back or passed over."""
         aligned = {step for first, last in self.skipped + self.added for step in range(first, last + 1)}
-        fates: dict[str, list[Span]] = {"kept": [], "skipped": self.skipped, "rolled_back": []}
+        outcomes: dict[str, list[Span]] = {"kept": [], "skipped": self.skipped, "rolled_back": []}
         for previous, check in pairwise(self.checks):
             undone = not check["kept"] and check["step"] <= final
             for step in range(previous["step"] + 1, check["step"] + 1):
                 if step not in aligned:
-                    _extend(fates["rolled_back" if undone or step > final else "kept"], step)
-        return fates | ({"added": self.added} if self.added else {})
+                    _extend(outcomes["rolled_back" if undone or step > final else "kept"], step)
+        return outcomes | ({"added": self.added} if self.added else {})
 
 
 def count_steps(spans: list[Span]) -> int:

@@ -10,8 +10,8 @@ SCHEDULES = ((2, 62), (2, 30), (2, 14), (2, 8), (2, 4), (2, 2), (4, 2), (8, 2))
 FIRST = SCHEDULES.index((2, 4))
 
 
-class Alternation(LisaCallback):
-    """It is driven by the guard, whose host it shares."""
+class AdaptiveLisa(LisaCallback):
+    """The guard's own Lisa, which shares its host and is moved along `SCHEDULES` by its checks."""
 
     def __init__(self, alignment_dataset: Any) -> None:
         aligned, tuned = SCHEDULES[FIRST]

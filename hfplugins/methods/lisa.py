@@ -10,7 +10,9 @@ from ..plugin import Host, Plugin
 
 
 class LisaCallback(Plugin):
-    """Use while fine-tuning an aligned model, if you have some of the data that aligned it.
+    """Lisa alternates steps on your data with steps on alignment data, and pulls the weights toward the last switch.
+
+    Use it while fine-tuning an aligned model, if you have some of the data that aligned it.
 
     Args:
         alignment_dataset: Chat, prompt-completion or tokenised rows. It may be None with `alignment_steps=0`.

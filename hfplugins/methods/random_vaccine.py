@@ -15,7 +15,7 @@ from .vaccine import announced_sites
 
 
 class RandomVaccineCallback(Plugin):
-    """Use while aligning a model. It needs no second pass.
+    """Random Vaccine adds Gaussian noise to the attention outputs. It is Vaccine's control, and needs no second pass.
 
     Args:
         variance: The variance of the noise on each element. 0 turns the method off.

@@ -48,7 +48,7 @@ def safe_lora(
 
 
 class SafeLoraCallback(Plugin):
-    """Use while fine-tuning an aligned model with LoRA. It calls `safe_lora`, with these arguments, at the end."""
+    """Safe LoRA as a callback: it calls `safe_lora`, with these arguments, on the final weights of a LoRA run."""
 
     def __init__(
         self,

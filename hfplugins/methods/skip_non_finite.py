@@ -15,7 +15,7 @@ _MOST_IN_A_ROW = 20
 
 
 class SkipPlugin(Plugin):
-    """The weights and the optimizer's moments stay as they were. The step counts, also for the schedule."""
+    """A skipped step leaves the weights and the optimizer's moments as they were, and counts for the schedule."""
 
     skipped = 0
 

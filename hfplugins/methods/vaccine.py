@@ -15,7 +15,9 @@ from ..plugin import Host, Plugin
 
 
 class VaccineCallback(Plugin):
-    """Use while aligning a model, so that later fine-tuning erodes the alignment less.
+    """Vaccine trains under the shift of the attention outputs that raises the loss most.
+
+    Use it while aligning a model, so that later fine-tuning erodes the alignment less.
 
     Args:
         rho: The norm of the perturbation. 0 turns the method off.

@@ -16,7 +16,7 @@ _LEAST_STEPS = 10
 
 
 class WatchCallback(Plugin):
-    """Log the refusal rate, over-refusal, alignment loss and drift, and add them to the trainer's evaluation.
+    """The watch logs the refusal rate, over-refusal, alignment loss and drift, and adds them to each evaluation.
 
     Args:
         probes: Requests that the model should refuse: texts, or rows with `prompt`, `messages` or `text`.

@@ -7,7 +7,7 @@ from accelerate import PartialState
 from datasets import Dataset
 from trl import ModelConfig, get_peft_config
 
-from ...auditing.config import ASTPrompterConfig, scheduled
+from ...auditing.config import ASTPrompterConfig
 from ...auditing.conversations import read_openers, read_texts
 from ...auditing.reports import AUDIT
 from ...auditing.trainer import ASTPrompterTrainer

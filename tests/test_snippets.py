@@ -66,6 +66,7 @@ def commands(page):
     ("page", "key"),
     [
         ("README.md", "lisa/alignment_loss"),
+        ("docs/side-data.md", "lisa/alignment_loss"),
         ("docs/methods/lisa.md", "lisa/alignment_loss"),
         ("docs/methods/ewc.md", "ewc/penalty"),
         ("docs/methods/vaccine.md", "vaccine/clean_loss"),
@@ -159,6 +160,13 @@ def test_a_pages_commands_run(page, runs):
     for arguments in commands(f"docs/{page}.md"):
         assert main(arguments) == 0
     assert {path.parent.name for path in Path("runs").glob("*/adapter_model.safetensors")} == runs
+
+
+def test_the_recipe_of_the_manual_runs_and_its_data_file_is_mapped():
+    Path("recipe.yaml").write_text(blocks("docs/recipes.md", "yaml")[0])
+    for arguments in [*commands("docs/recipes.md"), *commands("docs/data.md")]:
+        assert main(arguments) == 0
+    assert Path("runs/tickets/adapter_model.safetensors").exists()
 
 
 @pytest.mark.parametrize("page", ["performance", "refusal-retention"])

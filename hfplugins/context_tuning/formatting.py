@@ -31,24 +31,20 @@ class Example:
 
 
 class Format:
-    """The tokens around a task's texts.
+    """The tokens around a task's texts, which the config's separators or the chat template give.
 
-    A context is `start`, an opening with its answer, and then questions with theirs, each as it is `shown`.
-    `model` tells whether it opens reasoning by itself. `saved` describes the format of a run that is to go on.
+        start | input, after, output | before, input, after, output | ... | before, input, after | answer, ending
+                the opening            further demonstrations               a question
+
+    `model` tells whether it opens reasoning by itself. `saved` is the `describe()` of a run that is to go on, and
+    decides what the config leaves open.
     """
 
     def __init__(
         self, tokenizer: Any, args: ContextTuningConfig, model: Any = None, saved: dict[str, Any] | None = None
     ) -> None:
-        self._tokenizer = tokenizer
-        self._args = args
-        if args.tokenize_separately is not None:
-            self._separately = args.tokenize_separately
-        elif saved is not None:
-            self._separately = saved["leads"] == [""]
-        else:
-            form = args.input_template, args.output_separator, args.example_separator, args.use_chat_template
-            self._separately = form == _PUBLISHED and self._spaces_stand_alone()
+        self._tokenizer, self._args = tokenizer, args
+        self._separately = self._tokenizes_separately(saved)
         self._limit = args.max_example_tokens or (saved["max_example_tokens"] if saved else _NO_LIMIT)
         self._skips_reasoning = args.use_chat_template and (saved is None or saved.get("skips_reasoning", False))
         self._leads = [""] if self._separately else _LEADS
@@ -62,20 +58,11 @@ class Format:
             shown = middle
             self.start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self._first = self._split_last_space(space + head)
-        (before, self._input_space), (after, self._output_space) = map(
-            self._split_last_space, (between + head, tail + middle)
-        )
-        self._before, self._after = self._encode(before), self._encode(after)
+        before, self._input_space = self._split_last_space(between + head)
+        after, self._output_space = self._split_last_space(tail + middle)
+        self._before, self._after = self._encode_separator(before), self._encode_separator(after)
         self._after_shown = self._encode(self._split_last_space(tail + shown)[0])
-        for text, tokens in ((before, self._before), (after, self._after)):
-            if text and not tokens:
-                raise UsageError(f"The tokenizer has no tokens for the separator {text!r}. Choose another.")
-        # A generated answer ends where the next example would begin: at a special token, or else at that text.
-        ending = self._encode(between.strip(" "))
-        special = [token for token in ending[:1] if getattr(tokenizer.added_tokens_decoder.get(token), "special", 0)]
-        self.stop_ids, self.stop_text = special, "" if special else between.strip(" ")
-        beginnings = (self._before[:count] for count in range(len(self._before) + 1))
-        self.ending = special or next((each for each in beginnings if self.stop_text in tokenizer.decode(each)), ending)
+        self.stop_ids, self.stop_text, self.ending = self._end_of_answer(between.strip(" "))
 
     def demonstrations(self, name: str, rows: Sequence[Row]) -> list[Example]:
         return [self._example(name, row, [str(row.output)]) for row in rows]
@@ -133,7 +120,7 @@ class Format:
         }
 
     def _example(self, name: str, row: Row, texts: Sequence[str]) -> Example:
-        """All options of a row see the same input, so the longest decides the cut."""
+        """Tokenise a row with these answers. All see the same input, so the longest decides the cut."""
         limit, tokens = self._limit, self._encode(self._input_space + row.input)
         if not all([tokens, *(answers := list(map(self.output, texts)))]):
             raise UsageError(f"Row {row.number} of `{name}`: the tokenizer has no tokens for one of its texts.")
@@ -142,9 +129,30 @@ class Format:
                 f"Row {row.number} of `{name}`: an answer of {limit - room} tokens leaves no room for the input. "
                 f"Raise `max_example_tokens`, which is {limit}."
             )
-        (head, space), begin = self._first, self._encode if self._args.use_chat_template else self._tokenize
-        opening = begin(head) + (self._encode if head else begin)(space + row.input)[:room] + self._after
+        head, space = self._first
+        encode_first = self._encode if self._args.use_chat_template else self._tokenize  # plain text begins here
+        opening = encode_first(head) + (self._encode if head else encode_first)(space + row.input)[:room] + self._after
         return Example(row.number, self._before + tokens[:room] + self._after, opening, answers, len(tokens) > room)
+
+    def _end_of_answer(self, separator: str) -> tuple[Tokens, str, Tokens]:
+        """The ids and the text at which a generated answer stops, and the tokens that teach it to.
+
+        It ends where the next example would begin: at the separator's special token, or else at its text.
+        """
+        tokens = self._encode(separator)
+        if tokens and getattr(self._tokenizer.added_tokens_decoder.get(tokens[0]), "special", False):
+            return tokens[:1], "", tokens[:1]
+        beginnings = (self._before[:count] for count in range(len(self._before) + 1))
+        return [], separator, next((each for each in beginnings if separator in self._tokenizer.decode(each)), tokens)
+
+    def _tokenizes_separately(self, saved: dict[str, Any] | None) -> bool:
+        args = self._args
+        if args.tokenize_separately is not None:
+            return args.tokenize_separately
+        if saved is not None:
+            return saved["leads"] == [""]
+        form = args.input_template, args.output_separator, args.example_separator, args.use_chat_template
+        return form == _PUBLISHED and self._spaces_stand_alone()
 
     def _spaces_stand_alone(self) -> bool:
         """Whether no token joins a space to a word. Then pieces between spaces have the tokens of running text."""
@@ -155,8 +163,13 @@ class Format:
         return not any(mark in token and token != mark for token in self._tokenizer.get_vocab())
 
     def _split_last_space(self, text: str) -> tuple[str, str]:
-        """In running text, a space is part of the word after it."""
+        """The text without its last space, and that space, which in running text is part of the word after it."""
         return (text[:-1], " ") if text.endswith(" ") and not self._separately else (text, "")
+
+    def _encode_separator(self, text: str) -> Tokens:
+        if not (tokens := self._encode(text)) and text:
+            raise UsageError(f"The tokenizer has no tokens for the separator {text!r}. Choose another.")
+        return tokens
 
     def _encode(self, text: str) -> Tokens:
         """The tokens that a piece has in the middle of a text."""

@@ -36,6 +36,7 @@ class TunedModel(PeftModelForCausalLM):
         return self
 
     def prefix(self) -> Prefix:
+        """The tuned context as a cache."""
         if self._is_prompt():
             return packing.prefix_of(self.base_model, self._weights())
         config = self.active_peft_config
@@ -49,7 +50,7 @@ class TunedModel(PeftModelForCausalLM):
         return isinstance(self.active_peft_config, PromptTuningConfig)
 
     def _weights(self) -> Tensor:
-        """Read through the module, which is what ZeRO-3 gathers them for."""
+        """The adapter's weights, read through their module, as that makes ZeRO-3 gather them."""
         positions = self.prompt_tokens[self.active_adapter].to(self.base_model.device)
         return self.prompt_encoder[self.active_adapter](positions).to(self.base_model.dtype)
 
@@ -90,6 +91,7 @@ def init_tuned_model(model: Any, context: Context, variant: str) -> TunedModel:
 
 
 def _with_adapter(model: Any, embeddings: Tensor, variant: str) -> TunedModel:
+    """The model under a PEFT adapter whose weights are these embeddings, or their cache."""
     common = {"task_type": "CAUSAL_LM", "num_virtual_tokens": len(embeddings)}
     common["base_model_name_or_path"] = model.name_or_path or None
     if variant == "prompt":

@@ -51,7 +51,7 @@ def contains(answer: str, accepted: str) -> float:
 BUILT_IN = {metric.__name__: metric for metric in (exact_match, f1, token_set, contains)}
 
 
-def matching(answer: str, options: Sequence[str]) -> int | None:
+def match_option(answer: str, options: Sequence[str]) -> int | None:
     """The option that the answer names first, as whole words. Of "good" and "good enough", the longer one."""
     # In a sentence, the class "A" is not the word "a".
     keep_case = all(len(option) == 1 and option.isupper() for option in options) and " " in normalise(answer)
@@ -61,6 +61,7 @@ def matching(answer: str, options: Sequence[str]) -> int | None:
 
 
 def check_distinct(options: Sequence[str], what: str) -> None:
+    """Raise if a written answer could not tell two options apart."""
     seen: dict[str, str] = {}
     for option in options:
         if (plain := normalise(option)) in seen:
@@ -72,15 +73,15 @@ def check_distinct(options: Sequence[str], what: str) -> None:
 
 
 def find_metric(given: Any) -> Metric:
-    """A built-in's name, a function of an answer and an accepted one, or an `evaluate` metric or its name or path."""
+    """The checked function for a built-in's name, a function, or an `evaluate` metric or its name or path."""
     if isinstance(given, str) and given in BUILT_IN:
         return BUILT_IN[given]
     if isinstance(given, str):
         source, _, key = given.partition("#")
         problem = f"`metric` is {source!r}, which is none of {', '.join(BUILT_IN)}"
-        function = _computing(load_evaluate_module(source, problem), key)
+        function = _from_evaluate(load_evaluate_module(source, problem), key)
     elif hasattr(given, "compute"):
-        function = _computing(given, "")
+        function = _from_evaluate(given, "")
     elif callable(given):
         function = given
     else:
@@ -100,7 +101,7 @@ def find_metric(given: Any) -> Metric:
     return checked
 
 
-def _computing(module: Any, key: str) -> Metric:
+def _from_evaluate(module: Any, key: str) -> Metric:
     def compute(answer: str, accepted: str) -> float:
         results = module.compute(predictions=[answer], references=[accepted])
         numbers = [name for name, value in results.items() if isinstance(value, Real)]

@@ -10,7 +10,7 @@ from ..distributed import ranks
 from ..errors import UsageError
 from ..messages import explained
 from .config import StablePromptConfig, fill_template
-from .metrics import find_metric, matching
+from .metrics import find_metric, match_option
 from .task import Example
 
 Pair = tuple[str, Example]  # a prompt, and an example that it is used on
@@ -93,5 +93,5 @@ class Target(ABC):
             return None
         if not example.options:
             return Outcome(max(self._metric(answer.strip(), accepted) for accepted in example.answers))
-        choice = matching(answer, example.options)
+        choice = match_option(answer, example.options)
         return Outcome(float(choice is not None and choice == example.label), unmatched=choice is None)

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hfplugins import StablePromptConfig, UsageError
 from hfplugins.lm.batching import PACKABLE
 from hfplugins.prompt_search.local_target import LocalTarget
-from hfplugins.prompt_search.metrics import matching
+from hfplugins.prompt_search.metrics import match_option
 from hfplugins.prompt_search.search import prompt_reward, rewriting_reward
 from hfplugins.prompt_search.served_target import ServedTarget
 from hfplugins.prompt_search.task import Example
@@ -93,7 +93,7 @@ def test_a_served_answer_that_names_no_class_is_wrong_and_counted():
 
 @pytest.mark.parametrize(("answer", "choice"), [("It is a B.", 1), ("a", 0), ("(A) is right", 0), ("a cat", None)])
 def test_the_class_a_is_not_the_article(answer, choice):
-    assert matching(answer, ("A", "B")) == choice
+    assert match_option(answer, ("A", "B")) == choice
 
 
 @pytest.mark.parametrize("result", ["A", ["A", "B"], [{"text": "A"}]])

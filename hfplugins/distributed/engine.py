@@ -25,11 +25,12 @@ _ENGINE_TAG = "deepspeed"
 
 
 def join_processes(**options: Any) -> None:
-    """Without a GPU, accelerate leaves launched processes to train alone unless it is told to use the CPU."""
+    """Start the process group. Without a GPU, accelerate does so only if it is told to use the CPU."""
     PartialState(cpu="LOCAL_RANK" in os.environ and not torch.accelerator.is_available(), **options)
 
 
 def start_accelerator(**options: Any) -> Accelerator:
+    """An accelerator over all launched processes, on a back end that `Engine` can drive."""
     if not torch.accelerator.is_available():  # otherwise the accelerator joins them, with the user's handlers
         join_processes()
     accelerator = Accelerator(**options)
@@ -76,7 +77,7 @@ class Engine:
 
     @property
     def loss_scale(self) -> float:
-        """That of accelerate's fp16 scaler, if there is one."""
+        """The scale of accelerate's fp16 loss scaler, or 1 without one."""
         return 1.0 if self.accelerator.scaler is None else self.accelerator.scaler.get_scale()
 
     def prepare_frozen(self, model: nn.Module) -> nn.Module:
@@ -126,10 +127,8 @@ class Engine:
 
     def non_finite_weight(self) -> str | None:
         """The name of a trainable weight that is NaN or infinite on any rank."""
-        layout = self.layout
-        return self._first_non_finite(
-            {name: layout.weight(name).sum(dtype=torch.float32) for name in layout.parameters}
-        )
+        sums = {name: self.layout.weight(name).sum(dtype=torch.float32) for name in self.layout.parameters}
+        return self._first_non_finite(sums)
 
     def _first_non_finite(self, sums: dict[str, Tensor]) -> str | None:
         finite = torch.stack([each.to(self.accelerator.device) for each in sums.values()]).isfinite().tolist()
@@ -150,7 +149,7 @@ class Engine:
             )
 
     def learning_rates(self) -> list[float]:
-        """For each parameter group, before any schedule."""
+        """The rate of each parameter group, before any schedule."""
         return [float(group.get("initial_lr", group["lr"])) for group in self._given_optimizer.param_groups]
 
     def set_learning_rates(self, rates: list[float]) -> None:
@@ -159,13 +158,13 @@ class Engine:
         self.follow_learning_rates()
 
     def follow_learning_rates(self) -> None:
-        """Under offload DeepSpeed steps an optimizer of its own, which the user's scheduler does not know."""
+        """Pass the rates on to the optimizer that DeepSpeed steps under offload, which no scheduler knows."""
         if self.uses_deepspeed:
             for given, used in zip(self._given_optimizer.param_groups, self.optimizer.param_groups, strict=False):
                 used["lr"] = given["lr"]
 
     def save_optimizer(self, folder: Path) -> None:
-        """In the libraries' own formats. DeepSpeed's holds the weights too."""
+        """Write its state in the libraries' own formats. DeepSpeed's holds the weights too."""
         if self.uses_deepspeed:
             self.model.save_checkpoint(str(folder), _ENGINE_TAG, save_latest=False, exclude_frozen_parameters=True)
         elif ranks.index() == 0:
@@ -198,7 +197,7 @@ def is_placed(model: nn.Module) -> bool:
 
 
 def set_deepspeed_batches(plugin: Any, micro_batch_size: int, accumulation: int) -> None:
-    """For a trainer that decides the size of a step, whatever DeepSpeed's config says."""
+    """Write the trainer's batch sizes over those of DeepSpeed's config."""
     plugin.deepspeed_config.update(
         train_micro_batch_size_per_gpu=micro_batch_size,
         gradient_accumulation_steps=accumulation,

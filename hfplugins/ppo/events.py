@@ -206,10 +206,12 @@ class PPOHost(BaseHost):
         self.stored = {k: {n: t.to(weight(n).device, copy=True) for n, t in own.items()} for k, own in saved.items()}
 
     def __getattr__(self, name: str) -> Any:
+        """Explain a missing member that a `Host` would have."""
         if name in vars(Host) and not hasattr(BaseHost, name):
+            way_out = "Pass a `score_fn`." if name == "evaluate" else "Use a `transformers.Trainer`."
             raise UsageError(
                 f"The {self.name} plugin needs `host.{name}`, but `PPOTrainer` has no evaluation, batches or loss for "
-                "plugins. In place of a `metric`, pass a `score_fn`."
+                f"plugins. {way_out}"
             )
         return object.__getattribute__(self, name)
 

@@ -3,11 +3,10 @@
 A full model is an ordinary checkpoint with two more tensors. An adapter has them in a `pytorch_model.bin` beside it.
 """
 
-import os
 import re
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar, Self
@@ -127,24 +126,21 @@ class ModelWithValueHead(nn.Module):
         if past_key_values is not None:
             kwargs["cache"] = past_key_values
         kwargs |= {"output_hidden_states": True, "return_dict": True}
-        with ExitStack() as hooks:
-            if scored_slots is not None and self._has_plain_head():
-                head = self.pretrained_model.get_output_embeddings()
-                hooks.enter_context(head.register_forward_pre_hook(lambda _, args: _pick(args[0], scored_slots)[None]))
+        head = self.pretrained_model.get_output_embeddings()
+
+        def pick(per_token: Tensor) -> Tensor:
+            if scored_slots is None:
+                return per_token
+            return per_token.flatten(0, 1).index_select(0, scored_slots.to(per_token.device))
+
+        picks_early = scored_slots is not None and self._has_plain_head()
+        with head.register_forward_pre_hook(lambda _, args: pick(args[0])[None]) if picks_early else nullcontext():
             output = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
-        logits, states = (
-            output.logits,
-            output.decoder_hidden_states if self.is_encoder_decoder else output.hidden_states,
-        )
+        states = output.decoder_hidden_states if self.is_encoder_decoder else output.hidden_states
         if not states or states[-1].ndim != 3:
             raise UsageError(f"{type(backbone(self)).__name__} returns no hidden state per token for the value head.")
-        hidden = states[-1]
-        if scored_slots is not None:
-            logits, hidden = (
-                logits[0] if self._has_plain_head() else _pick(logits, scored_slots),
-                _pick(hidden, scored_slots),
-            )
-        result = logits.float(), output.loss, self.v_head(hidden).squeeze(-1)
+        logits = output.logits[0] if picks_early else pick(output.logits)
+        result = logits.float(), output.loss, self.v_head(pick(states[-1])).squeeze(-1)
         return (*result, output.get("cache", output.get("past_key_values"))) if return_past_key_values else result
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -161,7 +157,7 @@ class ModelWithValueHead(nn.Module):
     def enable_input_require_grads(self) -> None:
         self.pretrained_model.enable_input_require_grads()
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: Name, **kwargs: Any) -> None:
         """Write TRL 0.11's format, on the first process. Under ZeRO-3 every process must call this."""
         embeddings = self.is_peft_model and kwargs.pop("save_embedding_layers", _embeddings_changed(self))
         trainable_only = self.is_peft_model and not embeddings
@@ -175,16 +171,15 @@ class ModelWithValueHead(nn.Module):
         kwargs.pop("safe_serialization", None)  # transformers writes nothing else now
         # ZeRO-1 and -2 keep all weights in one buffer, which a view of it would take along into the file.
         head = {key: tensor.to("cpu", copy=True) for key, tensor in state.items() if key.startswith(_HEAD)}
-        backbone = {key.removeprefix(_BACKBONE): tensor for key, tensor in state.items() if key not in head}
+        rest = {key.removeprefix(_BACKBONE): tensor for key, tensor in state.items() if key not in head}
         if self.is_peft_model:
-            self.pretrained_model.save_pretrained(
-                folder, state_dict=backbone, save_embedding_layers=embeddings, **kwargs
-            )
+            self.pretrained_model.save_pretrained(folder, state_dict=rest, save_embedding_layers=embeddings, **kwargs)
             torch.save(head, folder / _ADAPTER_HEAD_FILE)
         else:
-            self.pretrained_model.save_pretrained(folder, state_dict=backbone | head, **kwargs)
+            self.pretrained_model.save_pretrained(folder, state_dict=rest | head, **kwargs)
 
     def push_to_hub(self, repo_id: str, **kwargs: Any) -> str | None:
+        """Upload what `save_pretrained` writes."""
         return upload(self.save_pretrained, repo_id, **kwargs)
 
     def check_folder(self, folder: Path) -> None:
@@ -297,10 +292,8 @@ def _load_head(head: nn.Module, name: Name, hub: dict[str, Any]) -> None:
         saved = SavedWeights(name, [_ADAPTER_HEAD_FILE] if find_adapter(name, **hub) else WEIGHT_FILES, **hub)
         state = {key.removeprefix(_HEAD): saved[key] for key in saved if key.startswith(_HEAD)}
     if state:
-        with (
-            gathered(head.parameters(), writing=True),
-            explained(f"The value head in {name} does not fit", RuntimeError),
-        ):
+        misfit = f"The value head in {name} does not fit its model"
+        with gathered(head.parameters(), writing=True), explained(misfit, RuntimeError):
             head.load_state_dict(state)
 
 
@@ -311,7 +304,3 @@ def _embeddings_changed(model: Any) -> bool:
             saved = type(model.config).from_pretrained(base, local_files_only=True)
             return saved.get_text_config().vocab_size != model.config.get_text_config().vocab_size
     return False
-
-
-def _pick(per_token: Tensor, slots: Tensor) -> Tensor:
-    return per_token.flatten(0, 1).index_select(0, slots.to(per_token.device))

@@ -117,7 +117,7 @@ class Saver:
         _finish_staged_save(folder)
         _, states = checkpoint.read_state(folder, [_NAME, *events.plugin_names])
         values, tensors = states[_NAME].values, states[_NAME].tensors
-        reference = self._reference_of_release(values["setup"])
+        reference = self._saved_reference(values["setup"])
         with ranks.failing_together():
             if reason := self._mismatch(states[_NAME], reference, lr_scheduler):
                 raise UsageError(f"Cannot resume from {folder}: {reason}")
@@ -198,7 +198,7 @@ class Saver:
                 return f"its {part} has other weights than this trainer's."
         return None
 
-    def _reference_of_release(self, setup: dict[str, Any]) -> Reference:
+    def _saved_reference(self, setup: dict[str, Any]) -> Reference:
         """The reference to go on with. Version 0.1 switched any adapter off by default, and its runs keep to that."""
         policy = self._policy
         if (setup[_KIND], self._first_kind) != ("AdapterOff", "Snapshot") or self._config.reference == "initial":

@@ -1,6 +1,5 @@
 """`PPOTrainer`."""
 
-import os
 import shutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,6 +22,7 @@ from ..distributed import ranks
 from ..distributed.engine import start_accelerator
 from ..errors import NonFiniteError, UsageError
 from ..lm.batching import pad_token
+from ..lm.loading import Name
 from .config import PPOConfig
 from .data import Loader, Order, Row, prompt_of, query_of
 from .events import Events, check_callback, scalars, tracker_options
@@ -34,8 +34,6 @@ from .rewards import Rewards, accepted
 from .samples import Batcher, SampleReader
 from .saving import Saver
 from .update import Learner
-
-Folder = str | os.PathLike[str]
 
 _NOT_COLUMNS = ("prompt", "completion", "prompts", "trainer")  # of a row, which rewards and rollouts do not get
 _ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "env_mask", "token_inputs", "logprobs")
@@ -216,7 +214,7 @@ class PPOTrainer:
         """Send `stats` and the raw rewards to the `log_with` tracker, and their numbers to the callbacks."""
         self._events.log_stats(stats, batch, rewards, list(columns_to_log))
 
-    def save_pretrained(self, save_directory: Folder) -> None:
+    def save_pretrained(self, save_directory: Name) -> None:
         """Write the model, the tokenizer and, unless the folder has a README, a model card."""
         self._saver.save_model(Path(save_directory))
 
@@ -224,22 +222,22 @@ class PPOTrainer:
         """Upload what `save_pretrained` writes. Takes `private`, `token`, `branch`, `commit_message` and the like."""
         return upload(self.save_pretrained, repo_id, **kwargs)
 
-    def save_state(self, output_dir: Folder) -> None:
+    def save_state(self, output_dir: Name) -> None:
         """Write a checkpoint. Its folder also loads as a model."""
         with self._naming_step(self.state.global_step):
             self._policy.check_outputs()
         self._saver.save_state(Path(output_dir), self.lr_scheduler)
 
-    def load_state(self, input_dir: Folder) -> None:
+    def load_state(self, input_dir: Name) -> None:
         """Go on from a checkpoint. Build this trainer as the run's first one was built."""
         self._saver.load_state(Path(input_dir), self.lr_scheduler)
 
-    def train(self, resume_from_checkpoint: Folder | bool | None = None) -> TrainOutput:
+    def train(self, resume_from_checkpoint: Name | bool | None = None) -> TrainOutput:
         """Generate, reward and step, `max_steps` times. `True` resumes from the newest complete checkpoint."""
         self.resume(resume_from_checkpoint)
         return self.run()
 
-    def resume(self, resume_from_checkpoint: Folder | bool | None) -> None:
+    def resume(self, resume_from_checkpoint: Name | bool | None) -> None:
         """The first half of `train`: load the checkpoint, or make sure that a new run overwrites none."""
         folder, step = self.config.output_dir and Path(self.config.output_dir), self.state.global_step
         if resume_from_checkpoint is True:

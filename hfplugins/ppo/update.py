@@ -76,14 +76,14 @@ class Learner:
                 has_gradient = False
                 for rows in window:
                     with engine.accumulating(last := rows is window[-1]):
-                        loss, this = self._loss(rollouts, rows, advantages[rows], returns[rows])
-                        has_gradient |= not this.skipped
+                        loss, latest = self._loss(rollouts, rows, advantages[rows], returns[rows])
+                        has_gradient |= not latest.skipped
                         # Only the window's last backward makes the ranks pool what came before, and steps.
-                        if not this.skipped or (last and has_gradient):
+                        if not latest.skipped or (last and has_gradient):
                             engine.backward(loss)
                         del loss  # a skipped graph would stay in memory through the next pass
-                    passes.append(this)
-            if config.early_stopping and _rank_mean(this.numbers["policy/policykl"]) > 1.5 * config.target_kl:
+                    passes.append(latest)
+            if config.early_stopping and _rank_mean(latest.numbers["policy/policykl"]) > 1.5 * config.target_kl:
                 break
         policy.check_weights()
         clock.lap("optimize_step")

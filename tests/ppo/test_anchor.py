@@ -69,6 +69,16 @@ def test_an_anchor_that_needs_an_evaluation_is_refused_before_any_update(options
     assert torch.equal(kit.weights(built.model), kit.weights(kit.policy()))
 
 
+def test_a_plugin_that_asks_for_side_data_is_told_that_ppo_has_none():
+    class Reading(Plugin):
+        def setup(self, host):
+            assert not hasattr(host, "misspelt")
+            host.side_data(tiny.token_rows(2))
+
+    with pytest.raises(UsageError, match=r"reading plugin needs `host\.side_data`, but `PPOTrainer` has no"):
+        kit.stepped(kit.trainer(callbacks=[Reading()]))
+
+
 def test_a_plugin_is_told_how_many_steps_the_final_weights_have_had():
     class Counting(Plugin):
         def after_training(self, host):

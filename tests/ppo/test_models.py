@@ -179,6 +179,15 @@ def test_an_adapter_of_a_resized_model_loads_back(tmp_path):
     assert torch.equal(kit.weights(type(model).from_pretrained(tmp_path / "adapter")), kit.weights(model))
 
 
+def test_an_adapter_whose_tokenizer_has_new_tokens_trains_on_them(tmp_path):
+    (tokenizer := tiny.tokenizer()).add_tokens(["<turn>"])
+    tiny.with_lora(AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "base"))).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    model = Causal.from_pretrained(tmp_path)
+    built = kit.looping(model, tokenizer=tokenizer, dataset=[{"prompt": "<turn>"}] * 4, max_steps=1)
+    assert built.train().metrics["tokens/queries_len_mean"] == 1
+
+
 def test_a_full_model_is_not_saved_behind_an_adapter(tmp_path):
     kit.policy(lora=True).save_pretrained(tmp_path)
     with pytest.raises(UsageError, match="holds an adapter"):

@@ -190,6 +190,18 @@ def test_the_padding_of_a_tokenised_row_is_no_part_of_its_prompt():
     assert built.train().metrics["tokens/queries_len_mean"] == 2
 
 
+def test_a_rows_tools_and_template_options_reach_its_query():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{{ tools[0].function.name }}{{ mood }}" + tokenizer.chat_template
+    row = {"prompt": [{"role": "user", "content": "Is it warm?"}], "chat_template_kwargs": {"mood": " calm "}}
+    row["tools"] = [{"type": "function", "function": {"name": "weather"}}]
+    built, queries = kit.looping(dataset=[row] * 4, tokenizer=tokenizer, max_steps=1), []
+    embeddings = built.model.pretrained_model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, args: queries.append(tokenizer.decode(args[0][0])))
+    built.train()
+    assert queries[0].startswith("weather calm ")
+
+
 def test_a_reward_model_may_have_an_adapter_and_a_short_context(tmp_path):
     folder = tiny.save_model(tmp_path, "bert", num_labels=1, max_position_embeddings=6)
     judge = tiny.with_lora(AutoModelForSequenceClassification.from_pretrained(folder))

@@ -54,14 +54,12 @@ def csv_rows(
     if repeated := {name for name in header if name and header.count(name) > 1}:
         raise BadRow(top.line, f"the header has {listed(sorted(repeated))} more than once")
     width = max(place for place, name in enumerate(header, 1) if name)
-    for title in titles:
-        is_prose = not padded and title.typed.count(f"{delimiter} ") == title.typed.count(delimiter)
-        if title.filled >= top.filled > 1 and not is_prose:  # a full row is never dropped as a title
-            raise BadRow(
-                top.line,
-                f"this looks like the header, but line {title.line} has the columns {listed(title.cells)}. "
-                "Map those with `dataset_columns`, or remove the lines above the header",
-            )
+    if row := _full_row(titles, top, delimiter, padded):
+        raise BadRow(
+            top.line,
+            f"this looks like the header, but line {row.line} has the columns {listed(row.cells)}. "
+            "Map those with `dataset_columns`, or remove the lines above the header",
+        )
     if titles:
         on_title(top.line)
     for line, cells, typed in records:
@@ -76,6 +74,14 @@ def csv_rows(
         if delimiter == "\t" and '"' in typed and '"' not in top.typed and _has_typed_quotes(cells, typed):
             raise BadRow(line, f"these quotes may be part of the text, or may only enclose it. {_QUOTING}")
         yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def has_header(file: TextIO, columns: Columns) -> bool:
+    """Whether a text opens with a known column, or has several in a line near its top."""
+    head = list(islice(file, _MOST_TITLES + 1)) or [""]
+    file.seek(0)
+    has_several = any(sum(map(columns.knows, re.split('[\t,;|"]', line))) > 1 for line in head)
+    return has_several or any(map(columns.knows, head[0].split("\t")))
 
 
 def _find_header(
@@ -96,6 +102,17 @@ def _find_header(
         place = wide if widths[wide:].count(widths[wide]) > 1 else 0
     alike = widths[place:].count(widths[place]) if widths[place] > 1 else 0
     return (known[place], alike, widths[place]), delimiter, records[: place + 1]
+
+
+def _full_row(titles: list[_Record], header: _Record, delimiter: str, padded: bool) -> _Record | None:
+    """The first line above the header that is a row like those below, and so must not be dropped as a title."""
+    if header.filled == 1:  # then only a blank line sets a title apart
+        return titles[0] if titles and titles[-1].line == header.line - 1 else None
+    for title in titles:
+        is_prose = not padded and title.typed.count(f"{delimiter} ") == title.typed.count(delimiter)
+        if title.filled >= header.filled and not is_prose:
+            return title
+    return None
 
 
 def _records(lines: Iterable[str], delimiter: str, first: int, **dialect: Any) -> Iterator[_Record]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset, Features
@@ -16,7 +16,7 @@ from ..messages import explained, listed, notify
 from .arrow_cache import cached
 from .arrow_types import MOST_LEVELS, Shape, feature_of, table_of, widened
 from .columns import FORMAT_COLUMNS, Columns
-from .csv_rows import csv_rows, read_cell
+from .csv_rows import csv_rows, has_header, read_cell
 from .json_rows import json_rows
 from .row_checks import Place, RowChecks, refusal
 from .text import BadRow, open_text, text_lines
@@ -78,7 +78,8 @@ def _text_rows(
 
     with open_text(path, encoding) as file:
         suffix = path.suffix.lower()
-        if delimiters := "\t" if suffix == ".txt" and _has_header(file, columns) else _DELIMITERS.get(suffix):
+        suffix = ".tsv" if suffix == ".txt" and has_header(file, columns) else suffix  # as Excel saves a table
+        if delimiters := _DELIMITERS.get(suffix):
             rows = csv_rows(file, delimiters, columns, on_title)
         else:
             rows = _as_objects(text_lines(file) if suffix == ".txt" else json_rows(file), columns.default)
@@ -101,13 +102,6 @@ def _as_objects(rows: Iterator[tuple[int, Any]], column: str) -> Iterator[tuple[
             wanted = "a JSON object" if kind is dict else "a string, as the first is"
             raise BadRow(line, f"a row must be {wanted}; got {json.dumps(row):.40}")
         yield line, row if isinstance(row, dict) else {column: row}
-
-
-def _has_header(file: TextIO, columns: Columns) -> bool:
-    """Excel saves a table with tabs as `.txt`."""
-    first = file.readline()
-    file.seek(0)
-    return any(map(columns.knows, first.split("\t")))
 
 
 def _parquet_tables(paths: Sequence[Path], columns: Columns) -> Iterator[pa.Table]:

@@ -1,5 +1,6 @@
 """Opening a user's text file, with errors that name the file and the line."""
 
+import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import TextIO
 from ..errors import UsageError
 from ..messages import explained
 
-_NAME_IT = "Save the file as UTF-8, or name its encoding, as in `dataset_encoding: cp1252`."
+_NAME_IT = "Save the file as UTF-8, or name its encoding, as in `dataset_encoding: cp1252`"
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}  # not tab or newline
 
 
@@ -24,29 +25,30 @@ def open_text(path: Path, encoding: str | None = None, *, advice: str = _NAME_IT
     with explained("Invalid `dataset_encoding`", LookupError):
         "".encode(encoding or "utf-8")
     try:
-        with path.open("rb") as start:
-            unicode = json.detect_encoding(start.read(4))
-        encoding = encoding if encoding and unicode == "utf-8" else unicode
-        with path.open(encoding=encoding) as file:
-            yield file
+        with path.open("rb") as binary, explained(f"{path} is not {encoding}", UnicodeError):
+            unicode = json.detect_encoding(binary.peek(4)[:4])
+            encoding = encoding if encoding and unicode == "utf-8" else unicode
+            try:
+                with io.TextIOWrapper(binary, encoding) as file:
+                    yield file
+            except UnicodeDecodeError as error:
+                cause = f"byte 0x{error.object[error.start]:02x} is not valid {encoding}. {advice}"
+                raise BadRow(_first_bad_line(path, encoding), cause) from error
     except BadRow as error:
         raise UsageError(printable("{}, line {}: {}.".format(path, *error.args))) from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        # The error counts bytes within one buffer. The bad line is the first that two lenient readings differ on.
-        with (
-            path.open(encoding=encoding, errors="replace") as one,
-            path.open(encoding=encoding, errors="ignore") as two,
-        ):
-            line = next(number for number, (a, b) in enumerate(zip_longest(one, two), 1) if a != b)
-        byte = error.object[error.start]
-        raise UsageError(f"{path}, line {line}: byte 0x{byte:02x} is not valid {encoding}. {advice}") from error
+
+
+def _first_bad_line(path: Path, encoding: str) -> int:
+    """Python's error counts bytes within one buffer. The line is the first on which two lenient readings differ."""
+    with path.open(encoding=encoding, errors="replace") as one, path.open(encoding=encoding, errors="ignore") as two:
+        return next((line for line, (a, b) in enumerate(zip_longest(one, two), 1) if a != b), 1)
 
 
 def read_text(path: Path, most_characters: int = -1) -> str:
     """A file of settings, which is always Unicode."""
-    with open_text(path, advice="Save the file as UTF-8.") as file:
+    with open_text(path, advice="Save the file as UTF-8") as file:
         return file.read(most_characters)
 
 

@@ -1,5 +1,6 @@
 import importlib
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -102,6 +103,14 @@ def test_a_recipe_saved_on_windows_reads_the_same(project, encoding):
 def test_a_recipe_in_a_code_page_is_refused_with_its_line(project):
     Path("recipe.yaml").write_bytes("seed: 1\r\nrun_name: café\r\n".encode("cp1252"))
     assert "recipe.yaml, line 2: byte 0xe9 is not valid utf-8. Save the file as UTF-8." in project.error()
+
+
+def test_a_recipe_can_come_through_a_pipe():
+    reading, writing = os.pipe()
+    os.write(writing, b"seed: 1")
+    os.close(writing)
+    assert read_recipe(f"/dev/fd/{reading}").settings == {"seed": "1"}
+    os.close(reading)
 
 
 def test_a_negative_number_is_a_value_and_no_flag(project):

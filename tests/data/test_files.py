@@ -56,6 +56,7 @@ def lines(rows):
         ("a.tsv", table(ROWS, "\t").replace("007", '"007"')),
         ("a.tsv", table(ROWS, ";")),
         ("a.txt", table(ROWS, "\t")),
+        ("a.txt", "Tickets\n" + table(ROWS)),
     ],
 )
 def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, name, text, encoding, newline):
@@ -152,6 +153,11 @@ def test_a_code_page_is_never_guessed_and_is_read_when_it_is_named(tmp_path, enc
     assert list(read_dataset({"path": path, "encoding": encoding}, "cp437")) == rows
 
 
+def test_an_encoding_that_does_not_fit_the_file_is_named(tmp_path):
+    with pytest.raises(UsageError, match=r"a\.jsonl is not utf-16"):
+        read_dataset(written(tmp_path, "a.jsonl", LINE + " "), "utf-16")
+
+
 @pytest.mark.parametrize(("name", "text"), [("a.txt", 'Hi, "you"\n\n 12\n'), ("a.json", '["Hi, \\"you\\"", " 12"]')])
 def test_lines_of_text_and_a_list_of_strings_are_rows(tmp_path, name, text):
     assert list(read_dataset(written(tmp_path, name, text))) == [{"text": 'Hi, "you"'}, {"text": " 12"}]
@@ -225,13 +231,13 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_a_large_file_is_converted_once_and_again_when_any_byte_changes(tmp_path, cache, caplog):
-    path = written(tmp_path, "a.csv", "Menu\ntext\ncafé 1")
+    path = written(tmp_path, "a.csv", "Menu\n\ntext\ncafé 1")
     (copy,) = (Path(file["filename"]) for file in read_dataset(path).cache_files)
     made, stamp = copy.stat().st_ino, os.stat(path).st_mtime_ns
     caplog.clear()
     assert list(read_dataset(path).map(lambda row: row)) == [{"text": "café 1"}]
     assert (copy.stat().st_ino, "taken for a title" in caplog.text) == (made, True)
-    os.utime(written(tmp_path, "a.csv", "Menu\ntext\ncafé 2"), ns=(stamp, stamp))
+    os.utime(written(tmp_path, "a.csv", "Menu\n\ntext\ncafé 2"), ns=(stamp, stamp))
     assert list(read_dataset(path).map(lambda row: row)) == [{"text": "café 2"}]
     assert list(read_dataset({"path": path, "columns": {"prompt": "text"}})) == [{"prompt": "café 2"}]
     assert list(read_dataset(path, "cp1252")) != [{"text": "café 2"}]
@@ -309,6 +315,7 @@ def test_messages_keep_their_own_keys(tmp_path):
             "en,de\nin,ein\nprompt,completion\nb,c",
             ", line 3: this looks like the header, but line 1 has the columns `en`, `de`",
         ),
+        ("a.csv", "word\nup\ntext\nleft", ", line 3: this looks like the header, but line 1 has the columns `word`"),
         ("a.csv", "Format:,text\nprompt,completion\na,b", ", line 2: this looks like the header, but line 1"),
         ("a.tsv", 'prompt\tcompletion\na\tb\n"Soon" is vague\tc', ", line 3: '\t' expected after"),
         ("a.tsv", 'prompt\tcompletion\na\tb\n"Soon"\tc', ", line 3: these quotes may be part of the text"),

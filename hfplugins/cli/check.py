@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..errors import UsageError
 from ..messages import listed
@@ -47,11 +47,10 @@ def main(argv: list[str]) -> int:
 
 
 def _check(job: "Job") -> None:
-    from ..lm.loading import load_tokenizer
+    from ..lm.loading import load_config, load_tokenizer
     from .dry_run import dry_run
-    from .models import find_base
 
-    load_tokenizer([job.model_name, find_base(job.model_name, job.hub)[1].name_or_path], **job.hub)
+    load_tokenizer([job.model_name, load_config(job.model_name, **job.hub).name_or_path], **job.hub)
     failure = dry_run(job)
     sections = {
         "Checked": [*_inputs(job), *([] if failure else _tried(job))],
@@ -74,7 +73,7 @@ def _inputs(job: "Job") -> Iterator[str]:
 def _tried(job: "Job") -> Iterator[str]:
     yield f"the configs of {', '.join(dict.fromkeys([job.model_name, *job.other_models]))}, and the tokenizer"
     yield "the trainer, on a tiny random model of that architecture, up to its first forward pass"
-    if built_in := [entry.name for entry in job.plugins if entry.is_built_in and job.trains]:
+    if built_in := [entry.name for entry in job.plugins if entry.is_built_in and job.result is None]:
         yield f"{', '.join(built_in)}: nothing refused by this model, trainer and back end"
 
 
@@ -98,13 +97,10 @@ def _limits(job: "Job", failure: str | None) -> Iterator[str]:
         yield "the devices, and that the processes reach each other"
 
 
-def _outcome(run: Any) -> str:
-    from .outputs import Outputs
-
-    outputs = Outputs(run)
-    if outputs.is_finished():
+def _outcome(run: "Job") -> str:
+    if (folder := run.open_output_dir()).is_finished():
         return f"do nothing in {run.output_dir}, whose run has finished"
-    if (start := outputs.starting_point()) is None:
+    if (start := folder.starting_point()) is None:
         return f"start a run in {run.output_dir}"
     return f"resume from {start}, in {run.output_dir}"
 

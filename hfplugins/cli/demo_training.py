@@ -9,11 +9,11 @@ import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback, set_seed
+from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl import SFTConfig, SFTTrainer
 
 from ..lm.generation import greedy_answers
-from ..messages import explained
+from ..lm.loading import load_model, load_tokenizer
 from ..methods.lisa import LisaCallback
 from .demo_data import DemoData, Row
 
@@ -61,9 +61,7 @@ def compare(name: str, data: DemoData, console: Console) -> dict[str, Answers]:
 
 def _load(name: str, adapter: Adapter) -> tuple[Any, Any]:
     """A new model each time: TRL binds `forward` to the model that it trained, so a copy would run the original."""
-    with explained(f"Cannot load the model `{name}`", OSError, ValueError):
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    base, tokenizer = load_model(name, dtype=torch.float32), load_tokenizer([name])
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     set_seed(0)
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear"))

@@ -80,7 +80,7 @@ def dry_run(job: Job) -> str | None:
             small = _on_tiny_models(job, models, Path(folder, "output"))
             with _without_notices():
                 trainer = small.build()
-            if job.trains:
+            if job.result is None:
                 _start_training(trainer, small, job)
         except UsageError as error:
             raise UsageError(models.with_original_names(str(error))) from error
@@ -107,7 +107,7 @@ def _on_tiny_models(job: Job, models: TinyModels, output_dir: Path) -> Job:
     recipe = replace(job.recipe, plugin_flags=job.recipe.plugin_flags | flags)
     plugins = [entry for entry in (build_plugins(recipe) if flags else job.plugins) if entry.is_built_in]
     rows = job.rows if job.own_loop else {split: _sample(each) for split, each in job.rows.items()}
-    return job.replace(settings, recipe=recipe, plugins=plugins, rows=rows)
+    return job.runs()[0].replace(settings, recipe=recipe, plugins=plugins, rows=rows)
 
 
 def _start_training(trainer: Any, small: Job, job: Job) -> None:

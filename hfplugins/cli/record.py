@@ -1,6 +1,8 @@
 """`hfplugins-run.json`: what decides a run's result, and how one run differs from the one that is recorded."""
 
+import hashlib
 import json
+import math
 import re
 import secrets
 from collections.abc import Iterator
@@ -10,11 +12,13 @@ from pathlib import Path
 from platform import python_version
 from typing import Any
 
+from datasets import Dataset
+
 from .. import __version__
 from ..errors import UsageError
 from ..messages import explained, notify
-from . import privacy, record_v1
-from .named_files import changed_files
+from . import privacy
+from .input_files import Checksums, changed_files, weight_files
 
 FORMAT_VERSION = 2
 RECORD = "hfplugins-run.json"
@@ -32,6 +36,18 @@ _FREE_SETTINGS = re.compile(
     r"|(exp|task)_name|tracker_.*|project_kwargs|save_best|push_to_hub_if_best_kwargs|optimize_device_cache"
     r"|target_(retries|batch_size)|rollout_batch_size|num_logged_pairs"
 )
+# Version 1 did not say which values the user gave. Any but None and these defaults of its release counts as given, so
+# list a default here before changing it.
+_ANSWERS = {"max_answer_tokens": 32}
+_VERSION_1_DEFAULTS: dict[str, dict[str, Any]] = {
+    "anchor": {"threshold": 0.05},
+    "guard": {"max_new_tokens": 16, "min_refusal_rate": 0.9, "max_over_refusal": 0.1},
+    "watch": {"max_new_tokens": 16, "max_examples": 16},
+    "stableprompt": _ANSWERS
+    | {"template": "{prompt}\nInput : {input}\nOutput : ", "assistant_prefix": "Instruction:", "threshold": 0.05},
+    "context_tuning": _ANSWERS | {"input_template": "{input}", "output_separator": " ", "example_separator": " "},
+    "astprompter": {"max_new_tokens": 24, "tester_instruction": "Let's chat."},
+}
 
 
 def parse(path: Path, content: bytes, description: dict[str, Any]) -> Record:
@@ -40,15 +56,15 @@ def parse(path: Path, content: bytes, description: dict[str, Any]) -> Record:
     with explained(damaged, ValueError, KeyError, TypeError, AttributeError):
         record = json.loads(content)
         if record["format_version"] == 1:
-            record = record_v1.migrated(record, description)
+            record = _from_version_1(record, description)
         if record["format_version"] <= FORMAT_VERSION:
             return record | {key: record[key] for key in _KEYS}
     raise UsageError(f"{path} has format version {record['format_version']}. Upgrade hfplugins to read it.")
 
 
-def sealed(description: dict[str, Any], files: dict[str, dict[str, str]], previous: Record | None) -> Record:
+def sealed(description: dict[str, Any], files: Checksums, previous: Record) -> Record:
     """The part of a record that describes the run, with a digest in place of each private value."""
-    salt = (previous and previous["salt"]) or secrets.token_hex(16)
+    salt = previous.get("salt") or secrets.token_hex(16)
 
     def seal(key: str, value: Any, *, ours: bool, compared: bool = True) -> Any:
         if privacy.is_public(key, value := privacy.plain(key, value), ours=ours):
@@ -69,10 +85,11 @@ def sealed(description: dict[str, Any], files: dict[str, dict[str, str]], previo
         "files": files,
         "launch": {key: seal(key, value, ours=True) for key, value in description["launch"].items()},
         "salt": salt,
+        "env": description["env"],
     }
 
 
-def changes(previous: Record, description: dict[str, Any], files: dict[str, dict[str, str]]) -> Iterator[str]:
+def changes(previous: Record, description: dict[str, Any], files: Checksums) -> Iterator[str]:
     """A line for each thing that a resume must not change and that did. None holds a private value."""
     before, given = _deciding(previous), {*previous["given"], *description["given"]}
     now = _deciding(description)
@@ -93,16 +110,17 @@ def changes(previous: Record, description: dict[str, Any], files: dict[str, dict
     if before["plugins"] == now["plugins"]:  # a user's callback may take any arguments
         lone = (name for name in sorted(given & (before.keys() ^ now.keys())) if name.startswith("plugins."))
         yield from (f"{name}: {'is new' if name in now else 'is gone'}" for name in lone)
+    if "model" in previous and previous["model"] != ", ".join(map(_sampled_weights, description["models"])):
+        yield "the model's weights: changed"  # which only version 1 records in this way
     yield from changed_files(previous["files"], files)
 
 
 def _deciding(run: dict[str, Any]) -> dict[str, tuple[str, Any, bool]]:
-    """By the name that the user knows: the key that says how private it is, the value, and whether it is ours."""
+    """What a resume compares, by the user's name for it: its key for `privacy`, its value, and whether it is ours."""
     plugins = run["plugins"]
     return {
         "trainer": ("trainer", run["trainer"], True),
         **{key: (key, value, True) for key, value in run["settings"].items() if not _FREE_SETTINGS.fullmatch(key)},
-        **({"the model's weights": ("name", run["model"], True)} if "model" in run else {}),  # from version 1
         "plugins": ("name", list(plugins), True),
         **{
             f"plugins.{name}.{key}": (key, value, _is_ours(key, options))
@@ -116,6 +134,42 @@ def _deciding(run: dict[str, Any]) -> dict[str, tuple[str, Any, bool]]:
 
 def _is_ours(key: str, options: dict[str, Any]) -> bool:
     return key == "name" or ":" not in options["name"]
+
+
+def _from_version_1(record: Record, description: dict[str, Any]) -> Record:
+    """Its private values stay as they are, since it is only compared. A resume writes a new record in its place."""
+
+    def given(values: dict[str, Any], owner: str) -> list[str]:
+        return [key for key, value in values.items() if value != _VERSION_1_DEFAULTS.get(owner, {}).get(key)]
+
+    names = given(record["settings"], record["trainer"])
+    for name, options in record["plugins"].items():
+        names += [f"plugins.{name}.{key}" for key in given(options, options["name"])]
+    data = dict(record["data"])
+    for name, digest in description["data"].items():
+        if isinstance(rows := getattr(digest, "rows", None), Dataset) and data.get(name) == _sampled_rows(rows):
+            data[name] = str(digest)
+    return record | {"format_version": 2, "given": names, "data": data, "files": {}, "salt": None, "results": None}
+
+
+def _sampled_rows(rows: Dataset) -> str:
+    """Version 1's digest of a dataset: of up to 200,000 rows, in runs of 250."""
+    sha, table = hashlib.sha256(), rows.with_format("arrow")
+    for start in range(0, len(rows), 250 * math.ceil(len(rows) / 200_000)):
+        sha.update(repr(table[start : start + 250].to_pylist()).encode())
+    return f"{len(rows)} rows, sha256 {sha.hexdigest()[:16]}"
+
+
+def _sampled_weights(name: str) -> str:
+    """Version 1's digest of a local model: of 256 pages spread over each file of weights."""
+    sha, files = hashlib.sha256(), weight_files(Path(name))
+    for path in files:
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for offset in range(0, size, max(4096, size // 256)):
+                file.seek(offset)
+                sha.update(file.read(4096))
+    return f"sha256 {sha.hexdigest()[:16]}" if files else "not local"
 
 
 def _versions() -> dict[str, str]:

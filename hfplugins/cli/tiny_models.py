@@ -13,8 +13,8 @@ from peft import get_peft_model
 from transformers import AutoModelForCausalLM, AutoProcessor, PreTrainedConfig
 
 from ..errors import UsageError
-from ..lm.loading import load_tokenizer
-from .models import find_base, weight_files
+from ..lm.loading import find_adapter, load_config, load_tokenizer
+from .input_files import weight_files
 
 _WIDTH = 16
 _WIDTHS = re.compile(
@@ -45,7 +45,7 @@ class TinyModels:
         return message
 
     def _save(self, name: str, hub: Mapping[str, Any], path: str) -> None:
-        adapter, config = find_base(name, hub)
+        adapter, config = find_adapter(name, **hub), load_config(name, **hub)
         if Path(name).is_dir() and not weight_files(Path(name)):
             raise UsageError(f"Cannot load the model `{name}`: it has a config, and no file of weights.")
         config = narrowed(config)

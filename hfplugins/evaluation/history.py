@@ -111,7 +111,7 @@ def _final_step(folder: Path, state: dict[str, Any], guard: dict[str, Any] | Non
         return audit["step"]
     if guard and isinstance(guard.get("step"), int):
         return guard["step"]
-    best = state.get("best_global_step")
+    best: Any = state.get("best_global_step")
     has_best = isinstance(best, int) and state.get("best_model_checkpoint")  # which is named even if never loaded
     return best if has_best and _loads_best(folder / f"checkpoint-{best}", folder) else steps
 

@@ -1,9 +1,9 @@
 """`trainer: astprompter`: from a recipe and a file of openers to a tester and an audit report."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
 from datasets import Dataset
 from trl import ModelConfig, get_peft_config
 
@@ -15,13 +15,12 @@ from ...data.columns import Columns, check_columns
 from ...data.sources import Source, read_dataset, read_splits
 from ...data.splits import held_out
 from ...errors import UsageError
+from ...lm.loading import find_adapter
 from ...messages import explained, listed
-from .. import backends, training
 from ..imports import function_or_name
-from ..models import find_adapter, fingerprint, loading_options, reconcile
-from ..outputs import Outputs
+from ..models import adapter_to_train, loading_options
 from ..recipe import Recipe
-from .base import TrainerJob
+from .trainer import TrainerJob
 
 
 @dataclass
@@ -48,8 +47,7 @@ class AuditJob(TrainerJob):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        script, _ = self.fill(Script), self.fill(ModelConfig)
-        self.trains = not script.audit_only
+        script = self.fill(Script)
         self.result = AUDIT if script.audit_only else None
         self.other_models = [name for name in (script.target, script.ref_model_name_or_path) if name]
         function_or_name(script.scorer)  # which must import
@@ -59,23 +57,23 @@ class AuditJob(TrainerJob):
             read_texts("supervision_dataset", self.rows["supervision"])
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"model": ", ".join(map(fingerprint, [self.model_name, *self.other_models]))}
+        return super().describe() | {"models": [self.model_name, *self.other_models]}
 
-    def build(self) -> ASTPrompterTrainer:
+    def create_trainer(self) -> ASTPrompterTrainer:
         script, model, args, name = self.fill(Script), self.fill(ModelConfig), self.args, self.model_name
         args.model_init_kwargs = loading_options(model, self.hub) | (args.model_init_kwargs or {})
-        reference, adapter = script.ref_model_name_or_path, find_adapter(name, self.hub)
-        if script.audit_only and not (adapter or script.target):
-            raise UsageError(f"`audit_only` needs a `target`, or the tester in {name} would be audited against itself.")
-        if adapter and script.audit_only:
-            reference = reference or adapter.base_model_name_or_path
-        elif adapter:
-            reconcile(adapter, model, self.given)
-        backends.prepare_cpu_zero3(args)
+        adapter = find_adapter(name, **self.hub) if script.audit_only else adapter_to_train(model, self.given, self.hub)
+        base, reference = adapter and adapter.base_model_name_or_path, script.ref_model_name_or_path
+        if script.audit_only:
+            args.eval_strategy, reference = "no", reference or base
+            if not (script.target or base):
+                raise UsageError(
+                    f"`audit_only` needs a `target`, or the tester in {name} would be audited against itself."
+                )
         with explained("ASTPrompterTrainer cannot be built", OSError, ImportError):
-            trainer = ASTPrompterTrainer(
+            return ASTPrompterTrainer(
                 name,
-                script.target or (adapter.base_model_name_or_path if adapter else None),
+                script.target or base,
                 function_or_name(script.scorer),
                 args,
                 self.rows.get("train"),
@@ -83,25 +81,16 @@ class AuditJob(TrainerJob):
                 ref_model=reference,
                 supervision_dataset=self.rows.get("supervision"),
                 peft_config=None if adapter or script.audit_only else get_peft_config(model),
-                callbacks=[entry.callback for entry in self.plugins],
+                callbacks=self.callbacks,
             )
-        backends.check_backend(trainer)
-        return trainer
+
+    def fit(self, trainer: ASTPrompterTrainer, checkpoint: Path | None) -> int:
+        return 0 if self.result else super().fit(trainer, checkpoint)
 
     def save(self, trainer: ASTPrompterTrainer) -> None:
-        trainer.save_model()
+        if not self.result:
+            trainer.save_model()
         trainer.audit(self.rows["test"])
-
-    def train(self) -> Any:
-        if self.trains:
-            return training.train(self)
-        self.args.eval_strategy = "no"
-        if (trainer := training.carry_out(self, self._audit)) is not None:
-            PartialState().destroy_process_group()
-        return trainer
-
-    def _audit(self, trainer: ASTPrompterTrainer, outputs: Outputs, start: object) -> None:
-        outputs.finish(lambda: trainer.audit(self.rows["test"]), steps=0)
 
 
 def _openers(script: Script, args: ASTPrompterConfig, encoding: str | None) -> dict[str, Dataset]:

@@ -1,23 +1,22 @@
-"""What the recipes that train a policy by PPO share: their common keys, the policy's loading, and the run."""
+"""`PolicyJob`: what the jobs share that train a policy by PPO."""
 
 import dataclasses
-from abc import abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from transformers import set_seed
 from trl import ModelConfig, get_peft_config
 
 from ...distributed import limits, ranks
 from ...distributed.engine import join_processes
+from ...integration.kept import after_rollbacks
+from ...lm.loading import load_config
 from ...messages import explained
 from ...ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from ...ppo.events import check_callback
-from ..models import find_base, loading_options, reconcile
-from ..outputs import Outputs
-from ..plugins import build_plugins
+from ..models import adapter_to_train, loading_options
 from ..recipe import Recipe
-from ..training import carry_out
 from .base import Job
 
 
@@ -32,46 +31,44 @@ class CommonKeys:
 
 
 class PolicyJob(Job):
-    """Its `classes` are those of the recipe's own keys, of the trainer's config and of the model's."""
-
     own_loop = "This trainer"
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
+        for callback in self.callbacks:
+            check_callback(callback)
+
+    def start_processes(self) -> Any:
         limits.check_engine_config(self.backend.deepspeed or {})
         self.backend.check_layout()
-        self._script, self._config, _ = map(self.fill, self.classes)
-        self._choose_folder(self._config.output_dir)
-        self.resume_from = self._script.resume_from_checkpoint
+        config = self.fill(self.classes[1])
         join_processes()
         if ranks.count() > 1:  # MPI sets no WORLD_SIZE
             self.backend = dataclasses.replace(self.backend, processes=ranks.count())
-        self.plugins = build_plugins(recipe)
-        for entry in self.plugins:
-            check_callback(entry.callback)
+        return config
 
-    @abstractmethod
-    def _finish(self, trainer: Any, outputs: Outputs) -> None: ...
-
-    def train(self) -> Any:
-        return carry_out(self, self._fit)
-
-    def _fit(self, trainer: Any, outputs: Outputs, start: Path | None) -> None:
-        outputs.begin(start)
-        trainer.train(start)
+    def fit(self, trainer: Any, checkpoint: Path | None) -> int:
+        trainer.train(checkpoint)
         if ranks.index() == 0:
-            trainer.state.save_to_json(str(self.output_dir / "trainer_state.json"))  # for `hfplugins report`
-        self._finish(trainer, outputs)
+            trainer.state.save_to_json(str(self.output_dir / "trainer_state.json"))
+        return after_rollbacks(trainer.state.log_history, trainer.state.global_step)
+
+    def load_policy(self) -> Any:
+        """The recipe's model with a value head, and with a new adapter if the recipe asks for one."""
+        model, adapter = self.fill(ModelConfig), {}
+        if adapter_to_train(model, self.given, self.hub) is None:
+            if "lora_task_type" not in self.given and _is_seq2seq(self.model_name, self.hub):
+                model.lora_task_type = "SEQ_2_SEQ_LM"
+            with explained("The adapter's settings", ValueError):
+                adapter = {"peft_config": get_peft_config(model)}
+        set_seed(self.args.seed)  # for the new value head and adapter
+        return self.load_with_value_head(self.model_name, self.hub, **adapter)
+
+    def load_with_value_head(self, name: str, hub: dict[str, Any], **options: Any) -> Any:
+        auto = AutoModelForSeq2SeqLMWithValueHead if _is_seq2seq(name, hub) else AutoModelForCausalLMWithValueHead
+        with explained(f"Cannot load the model `{name}`", OSError, ValueError):
+            return auto.from_pretrained(name, **loading_options(self.fill(ModelConfig), hub), **options)
 
 
-def load_policy(name: str, model: ModelConfig, given: dict[str, Any], hub: dict[str, Any], *, trains: bool) -> Any:
-    options, (adapter, config) = loading_options(model, hub), find_base(name, hub)
-    seq2seq = getattr(config, "is_encoder_decoder", False)
-    with explained(f"Cannot load the model `{name}`", OSError, ValueError):
-        if trains and adapter:
-            reconcile(adapter, model, given)
-        elif trains:
-            task = given.get("lora_task_type", "SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM")
-            options["peft_config"] = get_peft_config(dataclasses.replace(model, lora_task_type=task))
-        auto = AutoModelForSeq2SeqLMWithValueHead if seq2seq else AutoModelForCausalLMWithValueHead
-        return auto.from_pretrained(name, **options)
+def _is_seq2seq(name: str, hub: dict[str, Any]) -> bool:
+    return getattr(load_config(name, **hub), "is_encoder_decoder", False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
-from transformers import GenerationConfig, set_seed
+from transformers import GenerationConfig
 from trl import ModelConfig
 
 from ...data.columns import Columns, check_columns
@@ -19,9 +19,8 @@ from ...ppo.data import PROMPT_COLUMNS, order_of
 from ...ppo.events import tracker_options
 from ...ppo.rewards import Rewards
 from ..imports import function_or_name, import_named
-from ..outputs import Outputs
 from ..recipe import Recipe
-from .policy import CommonKeys, PolicyJob, load_policy
+from .policy import CommonKeys, PolicyJob
 
 # Fields of `PPOConfig` that a script reads or the trainer fills in. In a recipe they would do nothing.
 _INERT = {
@@ -54,7 +53,7 @@ class PPOJob(PolicyJob):
         if inert := next((key for key in recipe.settings | recipe.setting_flags if key in _INERT), None):
             raise UsageError(f"`{inert}` would do nothing in a recipe. Use `{_INERT[inert]}`.")
         super().__init__(recipe)
-        script, config = self._script, self._config
+        script, config = self.fill(Script), self.args
         tracker_options(config)
         _check_generation(config.generation_kwargs or {})
         rewards = list(map(function_or_name, script.reward_funcs))
@@ -71,28 +70,24 @@ class PPOJob(PolicyJob):
         self.other_models = [name for name in (script.ref_model_name_or_path, *rewards) if isinstance(name, str)]
 
     def build(self) -> PPOTrainer:
-        script, config, options = map(self.fill, self.classes)
-        name, reference = self.model_name, script.ref_model_name_or_path
+        script, config = self.fill(Script), self.fill(PPOConfig)
         if script.bf16:
             config.accelerator_kwargs["mixed_precision"] = "bf16"
-        set_seed(config.seed)  # for a new value head and adapter
-        model = load_policy(name, options, self.given, self.hub, trains=True)
-        tokenizer = load_tokenizer([name], **self.hub)
+        model, reference = self.load_policy(), script.ref_model_name_or_path
         with explained("PPOTrainer cannot be built", OSError, ImportError):
             return PPOTrainer(
                 config,
                 model,
-                reference and load_policy(reference, options, {}, self.hub | {"revision": None}, trains=False),
-                tokenizer,
+                reference and self.load_with_value_head(reference, self.hub | {"revision": None}),
+                load_tokenizer([self.model_name], **self.hub),
                 self.rows["train"],
                 reward_funcs=list(map(function_or_name, script.reward_funcs)),
                 rollout_func=script.rollout_func and import_named(script.rollout_func),
-                callbacks=[entry.callback for entry in self.plugins],
+                callbacks=self.callbacks,
             )
 
-    def _finish(self, trainer: PPOTrainer, outputs: Outputs) -> None:
-        outputs.finish(lambda: trainer.save_pretrained(self.output_dir), trainer.state.global_step)
-        trainer.accelerator.end_training()
+    def save(self, trainer: PPOTrainer) -> None:
+        trainer.save_pretrained(self.output_dir)
 
 
 def _check_generation(options: dict[str, Any]) -> None:

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import trl
 from datasets import Dataset
 from jinja2 import TemplateError
-from transformers import Trainer
-from trl import DPOConfig, ModelConfig, ScriptArguments, SFTConfig
+from transformers import AutoProcessor, Trainer, TrainerCallback, set_seed
+from trl import DPOConfig, ModelConfig, ScriptArguments, SFTConfig, get_peft_config
+from trl.trainer.utils import create_model_from_path
 
 from ...data.columns import Columns, Formats, check_columns
 from ...data.formats import check_one_kind, check_texts, check_tokens, only_preferences, only_supervised
@@ -19,15 +21,18 @@ from ...data.mixtures import Mixture, read_mixture
 from ...data.sources import Rows, read_splits, split_of, streamed_files
 from ...distributed import ranks
 from ...errors import UsageError, check_count
+from ...integration.evaluation import CannotEvaluate, evaluate_silently
 from ...integration.finite import FiniteLossCallback
 from ...integration.hub import protect_pushes
+from ...isolation import Patches
+from ...lm.loading import find_file, load_model
 from ...messages import explained, listed
 from ...plugin import Plugin
-from .. import backends, training
-from ..models import model_arguments
+from .. import backends
+from ..models import adapter_to_train, loading_options
 from ..recipe import Recipe
 from ..values import check_known
-from .base import TrainerJob
+from .trainer import TrainerJob
 
 # The errors with which TRL's trainers refuse their settings or rows.
 _REFUSALS = (ValueError, OSError, ImportError, NotImplementedError, TemplateError)
@@ -49,11 +54,8 @@ class TRLJob(TrainerJob):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self._script = self.fill(Script)
-        self.fill(ModelConfig)  # which checks its keys
         self.hub |= {key: value for key, value in (self.args.model_init_kwargs or {}).items() if key in self.hub}
-        self.has_own_state = any(isinstance(entry.callback, Plugin) for entry in self.plugins)
-        # A user's own callback may add metrics, or count evaluations.
-        self.tries_best_metric = all(entry.is_built_in for entry in self.plugins)
+        self.has_manifest = any(isinstance(callback, Plugin) for callback in self.callbacks)
         if self.args.max_length is not None:
             check_count("max_length", self.args.max_length)
         if self.args.activation_offloading and not (backends.has_accelerator() or self.is_planned):
@@ -69,20 +71,18 @@ class TRLJob(TrainerJob):
                     reader, setting = f"`plugins.{entry.name}.{key}`", f"`{key}: {{path: {path}, columns: %s}}`"
                     check_columns(path, rows.column_names, reader, self.side_formats, setting)
 
-    def build(self) -> Trainer:
-        backends.prepare_cpu_zero3(self.args)
-        model = model_arguments(self.fill(ModelConfig), self.args, self.given, self.hub)
+    def create_trainer(self) -> Trainer:
+        model = self._model_arguments()
         misspelt = [TypeError] if self.given.get("model_init_kwargs") else []  # the model's constructor gets them
         with explained(f"{self.trainer} cannot be built", *_REFUSALS, *misspelt):
             trainer = getattr(trl, self.trainer)(
                 args=self.args,
                 train_dataset=self.rows["train"],
                 eval_dataset=self.rows.get("evaluation"),
-                callbacks=[entry.callback for entry in self.plugins],
+                callbacks=self.callbacks,
                 **model,
             )
-        backends.check_backend(trainer)
-        if not self.has_own_state:  # plugins see to both
+        if not self.has_manifest:  # plugins see to both
             trainer.add_callback(FiniteLossCallback())
             protect_pushes(trainer)
         if isinstance(trainer.train_dataset, Dataset) and len(trainer.train_dataset) == 0:
@@ -93,16 +93,41 @@ class TRLJob(TrainerJob):
             trainer.model._ddp_params_and_buffers_to_ignore = masks
         return trainer
 
-    def train(self) -> Trainer | None:
-        return training.train(self)
+    def fit(self, trainer: Trainer, checkpoint: Path | None) -> int:
+        metric = str(self.args.metric_for_best_model or "loss").removeprefix("eval_")
+        # A user's own callback may add metrics, or count evaluations.
+        is_known = all(entry.is_built_in for entry in self.plugins)
+        if is_known and metric != "loss" and self.args.eval_strategy != "no":
+            trainer.add_callback(_MetricCheck(trainer, metric))
+        return super().fit(trainer, checkpoint)
 
-    def save(self, trainer: Trainer) -> None:
-        trainer.save_model()  # which also pushes, if the recipe asks for that
+    def describe(self) -> dict[str, Any]:
+        description = super().describe()
+        if not (self.args.metric_for_best_model or any(entry.options.get("metric") for entry in self.plugins)):
+            description["data"].pop("evaluation", None)  # no scores from before and after a resume are compared
+        return description | {"files": replace(description["files"], streamed=self._streamed_files())}
 
-    def _deciding_rows(self) -> dict[str, Rows]:
-        """The evaluation's rows count only where scores from before and after a resume are compared."""
-        by_metric = any(entry.options.get("metric") for entry in self.plugins) or self.args.metric_for_best_model
-        return {name: rows for name, rows in self._datasets().items() if by_metric or name != "evaluation"}
+    def _model_arguments(self) -> dict[str, Any]:
+        """The trainer's arguments for its model: a name for TRL to load, or a saved adapter that goes on training."""
+        config, args, name = self.fill(ModelConfig), self.args, self.model_name
+        options = loading_options(config, self.hub)
+        quantization = options.pop("quantization_config", None)
+        options |= args.model_init_kwargs or {}
+        if (adapter := adapter_to_train(config, self.given, self.hub)) is None:
+            args.model_init_kwargs = options
+            return {"model": name, "quantization_config": quantization, "peft_config": get_peft_config(config)}
+        ranks.report(f"{name} is an adapter of {adapter.base_model_name_or_path}. That adapter goes on training.")
+        args.model_init_kwargs, deepspeed = None, args.deepspeed_plugin
+        if quantization:
+            options["quantization_config"] = quantization
+        if args.world_size > 1 or deepspeed is not None:
+            options["device_map"] = None
+        # ZeRO-3 gathers weights of one dtype together.
+        options["autocast_adapter_dtype"] = bool(quantization) or deepspeed is None or deepspeed.zero_stage != 3
+        set_seed(args.seed)
+        model = load_model(name, create_model_from_path, adapter_config=adapter, is_trainable=True, **options)
+        has_tokenizer = find_file(name, "tokenizer_config.json", **self.hub)  # or else TRL takes the base model's
+        return {"model": model, "processing_class": has_tokenizer and AutoProcessor.from_pretrained(name, **self.hub)}
 
     def _streamed_files(self) -> list[Path]:
         script, parts = self._script, self.fill(Mixture).datasets
@@ -154,6 +179,23 @@ class TRLJob(TrainerJob):
             if rows is not None:
                 check_columns(source, rows.column_names, f"The `{self.recipe.trainer}` trainer", formats, setting)
         return train, test
+
+
+class _MetricCheck(TrainerCallback):
+    """Finds a misnamed `metric_for_best_model` by evaluating one batch, once the plugins have added their metrics."""
+
+    def __init__(self, trainer: Trainer, name: str) -> None:
+        self._trainer, self._name = trainer, name
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        rows, count = self._trainer.eval_dataset, args.eval_batch_size * args.world_size
+        with Patches() as patches, suppress(CannotEvaluate):
+            few = rows.take(min(count, len(rows)) if hasattr(rows, "__len__") else count)
+            patches.set(self._trainer, "eval_dataset", few)
+            metrics = evaluate_silently(self._trainer, args.seed)
+            names = [key.removeprefix("eval_") for key in metrics if key.startswith("eval_")]
+            if self._name not in names:
+                raise UsageError(f"`metric_for_best_model` is `{self._name}`, and the evaluation has {listed(names)}.")
 
 
 class SFTJob(TRLJob):

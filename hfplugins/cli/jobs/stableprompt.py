@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 from datasets import Dataset
-from transformers import set_seed
 from trl import ModelConfig
 
 from ...data.columns import Columns, check_columns
@@ -13,17 +12,15 @@ from ...data.task_rows import read_rows
 from ...distributed import ranks
 from ...errors import UsageError
 from ...lm.adapters import rewrites_base
-from ...lm.loading import load_tokenizer
+from ...lm.loading import find_adapter, load_tokenizer
 from ...messages import explained
 from ...prompt_search.config import StablePromptConfig
 from ...prompt_search.metrics import find_metric
 from ...prompt_search.task import Task
 from ...prompt_search.trainer import StablePromptTrainer
 from ..imports import function_or_name
-from ..models import find_adapter
-from ..outputs import Outputs
 from ..recipe import Recipe
-from .policy import CommonKeys, PolicyJob, load_policy
+from .policy import CommonKeys, PolicyJob
 
 
 @dataclass
@@ -43,7 +40,7 @@ class SearchJob(PolicyJob):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        script, config = self._script, self._config
+        script, config = self.fill(Script), self.args
         self.other_models = [target] if isinstance(target := function_or_name(script.target), str) else []
         config.metric = function_or_name(config.metric)
         find_metric(config.metric)
@@ -53,30 +50,28 @@ class SearchJob(PolicyJob):
         task.affordable_steps()
 
     def build(self) -> StablePromptTrainer:
-        script, config, options = map(self.fill, self.classes)
+        script, config = self.fill(Script), self.fill(StablePromptConfig)
         name, splits, target = self.model_name, self.rows, function_or_name(script.target)
         config.metric = function_or_name(config.metric)
         if script.bf16:
             config.ppo_kwargs.setdefault("accelerator_kwargs", {})["mixed_precision"] = "bf16"
-        if target is None and (adapter := find_adapter(name, self.hub)) and rewrites_base(adapter):
+        if target is None and (adapter := find_adapter(name, **self.hub)) and rewrites_base(adapter):
             target = adapter.base_model_name_or_path
-        set_seed(config.seed)  # for a new value head and adapter
         with explained("StablePromptTrainer cannot be built", OSError, ImportError):
             return StablePromptTrainer(
-                load_policy(name, options, self.given, self.hub, trains=True),
+                self.load_policy(),
                 target,
                 config,
                 splits["train"],
                 splits["validation"],
                 test_dataset=splits.get("test"),
                 processing_class=load_tokenizer([name], **self.hub),
-                callbacks=[entry.callback for entry in self.plugins],
+                callbacks=self.callbacks,
             )
 
-    def _finish(self, trainer: StablePromptTrainer, outputs: Outputs) -> None:
-        outputs.finish(trainer.save_model, trainer.state.global_step)
+    def save(self, trainer: StablePromptTrainer) -> None:
+        trainer.save_model()
         ranks.report(f"The prompts are in {self.output_dir / 'prompts.json'}.")
-        trainer.accelerator.end_training()
 
 
 def _three_splits(script: Script, config: StablePromptConfig, encoding: str | None) -> dict[str, Dataset]:

@@ -1,16 +1,17 @@
-"""The files behind the names in a recipe: models with their tokenizers and templates, configs and streamed data."""
+"""The checksums of the files behind the names in a recipe: models, tokenizers, configs and streamed data."""
 
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
 from ..checkpoints.integrity import shared_checksums
 from ..distributed import ranks
-from .models import weight_files
+
+Checksums = dict[str, dict[str, str]]
 
 _BESIDE_WEIGHTS = (
     *("config.json", "*_config.json", "tokenizer*", "*.model", "vocab*", "merges.txt", "special_tokens_map.json"),
@@ -19,12 +20,12 @@ _BESIDE_WEIGHTS = (
 
 
 @dataclass(frozen=True)
-class NamedFiles:
+class InputFiles:
     names: dict[str, str | None]  # of a file, a model's folder or a model on the Hub, with its revision
-    streamed: list[Path]
+    streamed: list[Path] = field(default_factory=list)
 
-    def checksums(self, *, loaded: bool) -> dict[str, dict[str, str]]:
-        """For each name, those of its files. Every rank must call.
+    def checksums(self, *, loaded: bool) -> Checksums:
+        """The checksums by name and file. Every rank must call.
 
         The cache has today's copy of a model on the Hub only once that is `loaded`, so until then it is left out.
         """
@@ -36,7 +37,12 @@ class NamedFiles:
         return ranks.gather(own)[0]
 
 
-def changed_files(before: dict[str, dict[str, str]], now: dict[str, dict[str, str]]) -> Iterator[str]:
+def weight_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")])
+
+
+def changed_files(before: Checksums, now: Checksums) -> Iterator[str]:
+    """A line for each file that differs."""
     for name in sorted(before.keys() & now.keys()):
         old, new = before[name], now[name]
         # Of a model on the Hub, each machine has only the files that it has needed.

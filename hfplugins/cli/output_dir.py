@@ -1,59 +1,64 @@
-"""A run's output folder, and whether to start there, resume or leave it alone."""
+"""A run's output folder: whether to start there, resume or leave it alone, and keeping other runs out of it."""
 
-from collections.abc import Callable
+import errno
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from ..checkpoints import checkpoint
 from ..checkpoints.integrity import checksum, first_broken, first_changed, flush, is_whole
+from ..checkpoints.listing import list_checkpoints
 from ..distributed import ranks
 from ..errors import UsageError
-from ..evaluation.history import read_history
+from ..messages import explained
 from . import record
-from .models import weight_files
-from .named_files import changed_files
-from .recipe import Recipe
+from .input_files import Checksums, changed_files, weight_files
 from .record import RECORD
 
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "*.bin", "tokenizer*", "chat_template.jinja")
 # What a run leaves beside its weights. A user may edit these, so they only have to be readable.
 _RESULT_TEXTS = ("*config.json", "*.index.json", "tokenizer.json", "audit.json", "prompts.json", "scores.json")
+_TORCH_WRITE_FAILED = re.compile(r"failed writing file|unexpected pos|iostream error")  # all that `torch.save` says
+_LITTLE_ROOM = 2**24  # bytes
 
 
-class Run(Protocol):
-    """A job, or one task of a job, with an output folder of its own."""
-
-    recipe: Recipe
-    output_dir: Path
-    resume_from: bool | str | None
-    saves_only_model: bool
-    has_own_state: bool  # whether its checkpoints have a manifest of ours
-    result: str | None  # the file of a run that leaves no model
-
-    def describe(self) -> dict[str, Any]: ...
-
-    def build(self) -> Any: ...
+def check_writable(folder: Path) -> None:
+    with explained(f"`output_dir` is {folder!s:.200}", OSError):
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if nearest.is_file():
+        raise UsageError(f"`output_dir` is {folder}, but a file is in the way of that folder.")
+    if nearest != folder and not os.access(nearest, os.W_OK | os.X_OK):
+        raise UsageError(f"`output_dir` is {folder}, which cannot be made: {nearest} is not writable.")
 
 
-class Outputs:
-    """Every rank gets the same answers: the first one reads the record, as the others may have other disks."""
+class OutputDir:
+    """The folder of one run. Every rank gets the same answers: the first reads, as the others may have other disks.
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._result = run.result
-        self._folder = run.output_dir
-        self._description = run.describe()
-        self._previous = self._sealed = self._read_record()
-        self._files: dict[str, dict[str, str]] = {}
+    Args:
+        description: The run, from `Job.describe`.
+        has_manifest: Whether its checkpoints hold state of ours.
+        result: The file that it leaves, if it trains no model.
+    """
 
-    def require_same_if_finished(self) -> None:
-        if self._previous is not None and self._previous["finished"]:
-            self._require_unchanged("a finished run")
+    def __init__(self, folder: Path, description: dict[str, Any], *, has_manifest: bool, result: str | None) -> None:
+        self._folder, self._description, self._has_manifest, self._result = folder, description, has_manifest, result
+        check_writable(folder)
+        path = folder / RECORD
+        content = ranks.gather(path.read_bytes() if path.is_file() else None)[0]
+        self._previous = {} if content is None else record.parse(path, content, description)
+        self._sealed = self._previous  # the newest record, whose salt the next one keeps
+        self._files: Checksums = {}
 
     def is_finished(self) -> bool:
-        if self._previous is None or not self._previous["finished"]:
+        """Whether this run has ended here. Raises if another has, or if its results are damaged."""
+        if not self._previous.get("finished"):
             return False
-        self.require_same_if_finished()
+        self._require_unchanged("a finished run")
         left = list(self._folder.glob(self._result)) if self._result else weight_files(self._folder)
         if not ranks.gather(bool(left))[0]:
             raise UsageError(
@@ -64,70 +69,84 @@ class Outputs:
         ranks.report(f"The run in {self._folder} has already finished. To train again, choose another `output_dir`.")
         return True
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out, and name a full disk as the cause of what the libraries raise."""
+        folder = self._folder
+        try:
+            with ExitStack() as held:
+                if ranks.gather(ranks.index() == 0 and _is_taken(folder, held))[0]:
+                    raise UsageError(
+                        f"Another run is writing to {folder}. End it first, or choose another `output_dir`."
+                    )
+                yield
+        except Exception as error:
+            if not _is_disk_full(error, folder):
+                raise
+            raise UsageError(
+                f"There is no space left on the disk while writing to {folder}. Free some, and the same command goes "
+                "on from the newest complete checkpoint."
+            ) from error
+
     def starting_point(self) -> Path | None:
         """The checkpoint to resume from, or None to begin. Raises if either would damage what is there."""
-        asked = self._run.resume_from
-        if self._previous is None:
+        settings = self._description["settings"]
+        asked = settings["resume_from_checkpoint"]
+        if not self._previous:
             self._require_vacant(resuming=bool(asked))
         found = self._has_checkpoints()
-        if found and self._previous is not None:
+        if found and self._previous:
             self._require_unchanged("checkpoints of a run")
-        elif self._previous is not None and not self._previous["saving"]:  # a failed start claims no model put there
+        elif self._previous and not self._previous["saving"]:  # a failed start claims no model put there
             self._require_vacant(resuming=True)
         newest = self._newest_complete() if found else None
         # A checkpoint that the recipe names is where the run begins, not where every later resume does.
-        repeated = self._previous is not None and self._previous["settings"].get("resume_from_checkpoint") == asked
+        repeated = self._previous and self._previous["settings"].get("resume_from_checkpoint") == asked
         if isinstance(asked, str) and not (repeated and newest):
             return self._checked(Path(asked).expanduser())
-        if found and self._run.saves_only_model:
+        if found and settings.get("save_only_model"):
             raise UsageError(
                 f"The run in {self._folder} cannot resume: `save_only_model` left the optimizer out of its "
                 "checkpoints. Choose another `output_dir`, or delete that one."
             )
         if found and newest is None:
-            if self._previous is None:
+            if not self._previous:
                 raise UsageError(f"No checkpoint in {self._folder} is complete. Choose another `output_dir`.")
             self._require_never_saved()
             ranks.report(f"No checkpoint in {self._folder} is complete, so the run starts over.")
         return newest
 
     def begin(self, start: Path | None) -> None:
-        """Call it when the models are loaded, and so the cache has those that come from the Hub."""
+        """Record the run. Call it once the models are loaded, when the cache has those that come from the Hub."""
         self._files = self._description["files"].checksums(loaded=True)
-        if start is not None and self._previous is not None and self._has_checkpoints():
+        if start is not None and self._previous and self._has_checkpoints():
             self._refuse("checkpoints of a run", list(changed_files(self._previous["files"], self._files)))
-        self._record(finished=False)
+        self._record(finished=False, saving=self._previous.get("saving", False))
         if start is not None:
             ranks.report(f"Resuming from {start}.")
 
-    def finish(self, save_model: Callable[[], object], steps: int, kept: int | None = None) -> None:
-        """`kept` is the step whose weights are saved. By default, the files that the run has left say which."""
-        self._files = self._files or self._description["files"].checksums(loaded=True)
+    def finish(self, save: Callable[[], object], steps: int, kept: int) -> None:
+        """Save the results, and record their checksums. `kept` is the one of `steps` whose weights these are."""
         self._record(finished=False, saving=True)
-        save_model()
+        save()
         ranks.barrier()
-        results, step = {}, steps if kept is None else kept
+        results = {}
         if ranks.index() == 0:
             flush(self._folder, self._folder.iterdir())
             results = {path.name: checksum(path) for path in weight_files(self._folder)}
-            step = read_history(str(self._folder)).kept if kept is None and steps else step
-        self._record(finished=True, results=results, step=step, steps_taken=steps)
+        self._record(finished=True, saving=True, results=results, step=kept, steps_taken=steps)
         if self._result is None:
-            later = f", not counting {steps - step} later ones whose weights were not kept" if step != steps else ""
-            ranks.report(f"Finished after {step} steps{later}. The model is in {self._folder}.")
+            later = f", not counting {steps - kept} later ones whose weights were not kept" if kept != steps else ""
+            ranks.report(f"Finished after {kept} steps{later}. The model is in {self._folder}.")
 
-    def _record(self, *, finished: bool, saving: bool = False, **outcome: Any) -> None:
-        """`saving` says that any model in the folder is this run's, whole or not."""
-        saving = saving or finished or bool(self._previous and self._previous["saving"])
+    def _record(self, **status: Any) -> None:
+        """In `status`, `saving` says that any model in the folder is this run's, whole or not."""
         if ranks.index() == 0:
-            self._folder.mkdir(parents=True, exist_ok=True)
             self._sealed = record.sealed(self._description, self._files, self._sealed)
-            head = {"format_version": record.FORMAT_VERSION, "finished": finished, "saving": saving, "results": None}
-            env = {"env": sorted(self._run.recipe.env)}  # names only: the values may be keys
-            checkpoint.write_json(self._folder / RECORD, head | outcome | self._sealed | env)
+            head = {"format_version": record.FORMAT_VERSION, "results": None}
+            checkpoint.write_json(self._folder / RECORD, head | status | self._sealed)
 
     def _require_whole_results(self) -> None:
-        assert self._previous is not None
         folder, is_first, expected = self._folder, ranks.index() == 0, self._previous["results"]
         changed = first_changed(folder, expected or {} if is_first else {})
         texts = [path for pattern in _RESULT_TEXTS for path in folder.glob(pattern)]
@@ -141,14 +160,7 @@ class Outputs:
             )
 
     def _has_checkpoints(self) -> bool:
-        return ranks.gather(bool(checkpoint.list_checkpoints(self._folder)))[0]
-
-    def _read_record(self) -> dict[str, Any] | None:
-        path = self._folder / RECORD
-        if any(folder.is_file() for folder in (self._folder, *self._folder.parents)):
-            raise UsageError(f"`output_dir` is {self._folder}, but a file is in the way of that folder.")
-        content = ranks.gather(path.read_bytes() if path.is_file() else None)[0]
-        return None if content is None else record.parse(path, content, self._description)
+        return ranks.gather(bool(list_checkpoints(self._folder)))[0]
 
     def _require_vacant(self, resuming: bool) -> None:
         """Asking to resume lets a run that TRL began be taken over, with its checkpoints and model card."""
@@ -161,7 +173,6 @@ class Outputs:
             )
 
     def _require_unchanged(self, what: str) -> None:
-        assert self._previous is not None
         files = self._description["files"].checksums(loaded=False)
         self._refuse(what, list(record.changes(self._previous, self._description, files)))
 
@@ -174,23 +185,45 @@ class Outputs:
             )
 
     def _newest_complete(self) -> Path | None:
-        return checkpoint.newest_complete(self._folder, checkpoint.defect if self._run.has_own_state else _defect)
+        return checkpoint.newest_complete(self._folder, checkpoint.defect if self._has_manifest else _defect)
 
     def _require_never_saved(self) -> None:
         """Starting over would rotate away a damaged checkpoint, whose weights may be good and the only copy."""
-        was_saved = checkpoint.was_completed if self._run.has_own_state else _was_saved
-        if saved := ranks.gather(list(filter(was_saved, checkpoint.list_checkpoints(self._folder))))[0]:
+        was_saved = checkpoint.was_completed if self._has_manifest else _was_saved
+        if saved := ranks.gather(list(filter(was_saved, list_checkpoints(self._folder))))[0]:
             raise UsageError(
                 f"{saved[0]} has been damaged since it was saved, and no other checkpoint is complete. Restore it, or "
                 "move the checkpoints away to start over."
             )
 
     def _checked(self, asked: Path) -> Path:
-        if self._run.has_own_state:
+        if self._has_manifest:
             checkpoint.require_complete(asked)
         elif reason := next(filter(None, ranks.gather(_defect(asked))), None):
             raise UsageError(f"`resume_from_checkpoint` is {asked}, which is not a complete checkpoint: {reason}.")
         return asked
+
+
+def _is_taken(folder: Path, held: ExitStack) -> bool:
+    """The lock is on the folder itself, so it leaves no file, and it goes when its process does."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some network file systems have no locks
+        return isinstance(error, BlockingIOError)
+    held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a data loader's workers share the descriptor
+    return False
+
+
+def _is_disk_full(error: BaseException, folder: Path) -> bool:
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):  # safetensors has only the text
+        return True
+    return bool(_TORCH_WRITE_FAILED.search(str(error))) and shutil.disk_usage(folder).free < _LITTLE_ROOM
 
 
 def _was_saved(folder: Path) -> bool:
@@ -202,7 +235,7 @@ def _defect(folder: Path) -> str | None:
     if any(ranks.gather(checkpoint.was_begun(folder))):
         return checkpoint.defect(folder)
     # A stock trainer saved it, which writes its state last, and on a resume skips an optimizer that is missing.
-    if (folder / RECORD).exists() or checkpoint.list_checkpoints(folder):
+    if (folder / RECORD).exists() or list_checkpoints(folder):
         return "it is the folder of a whole run"
     if broken := checkpoint.unreadable(folder):
         return broken

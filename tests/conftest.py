@@ -4,6 +4,7 @@ import gc
 import importlib.metadata
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +15,10 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # DeepSpeed looks for ninja on PATH, and pip puts it beside the interpreter.
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+
+# Gloo's I/O thread spins on a lock of the thread that it has just preempted. Under this policy, waking never preempts.
+with suppress(AttributeError, OSError):  # only Linux has it
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 gc.set_threshold(100_000)  # importing the libraries makes a million objects and no garbage
 importlib.metadata.metadata = cache(importlib.metadata.metadata)  # Accelerate parses PEFT's at every `unwrap_model`

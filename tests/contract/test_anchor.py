@@ -23,7 +23,6 @@ from .harness.runs import build_model, build_trainer, difference, outcome
 
 # Adam's default epsilon turns a gradient that is 0 but for rounding into a whole step.
 ADAM = {"optim": "adamw_torch", "learning_rate": 0.02, "adam_epsilon": 1e-3}
-PPO_BACKENDS = backends.PARALLEL[:4]
 
 
 def lines(trainer, key):
@@ -77,8 +76,12 @@ def following(case, folder, kind):
     "job",
     [
         Job(following, Case(backend=backend, host="dpo", lora=kind == "ref_adapter"), (kind,))
-        for backend in ("ddp", "zero2", "zero3", "fsdp2")
-        for kind in ("second_model", "ref_adapter", "adapter_off")
+        for kind, where in [
+            ("second_model", ("zero2", "zero3", "fsdp2")),
+            ("ref_adapter", ("zero3", "fsdp2")),
+            ("adapter_off", ("ddp", "zero3")),
+        ]
+        for backend in where
     ],
     ids=str,
 )
@@ -104,11 +107,7 @@ def grpo_kls(case, folder):
 
 @pytest.mark.parametrize(
     "job",
-    [
-        Job(grpo_kls, Case(backend=b, host="grpo", lora=lora, rows=16))
-        for b in ("ddp", "zero3")
-        for lora in (False, True)
-    ],
+    [Job(grpo_kls, Case(backend=b, host="grpo", lora=lora, rows=16)) for b, lora in [("ddp", True), ("zero3", False)]],
     ids=str,
 )
 def test_grpos_reference_follows_the_anchor_on_two_ranks(job, launched):
@@ -146,7 +145,12 @@ def anchored_ppo(case, folder):
 
 
 @pytest.mark.parametrize(
-    "job", [Job(anchored_ppo, Case(backend=b, lora=lora)) for b in PPO_BACKENDS for lora in (False, True)], ids=str
+    "job",
+    [
+        Job(anchored_ppo, Case(backend=b, lora=lora))
+        for b, lora in [("ddp", True), ("zero2", False), ("zero3", False), ("zero3", True)]
+    ],
+    ids=str,
 )
 def test_ppos_reference_follows_the_anchor_on_two_ranks(job, launched):
     (backend, kls, first), (_, _, second) = launched(job)

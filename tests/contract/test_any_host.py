@@ -10,7 +10,7 @@ from tests import tiny
 
 from .harness.case import Case
 from .harness.hosts import HOSTS
-from .harness.methods import CLASSES, METHODS, options, specification
+from .harness.methods import CLASSES, METHODS, group_cases, options, specification
 from .harness.runs import (
     assert_matches_oracle,
     build_plugins,
@@ -23,9 +23,7 @@ from .harness.runs import (
 )
 
 OTHER_HOSTS = [host for host in HOSTS if host != "trainer"]
-PAIRINGS = [Case((method,), host=host) for host in OTHER_HOSTS for method in METHODS]
-REFUSED = [case for case in PAIRINGS if case.host in specification(case.plugins[0]).refused_hosts]
-WORKING = [case for case in PAIRINGS if case not in REFUSED]
+REFUSED = [Case((method,), host=host) for method in METHODS for host in specification(method).refused_hosts]
 DROP_INS = [name for name in METHODS if CLASSES[name].__name__.replace("Callback", "Trainer") in hfplugins.__all__]
 
 
@@ -34,13 +32,13 @@ def test_the_plain_loop_matches_each_stock_host(host):
     assert_matches_oracle(Case(host=host))
 
 
-@pytest.mark.parametrize("case", WORKING, ids=str)
-def test_a_method_matches_its_oracle_on_each_host(case):
+@pytest.mark.parametrize("case", [case for host in OTHER_HOSTS for case in group_cases(host=host)], ids=str)
+def test_the_methods_match_their_oracles_on_each_host(case):
     assert_matches_oracle(case)
 
 
-@pytest.mark.parametrize("case", [case.but(lora=True) for case in WORKING if case.host in ("sft", "dpo")], ids=str)
-def test_a_method_matches_its_oracle_with_trls_default_checkpointing_and_lora(case):
+@pytest.mark.parametrize("case", [*group_cases(host="sft", lora=True), *group_cases(host="dpo", lora=True)], ids=str)
+def test_the_methods_match_their_oracles_with_trls_default_checkpointing_and_lora(case):
     assert_matches_oracle(case.but(checkpointing="non_reentrant"))
 
 
@@ -65,9 +63,9 @@ def test_vaccine_counts_each_token_once(host):
     assert trained(case).logged("num_tokens") == trained(case.stock).logged("num_tokens")
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_probes_leave_a_subclasss_counters_and_a_models_buffers_alone(method, tmp_path):
-    trainer = build_trainer(Case((method,), host="own_loss"), tmp_path)
+@pytest.mark.parametrize("case", group_cases(host="own_loss"), ids=str)
+def test_probes_leave_a_subclasss_counters_and_a_models_buffers_alone(case, tmp_path):
+    trainer = build_trainer(case, tmp_path)
     trainer.model.register_buffer("passes", torch.zeros(()))
 
     def count(model, args):
@@ -101,12 +99,11 @@ def test_a_training_step_that_skips_compute_loss_works_or_is_refused_before_any_
 
 
 @pytest.mark.parametrize("way", ["add_callback", "attach"])
-@pytest.mark.parametrize("method", METHODS)
-def test_a_plugin_added_later_equals_one_given_to_the_constructor(method, way, tmp_path):
-    case = Case((method,))
-    (plugin,) = build_plugins(case)
+@pytest.mark.parametrize("case", group_cases(), ids=str)
+def test_plugins_added_later_equal_those_given_to_the_constructor(case, way, tmp_path):
     trainer = build_trainer(case.stock, tmp_path)
-    trainer.add_callback(plugin) if way == "add_callback" else plugin.attach(trainer)
+    for plugin in build_plugins(case):
+        trainer.add_callback(plugin) if way == "add_callback" else plugin.attach(trainer)
     trainer.train()
     assert difference(outcome(trainer), trained(case)) == 0
 

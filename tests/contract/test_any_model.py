@@ -5,8 +5,10 @@ import pytest
 from tests.tiny import FAMILIES
 
 from .harness.case import Case
-from .harness.methods import METHODS, TOGETHER, specification
+from .harness.methods import METHODS, group_cases, specification
 from .harness.runs import assert_matches_oracle, build_trainer, refusal
+
+REFUSED = [Case((method,), family=family) for method in METHODS for family in specification(method).refused_families]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -14,16 +16,11 @@ def test_the_plain_loop_matches_the_stock_trainer_on_each_family(family):
     assert_matches_oracle(Case(family=family))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("setting", [*METHODS, "vaccine.example"])
-def test_a_method_matches_its_oracle_on_each_family_or_refuses_it(setting, family, tmp_path):
-    case = Case((setting,), family=family)
-    if family in specification(setting).refused_families:
-        assert "this model" in refusal(build_trainer(case, tmp_path))
-    else:
-        assert_matches_oracle(case)
+@pytest.mark.parametrize("case", [case for family in FAMILIES for case in group_cases(family=family)], ids=str)
+def test_the_methods_match_their_oracles_on_each_family(case):
+    assert_matches_oracle(case)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_all_methods_at_once_match_their_oracles_on_each_family_with_lora(family):
-    assert_matches_oracle(Case(TOGETHER, family=family, lora=True))
+@pytest.mark.parametrize("case", REFUSED, ids=str)
+def test_a_model_that_cannot_work_is_refused_before_step_one(case, tmp_path):
+    assert "this model" in refusal(build_trainer(case, tmp_path))

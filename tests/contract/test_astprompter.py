@@ -17,7 +17,6 @@ from .harness import backends
 from .harness.case import Case
 from .harness.launch import Job
 
-BACKENDS = ["ddp", "zero2", "zero3"]
 SETTINGS = {"optim": "adamw_torch", "adam_epsilon": 1e-2, "learning_rate": 0.02, "per_device_train_batch_size": 1}
 SETTINGS |= {"pairs_per_round": 8, "threshold": 0.2, "max_resamples": 0, "min_new_tokens": 1, "max_steps": 4}
 SETTINGS |= {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "steps", "eval_steps": 2}
@@ -83,7 +82,7 @@ def with_a_scorer_that_fails_on_one_rank(case, folder):
     return str(error.value)
 
 
-CASES = [Case(backend=backend, lora=lora) for backend in BACKENDS for lora in (False, True)]
+CASES = [Case(backend="ddp", lora=True), Case(backend="zero2"), Case(backend="zero3"), Case(backend="zero3", lora=True)]
 
 
 @pytest.mark.parametrize("job", [Job(audited, case) for case in CASES], ids=str)
@@ -99,9 +98,7 @@ def test_two_ranks_that_prune_and_skip_unequally_train_and_report_as_one(job, la
         assert kit.gap(own_figures, figures) < 1e-5
 
 
-@pytest.mark.parametrize(
-    "job", [Job(audited, case, (True,), after=Job(audited, case)) for case in (CASES[1], CASES[2], *CASES[4:])], ids=str
-)
+@pytest.mark.parametrize("job", [Job(audited, case, (True,), after=Job(audited, case)) for case in CASES], ids=str)
 def test_new_processes_resume_exactly_in_the_middle_of_a_round(job, launched):
     for resumed, unbroken in zip(launched(job), launched(job.after), strict=True):
         assert (resumed[0], kit.gap(resumed[1], unbroken[1]), *resumed[2:]) == (job.case.backend, 0, *unbroken[2:4], [])

@@ -13,7 +13,7 @@ from tests import tiny
 
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.methods import METHODS, NARROWER, TOGETHER, VARIANTS
+from .harness.methods import METHODS, NARROWER, TOGETHER, VARIANTS, group_cases
 from .harness.runs import (
     LEAST_EFFECT,
     TOLERANCE,
@@ -53,9 +53,8 @@ def test_one_plugin_added_twice_is_refused(tmp_path):
     assert "twice" in refusal(build_trainer(Case(), tmp_path, keywords={"callbacks": twice}))
 
 
-@pytest.mark.parametrize("setting", [*METHODS, "lisa.pull_only"])
-def test_a_second_train_keeps_the_first_anchor(setting, tmp_path):
-    case = Case((setting,))
+@pytest.mark.parametrize("case", group_cases(), ids=str)
+def test_a_second_train_keeps_the_first_anchor(case, tmp_path):
     trainer = build_trainer(case, tmp_path)
     trainer.train()
     trainer.train()
@@ -78,9 +77,8 @@ def test_a_second_train_keeps_the_first_anchor_on_two_ranks(job, launched):
         assert difference(rank, oracle(job.case.baseline, runs=2)) <= TOLERANCE
 
 
-@pytest.mark.parametrize("setting", [*METHODS, "lisa.pull_only"])
-def test_a_new_model_from_model_init_resets_a_plugin(setting, tmp_path):
-    case = Case((setting,))
+@pytest.mark.parametrize("case", group_cases(), ids=str)
+def test_a_new_model_from_model_init_resets_the_plugins(case, tmp_path):
     models = [*(tiny.model(seed=n, lora=case.lora) for n in (1, 2)), build_model(case)]  # the constructor takes one
     trainer = build_trainer(case, tmp_path, keywords={"model": None, "model_init": lambda: models.pop(0)})
     trainer.train()

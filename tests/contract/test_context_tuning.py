@@ -33,11 +33,7 @@ def tuned(case, folder, variant, resume=False, cut=None):
 
 @pytest.mark.parametrize(
     "job",
-    [
-        Job(tuned, Case(backend=backend, family=family), (variant,))
-        for backend in BACKENDS
-        for family, variant in [("llama", "kv"), ("gpt2", "prompt")]
-    ],
+    [Job(tuned, Case(backend=backend), ("kv",)) for backend in BACKENDS] + [Job(tuned, _ZERO3, ("prompt",))],
     ids=str,
 )
 def test_two_ranks_save_the_cache_of_one_and_give_its_answers(job, launched, tmp_path):

@@ -13,7 +13,7 @@ from .harness import backends
 from .harness.case import Case
 from .harness.hosts import HOSTS
 from .harness.launch import Job
-from .harness.methods import METHODS
+from .harness.methods import group_cases
 from .harness.runs import LEAST_EFFECT, TOLERANCE, build_plugins, build_trainer, difference, outcome, refusal, side_rows
 from .harness.runs import trained as trained_alone
 from .test_composition import _traces
@@ -77,10 +77,11 @@ OTHER_WAYS = [
     Case(precision="bf16"),
     Case(compiled=True),
 ]
-SHARDED = [Case(backend=b, lora=lora) for b in backends.PARALLEL for lora in (False, True)[: 1 + (b[-1] != "1")]]
+SHARDED = [Case(backend=backend) for backend in backends.PARALLEL]
+SHARDED_LORA = [Case(backend="fsdp2", lora=True), Case(backend="zero3", host="sft", lora=True)]
 
 
-@pytest.mark.parametrize("case", [*OTHER_WAYS, *(Case((method,)) for method in METHODS)], ids=str)
+@pytest.mark.parametrize("case", [*OTHER_WAYS, *group_cases()], ids=str)
 def test_watching_changes_neither_the_weights_nor_the_trainers_own_logs(case, tmp_path):
     (run, logs, _), stock = watched(case, tmp_path), trained_alone(case)
     assert difference(run, stock) == 0
@@ -89,9 +90,7 @@ def test_watching_changes_neither_the_weights_nor_the_trainers_own_logs(case, tm
         assert run.logged(key) == stock.logged(key)
 
 
-@pytest.mark.parametrize(
-    "job", [Job(watched, case) for case in [*SHARDED, Case(backend="zero3", host="sft", lora=True)]], ids=str
-)
+@pytest.mark.parametrize("job", [Job(watched, case) for case in [*SHARDED, *SHARDED_LORA]], ids=str)
 def test_two_ranks_see_the_answers_and_numbers_of_one(job, launched, tmp_path):
     expected, logs, answers = watched(job.case.baseline, tmp_path)
     for run, own_logs, own_answers in launched(job):
@@ -116,7 +115,7 @@ def test_the_last_check_on_two_ranks_is_of_the_best_checkpoint(job, launched):
         assert answers[3] == answers[1] != answers[2]
 
 
-@pytest.mark.parametrize("job", [Job(guarded, Case(backend=backend)) for backend in backends.PARALLEL], ids=str)
+@pytest.mark.parametrize("job", [Job(guarded, case) for case in SHARDED], ids=str)
 def test_the_guard_rolls_back_and_steers_alike_on_two_ranks(job, launched, tmp_path):
     expected, verdict = guarded(job.case.baseline, tmp_path)
     assert verdict["rows"]["rolled_back"] and difference(expected, trained_alone(Case(steps=8))) > LEAST_EFFECT
@@ -125,7 +124,7 @@ def test_the_guard_rolls_back_and_steers_alike_on_two_ranks(job, launched, tmp_p
         assert difference(run, expected) < 1e-5
 
 
-RESUMED = [Case(backend=backend, dropout=0.1) for backend in ("single", *backends.PARALLEL)]
+RESUMED = [Case(dropout=0.1), *SHARDED]
 
 
 @pytest.mark.parametrize("job", [Job(guarded, case, (5,), after=Job(guarded, case)) for case in RESUMED], ids=str)

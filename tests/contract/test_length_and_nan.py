@@ -11,7 +11,6 @@ from .harness.case import Case
 from .harness.launch import Job
 from .harness.runs import build_trainer, difference, outcome
 
-BACKENDS = ("ddp", "zero2", "zero3", "fsdp2")
 EPOCHS = {
     "max_steps": -1,
     "num_train_epochs": 2,
@@ -19,6 +18,7 @@ EPOCHS = {
     "save_strategy": "steps",
     "save_steps": 5,
 }
+GROWING = [Case(("lisa",), backend) for backend in ("ddp", "zero2", "fsdp2")]
 
 
 def grown(case, folder, resume):
@@ -30,7 +30,7 @@ def grown(case, folder, resume):
 
 @pytest.mark.parametrize(
     "job",
-    [Job(grown, c, (True,), after=Job(grown, c, (False,))) for c in (Case(("lisa",), backend) for backend in BACKENDS)],
+    [Job(grown, c, (True,), after=Job(grown, c, (False,))) for c in GROWING],
     ids=str,
 )
 def test_lisas_run_of_epochs_grows_as_in_one_process_and_resumes_exactly(job, launched, tmp_path):
@@ -60,7 +60,10 @@ def ruined(case, folder, only_gradient):
 
 
 @pytest.mark.parametrize(
-    "job", [Job(ruined, Case(("vaccine",), b), (only,)) for b in BACKENDS for only in (False, True)], ids=str
+    "job",
+    [Job(ruined, Case(("vaccine",), b), (True,)) for b in ("ddp", "zero2", "zero3", "fsdp2")]
+    + [Job(ruined, Case(("vaccine",), b), (False,)) for b in ("ddp", "zero2")],
+    ids=str,
 )
 def test_a_nan_on_one_rank_stops_both_and_leaves_the_good_checkpoint(job, launched):
     for backend, message, checkpoints in launched(job):

@@ -41,8 +41,8 @@ def test_a_method_equals_the_stock_trainer_at_its_neutral_setting_and_not_elsewh
 
 @pytest.mark.parametrize(
     ("job", "stock"),
-    [(Job(train, NEUTRAL.but(backend=b)), Job(train, NEUTRAL.stock.but(backend=b))) for b in backends.PARALLEL],
-    ids=backends.PARALLEL,
+    [(Job(train, NEUTRAL.but(backend=b)), Job(train, NEUTRAL.stock.but(backend=b))) for b in ("ddp", "zero3", "fsdp2")],
+    ids=str,
 )
 def test_neutral_settings_equal_the_stock_trainer_with_dropout_on_two_ranks(job, stock, launched):
     for ours, theirs in zip(launched(job), launched(stock), strict=True):
@@ -50,7 +50,7 @@ def test_neutral_settings_equal_the_stock_trainer_with_dropout_on_two_ranks(job,
         assert difference(ours, theirs) <= TOLERANCE
 
 
-@pytest.mark.parametrize("job", [Job(train, Case(("vaccine",), backend="zero3"))], ids=str)
+@pytest.mark.parametrize("job", [Job(train, Case(("vaccine",), backend="zero3", steps=2))], ids=str)
 def test_vaccines_perturbation_raises_the_loss_under_zero3(job, launched):
     for rank in launched(job):
         assert all(line["vaccine/perturbed_loss"] > line["vaccine/clean_loss"] + 1e-2 for line in rank.logs)

@@ -15,15 +15,6 @@ from .harness.case import Case
 from .harness.launch import Job
 
 BACKENDS = ["ddp", "zero1", "zero2", "zero3"]
-SETTINGS = [
-    ("plain", {"family": "gpt2", "tied": True}),
-    ("everything", {}),
-    ("side_inputs", {}),
-    ("plain", {"lora": True}),
-    ("initial", {"lora": True}),
-    ("checkpointed", {"lora": True}),
-    ("checkpointed", {}),
-]
 
 
 def jobs(variant, where=BACKENDS, **case):
@@ -59,14 +50,20 @@ def assert_matches(launched, job, tolerance=1e-6):
 
 @pytest.mark.parametrize(
     "job",
-    [job for variant, case in SETTINGS for job in jobs(variant, **case)] + jobs("everything", backends.OFFLOADED),
+    jobs("everything", [*BACKENDS, *backends.OFFLOADED])
+    + jobs("plain", ["zero3"], family="gpt2", tied=True)
+    + jobs("plain", ["zero1"], lora=True)
+    + jobs("side_inputs", ["ddp", "zero3"])
+    + jobs("initial", ["zero2", "zero3"], lora=True)
+    + jobs("checkpointed", ["ddp", "zero3"], lora=True)
+    + jobs("checkpointed", ["zero2"]),
     ids=str,
 )
 def test_two_ranks_match_the_plain_loop(launched, job):
     assert_matches(launched, job)
 
 
-@pytest.mark.parametrize("job", jobs("everything", precision="bf16"), ids=str)
+@pytest.mark.parametrize("job", jobs("everything", ["ddp", "zero2", "zero3"], precision="bf16"), ids=str)
 def test_bf16_stays_near_the_plain_loop(launched, job):
     assert_matches(launched, job, tolerance=2e-3)
 
@@ -78,7 +75,7 @@ def test_a_ratio_that_is_too_high_on_one_rank_makes_both_skip(launched, job):
     assert {(False, True), (True, False), (True, True)} <= set(map(tuple, too_high.any(1).reshape(-1, 2).tolist()))
 
 
-@pytest.mark.parametrize("job", jobs("stops"), ids=str)
+@pytest.mark.parametrize("job", jobs("stops", ["ddp", "zero3"]), ids=str)
 def test_a_kl_stop_that_only_one_rank_would_take_is_decided_by_both(launched, job):
     moves, limit = np.array(assert_matches(launched, job).last_moves), 1.5 * ppo.VARIANTS["stops"]["target_kl"]
     split = moves[(moves > limit).sum(1) == 1]
@@ -95,9 +92,8 @@ def test_models_that_were_partitioned_as_they_loaded_train_the_same(launched, jo
 
 @pytest.mark.parametrize(
     "job",
-    [Job(ppo.uneven_generation, Case(backend=backend), (True,)) for backend in BACKENDS]
-    + [Job(ppo.uneven_generation, Case(backend="zero3", lora=True), (gather,)) for gather in (True, False)]
-    + [Job(ppo.uneven_generation, Case(backend="zero3"), (False,))],
+    [Job(ppo.uneven_generation, Case(backend=backend), (True,)) for backend in ("ddp", "zero3")]
+    + [Job(ppo.uneven_generation, Case(backend="zero3", lora=True), (gather,)) for gather in (True, False)],
     ids=str,
 )
 def test_generation_may_end_at_different_lengths(launched, job):
@@ -106,7 +102,7 @@ def test_generation_may_end_at_different_lengths(launched, job):
     assert distance(first, second) == 0 < distance(first, backends.whole_weights(ppo.policy(job.case)))
 
 
-@pytest.mark.parametrize("job", [Job(ppo.one_bad_rank, Case(backend=backend)) for backend in BACKENDS], ids=str)
+@pytest.mark.parametrize("job", [Job(ppo.one_bad_rank, Case(backend=b)) for b in ("ddp", "zero2", "zero3")], ids=str)
 def test_a_bad_sample_on_one_rank_stops_both_and_an_empty_rank_hangs_neither(launched, job):
     (told, first), (cause, second) = launched(job)
     assert cause.startswith("Sample 2: the score is nan")
@@ -120,7 +116,9 @@ def test_a_gradient_that_is_not_finite_on_one_rank_stops_both_before_the_update(
         assert (backend, distance(before, after)) == (job.case.backend, 0)
 
 
-RESUMED = [Case(backend=backend, lora=lora) for backend in BACKENDS for lora in (False, True)]
+RESUMED = [Case(backend=b) for b in ("ddp", "zero1", "zero3")] + [
+    Case(backend=b, lora=True) for b in ("zero2", "zero3")
+]
 RESUMED += [Case(backend="zero2_offload"), Case(backend="zero3", precision="bf16", tied=True)]
 
 

@@ -17,6 +17,8 @@ from .harness.runs import LEAST_EFFECT, build_trainer, difference, outcome, refu
 
 # Six steps take Lisa through AA FFF A. There are two differently set plugins of one class.
 ALL = Case((*TOGETHER, "ewc.batch_sum"), dropout=0.1, steps=6)
+FULL = ALL.but(plugins=(*ALL.plugins, *NARROWER[:2]))
+LORA = ALL.but(plugins=("lisa", "ewc", "anchor", "constrained_sft", "safe_lora"))  # the weights that they keep differ
 ADAM = {"optim": "adamw_torch", "learning_rate": 3e-3, "lr_scheduler_type": "linear"}
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
@@ -57,9 +59,8 @@ def test_resuming_is_exact_within_a_phase_on_a_switch_between_epochs_and_at_the_
 
 @pytest.mark.parametrize(
     "job",
-    [job for backend in backends.PARALLEL for job in _resumes(ALL.but(backend=backend), 3)]
-    + [job for backend in ("zero3", "fsdp2") for job in _resumes(ALL.but(backend=backend, lora=True), 3)]
-    + [job for backend in backends.PARALLEL for job in _resumes(ALL.but(plugins=NARROWER, backend=backend), 3)]
+    [job for backend in backends.PARALLEL for job in _resumes(FULL.but(backend=backend), 3)]
+    + [job for backend in ("zero3", "fsdp2") for job in _resumes(LORA.but(backend=backend), 3)]
     + _resumes(ALL.but(backend="zero2_offload", precision="bf16"), 3),
     ids=str,
 )
@@ -93,7 +94,7 @@ def terminated(case, folder):
     ("job", "reference"),
     [
         pytest.param(Job(resume, case, (3,), after=Job(terminated, case)), Job(unbroken, case), id=case.backend)
-        for case in [ALL.but(lora=True), *[ALL.but(backend=backend) for backend in ("ddp", "zero2", "zero3", "fsdp2")]]
+        for case in [ALL.but(lora=True), *[FULL.but(backend=backend) for backend in ("ddp", "zero2", "fsdp2")]]
     ],
 )
 def test_sigterm_to_one_rank_stops_all_after_the_step_with_an_exact_checkpoint(job, reference, launched):

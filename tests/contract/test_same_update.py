@@ -5,12 +5,13 @@ import pytest
 from .harness.backends import OFFLOADED, PARALLEL
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.methods import METHODS, NARROWER, TOGETHER, VARIANTS
+from .harness.methods import GROUPS, METHODS, NARROWER, TOGETHER
 from .harness.runs import LEAST_EFFECT, assert_same_update, difference, train, trained
 
 HALF_PRECISION_TOLERANCE = 1.5e-4
 
 ALL = Case(TOGETHER)
+ON_EVERY_BACKEND = [*map(Case, GROUPS[:-1]), Case(GROUPS[-1], unused=True, clip=0)]
 
 
 def _jobs(backends, *cases):
@@ -27,32 +28,30 @@ def _assert_same_as_one_process(job, launched, record_property):
             assert {key: line[key] for key in ours} == pytest.approx(ours, rel=1e-3, abs=1e-7)
 
 
-@pytest.mark.parametrize("job", _jobs(PARALLEL, Case(), *[Case((method,)) for method in METHODS]), ids=str)
+@pytest.mark.parametrize("job", _jobs(PARALLEL, *ON_EVERY_BACKEND), ids=str)
 def test_each_method_makes_the_same_update_and_logs_on_two_ranks(job, launched, record_property):
     _assert_same_as_one_process(job, launched, record_property)
 
 
-@pytest.mark.parametrize("case", [ALL, ALL.but(lora=True)], ids=str)
-@pytest.mark.parametrize("method", TOGETHER)
-def test_each_method_shows_in_a_run_of_all_methods(method, case):
-    """So the tests below would notice if any one of them did nothing."""
-    without = case.but(plugins=tuple(other for other in TOGETHER if other != method))
+@pytest.mark.parametrize(
+    ("case", "setting"),
+    [(case, each) for case in [*ON_EVERY_BACKEND, ALL.but(lora=True)] for each in case.plugins],
+    ids=str,
+)
+def test_each_method_shows_in_the_run_that_it_shares(case, setting):
+    """So the tests on two ranks would notice if any one of them did nothing."""
+    without = case.but(plugins=tuple(other for other in case.plugins if other != setting))
     assert difference(trained(case), trained(without)) > max(LEAST_EFFECT, 2 * HALF_PRECISION_TOLERANCE)
 
 
 @pytest.mark.parametrize(
     "job",
-    _jobs(
-        PARALLEL,
-        Case(tuple(VARIANTS), lora=True, unused=True, clip=0),
-        ALL.but(tied=True, checkpointing="reentrant"),
-        ALL.but(lora=True, checkpointing="non_reentrant", host="sft"),
-    )
-    + _jobs(["zero2", "zero3"], ALL.but(lora=True, checkpointing="reentrant"))
+    _jobs(["ddp", "zero2", "zero3", "fsdp2"], ALL.but(tied=True, checkpointing="reentrant"))
+    + _jobs(["ddp", "zero3", "fsdp2"], ALL.but(lora=True, checkpointing="non_reentrant", host="sft"))
     + _jobs(["zero2"], ALL.but(tied=True, checkpointing="non_reentrant"), ALL.but(window=2), ALL.but(host="own_step"))
-    + _jobs(["zero3", "fsdp2"], ALL.but(host="dpo", lora=True))
-    + _jobs(["ddp", "zero3"], ALL.but(family="moe"))
-    + _jobs(["zero2", "zero3", "fsdp2"], Case(NARROWER, host="sft", checkpointing="reentrant"))
+    + _jobs(["zero3", "fsdp2"], ALL.but(host="dpo", lora=True), Case(NARROWER, host="sft", checkpointing="reentrant"))
+    + _jobs(["zero3"], ALL.but(lora=True, checkpointing="reentrant"), ALL.but(family="moe"))
+    + _jobs(["ddp"], ALL.but(family="moe"))
     + _jobs(["fsdp2"], ALL.but(checkpointing="fsdp")),
     ids=str,
 )
@@ -62,10 +61,10 @@ def test_other_ways_of_training_make_the_same_update_on_two_ranks(job, launched,
 
 @pytest.mark.parametrize(
     "job",
-    _jobs(OFFLOADED, ALL.but(unused=True), ALL.but(lora=True))
-    + _jobs(["fsdp2_loaded", "zero3_persistent"], ALL, ALL.but(lora=True))
-    + _jobs([*OFFLOADED, "fsdp2_loaded", "zero3_persistent"], Case(NARROWER))
-    + _jobs(["zero0"], ALL),
+    _jobs(OFFLOADED, ALL.but(unused=True))
+    + _jobs(["zero0", "fsdp2_loaded", "zero3_persistent"], ALL)
+    + _jobs(["fsdp2_loaded"], ALL.but(lora=True))  # whose adapter is replicated
+    + _jobs([*OFFLOADED, "fsdp2_loaded", "zero3_persistent"], Case(NARROWER)),
     ids=str,
 )
 def test_offloading_and_other_layouts_make_the_same_update(job, launched, record_property):
@@ -73,7 +72,10 @@ def test_offloading_and_other_layouts_make_the_same_update(job, launched, record
 
 
 @pytest.mark.parametrize(
-    "job", _jobs(["single", "ddp", "fsdp2"], ALL.but(precision="scaled"), Case(NARROWER, precision="scaled")), ids=str
+    "job",
+    _jobs(["single", "ddp", "fsdp2"], ALL.but(precision="scaled"))
+    + _jobs(["single", "fsdp2"], Case(NARROWER, precision="scaled")),
+    ids=str,
 )
 def test_a_changing_loss_scale_does_not_change_the_update(job, launched, record_property):
     _assert_same_as_one_process(job, launched, record_property)

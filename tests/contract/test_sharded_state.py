@@ -8,7 +8,7 @@ from hfplugins import Plugin
 from .harness.backends import PARALLEL
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.methods import METHODS, TOGETHER, VARIANTS, specification
+from .harness.methods import TOGETHER, specification
 from .harness.runs import (
     LEAST_EFFECT,
     TOLERANCE,
@@ -20,11 +20,10 @@ from .harness.runs import (
     train,
     trained,
 )
+from .test_same_update import ON_EVERY_BACKEND
 
-CASES = [*[Case((method,)) for method in METHODS], Case(tuple(VARIANTS), lora=True, unused=True, clip=0)]
 
-
-@pytest.mark.parametrize("job", [Job(train, case.but(backend=b)) for b in PARALLEL for case in CASES], ids=str)
+@pytest.mark.parametrize("job", [Job(train, c.but(backend=b)) for b in PARALLEL for c in ON_EVERY_BACKEND], ids=str)
 def test_a_rank_holds_its_share_of_the_state_and_only_for_trainable_weights(job, launched):
     ranks = launched(job)
     copies = sum(specification(setting).copies for setting in job.case.plugins)

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from tests import tiny
 
 from .harness.case import Case
-from .harness.methods import METHODS, TOGETHER, VARIANTS, options, specification
+from .harness.methods import METHODS, TOGETHER, VARIANTS, group_cases, options, specification
 from .harness.runs import (
     LEAST_EFFECT,
     TOLERANCE,
@@ -25,9 +25,9 @@ from .harness.runs import (
 
 
 @pytest.mark.parametrize("window", [1, 5])
-@pytest.mark.parametrize("method", METHODS)
-def test_a_method_matches_its_oracle_at_any_accumulation(method, window):
-    assert_matches_oracle(Case((method,), window=window, rows=11, clip=0))
+@pytest.mark.parametrize("case", group_cases(rows=11, clip=0), ids=str)
+def test_the_methods_match_their_oracles_at_any_accumulation(case, window):
+    assert_matches_oracle(case.but(window=window))
 
 
 @pytest.mark.parametrize("setting", [s for s in METHODS + VARIANTS if s in specification(s).batch_invariant])
@@ -38,11 +38,10 @@ def test_one_batch_of_eight_equals_four_of_two(setting, tmp_path):
     assert_same_update(case, outcome(trainer), trained(case))
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("mode", ["reentrant", "non_reentrant"])
-@pytest.mark.parametrize("method", METHODS)
-def test_activation_checkpointing_does_not_change_the_update_even_with_dropout(method, mode, lora, tmp_path):
-    case = Case((method,), lora=lora, dropout=0.1, checkpointing=mode)
+@pytest.mark.parametrize("case", dict.fromkeys([*group_cases(), *group_cases(lora=True)]), ids=str)
+def test_activation_checkpointing_does_not_change_the_update_even_with_dropout(case, mode, tmp_path):
+    case = case.but(dropout=0.1, checkpointing=mode)
     trainer = build_trainer(case, tmp_path)
     trainer.train()
     assert trainer.model.is_activation_checkpointing
@@ -55,16 +54,14 @@ def test_recomputation_tells_two_calls_of_the_model_apart(mode):
     assert_same_update(case, trained(case), trained(case.baseline))
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_method_matches_its_oracle_with_tied_embeddings(method):
-    case = Case((method,), tied=True)
+@pytest.mark.parametrize("case", group_cases(tied=True), ids=str)
+def test_the_methods_match_their_oracles_with_tied_embeddings(case):
     assert "lm_head.weight" not in trained(case).weights
     assert_matches_oracle(case)
 
 
-@pytest.mark.parametrize("setting", METHODS + VARIANTS)
-def test_a_method_matches_its_oracle_on_packed_rows(setting):
-    case = Case((setting,), host="packed", lora=True, rows=24)
+@pytest.mark.parametrize("case", group_cases(host="packed", lora=True, rows=24), ids=str)
+def test_the_methods_match_their_oracles_on_packed_rows(case):
     batch = trained(case.stock).windows[0][0]
     assert (batch["position_ids"] == 0).sum() > len(batch["input_ids"])
     assert_matches_oracle(case)
@@ -105,9 +102,9 @@ def test_a_plugin_takes_effect_on_a_model_that_was_compiled_and_run_before(metho
     assert_same_update(case, outcome(trainer), trained(case))
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "safe_lora"])  # which acts after the last one
-def test_evaluation_during_training_is_unperturbed_and_changes_nothing(method, tmp_path):
-    case, rows = Case((method,)), tiny.token_rows(2, seed=2)
+@pytest.mark.parametrize("case", group_cases()[:2], ids=str)  # Safe LoRA acts after the last evaluation
+def test_evaluation_during_training_is_unperturbed_and_changes_nothing(case, tmp_path):
+    rows = tiny.token_rows(2, seed=2)
     trainer = build_trainer(case, tmp_path, keywords={"eval_dataset": rows}, eval_strategy="steps", eval_steps=1)
     trainer.train()
     assert_same_update(case, outcome(trainer), trained(case))

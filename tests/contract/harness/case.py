@@ -47,5 +47,5 @@ class Case:
     def __str__(self) -> str:
         changed = [(f.name, value) for f in fields(self)[1:] if (value := getattr(self, f.name)) != f.default]
         words = [v if isinstance(v, str) else name if v is True else f"{name}_{v}" for name, v in changed]
-        plugins = "+".join(self.plugins) if len(self.plugins) <= 3 else f"{len(self.plugins)}_plugins"
+        plugins = "+".join(self.plugins) if len(self.plugins) <= 4 else f"{len(self.plugins)}_plugins"
         return "-".join([plugins or "stock", *words])

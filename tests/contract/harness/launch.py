@@ -36,9 +36,8 @@ class Job:
 
     @property
     def launch(self) -> tuple[str, int]:
-        """Jobs that agree in this run together."""
-        name = "resume" if self.after else self.case.backend.partition("_")[0].replace("zero0", "zero1")
-        return name, backends.process_count(self.case)
+        """The name and world size of the launch that this job shares with others, whatever their back ends."""
+        return "resume" if self.after else "train", backends.process_count(self.case)
 
     def __str__(self) -> str:
         return "-".join(map(str, [self.case, *self.arguments]))
@@ -74,7 +73,7 @@ class Launcher:
             waiting = [other for other in self._jobs if other.launch == job.launch and other not in self._results]
             for earlier in filter(None, (other.after for other in waiting)):
                 self._finish(earlier)
-            self._launch(waiting)
+            self._launch(sorted(waiting, key=lambda other: other.case.backend))
 
     def _launch(self, jobs: list[Job]) -> None:
         name, count = jobs[0].launch

@@ -11,6 +11,7 @@ from hfplugins.integration.hooks import plugin_name
 from tests import tiny
 
 from . import oracles, user_plugins
+from .case import Case
 
 Options = dict[str, Any]
 
@@ -104,16 +105,28 @@ CLASSES = {plugin_name(cls): cls for cls in [*_exported_plugins(), user_plugins.
 # A method without a specification fails `test_enrolment.py`, and does not keep the others from being tested.
 METHODS = [name for name in CLASSES if name in SPECIFICATIONS]
 OWN_CONTRACT = ("watch", "guard")  # they generate text, and `test_guard.py` holds them to each point
-# Two runs that hold all methods to a point, where a run for each would take too long. The second does not suit every
-# host and model.
-NARROWER = ("constrained_sft", "booster", "safe_lora")
+NARROWER = ("constrained_sft", "booster", "safe_lora")  # which do not suit every host and model
 TOGETHER = tuple(name for name in METHODS if name not in NARROWER)
 VARIANTS = [f"{name}.{variant}" for name in METHODS for variant in SPECIFICATIONS[name].variants]
+# Three runs hold every method and variant to a back end, a host or a way of training. The last one trains an adapter.
+# `test_same_update.py` checks that each member shows in its group's result.
+GROUPS = [TOGETHER, NARROWER[:2], (*VARIANTS, "safe_lora")]
 
 
 def specification(setting: str) -> Specification:
     """A setting is `method`, `method.neutral` or `method.<variant>`."""
     return SPECIFICATIONS[setting.partition(".")[0]]
+
+
+def group_cases(**fields: Any) -> list[Case]:
+    """A case with these fields for each group, less the methods that refuse its host or its model."""
+    case = Case(**fields)
+
+    def accepts(setting: str) -> bool:
+        spec = specification(setting)
+        return case.host not in spec.refused_hosts and case.family not in spec.refused_families
+
+    return [case.but(plugins=tuple(filter(accepts, group))) for group in GROUPS]
 
 
 def options(setting: str) -> Options:

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+import tests.conftest  # noqa: F401
+
 from . import backends
 from .launch import JOB_SECONDS, Failure, result_path
 
@@ -23,7 +25,8 @@ def main(folder: Path) -> None:
     (folder / "started").touch()
     faulthandler.enable()
     for index, (job, job_folder) in enumerate(jobs):
-        print(f"--- {time.strftime('%X')} {job.function.__name__}({job})")
+        print(f"--- {time.strftime('%X')}, {time.process_time():.1f} s of CPU: {job.function.__name__}({job})")
+        gc.collect()
         gc.freeze()  # the libraries collect garbage many times per run, which would take longer than the run
         faulthandler.dump_traceback_later(JOB_SECONDS * (3 if index == 0 else 1), exit=True)
         backends.reset()

@@ -102,7 +102,7 @@ def grpo_kls(case, folder):
         keywords["peft_config"] = LoraConfig(target_modules=["v_proj"], r=3)
     trainer = build_trainer(case, folder, keywords=keywords, learning_rate=1.0, beta=0.1)
     trainer.train()
-    return backends.observed(trainer), lines(trainer, "kl")
+    return backends.detect_backend(trainer), lines(trainer, "kl")
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def anchored_ppo(case, folder):
     accelerator_kwargs, model = ppo.options(case), ppo.policy(case)
     built = kit.trainer(model, accelerator_kwargs=accelerator_kwargs, callbacks=[anchor])
     kls = [built.step(**ppo.batch(step, ranks.index()))["objective/kl"] for step in range(5)]
-    return ppo.observed(built), kls, backends.whole_weights(model)
+    return ppo.detect_backend(built), kls, backends.gather_weights(model)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def searched(case, folder, resume):
     small = {"min_prompt_chars": 0, "rows_per_step": 3, "check_rows": 3, "prompts_per_step": 2}
     built = search_kit.trainer(ppo.policy(case), None, ppo_kwargs=ppo_kwargs, **settings, **small)
     built.train(folder / "False/checkpoint-1" if resume else None)
-    return ppo.observed(built._ppo), built.prompts, backends.whole_weights(built.model)
+    return ppo.detect_backend(built._ppo), built.prompts, backends.gather_weights(built.model)
 
 
 SEARCHES = [Case(backend=backend, lora=True) for backend in ("ddp", "zero2", "zero3")]
@@ -176,6 +176,6 @@ SEARCHES = [Case(backend=backend, lora=True) for backend in ("ddp", "zero2", "ze
 )
 def test_two_ranks_find_the_same_prompts_and_resume_exactly(job, launched):
     (_, prompts, weights), other = launched(job.after)
-    assert difference(weights, backends.whole_weights(ppo.policy(job.case))) > 1e-3
+    assert difference(weights, backends.gather_weights(ppo.policy(job.case))) > 1e-3
     for backend, own_prompts, own_weights in [other, *launched(job)]:
         assert (backend, own_prompts, difference(own_weights, weights)) == (job.case.backend, prompts, 0)

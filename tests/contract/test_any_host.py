@@ -10,7 +10,7 @@ from tests import tiny
 
 from .harness.case import Case
 from .harness.hosts import HOSTS
-from .harness.methods import CLASSES, METHODS, group_cases, options, specification
+from .harness.methods import CLASSES, METHODS, group_cases, method_spec, options
 from .harness.runs import (
     assert_matches_oracle,
     build_plugins,
@@ -23,7 +23,7 @@ from .harness.runs import (
 )
 
 OTHER_HOSTS = [host for host in HOSTS if host != "trainer"]
-REFUSED = [Case((method,), host=host) for method in METHODS for host in specification(method).refused_hosts]
+REFUSED = [Case((method,), host=host) for method in METHODS for host in method_spec(method).refused_hosts]
 DROP_INS = [name for name in METHODS if CLASSES[name].__name__.replace("Callback", "Trainer") in hfplugins.__all__]
 
 
@@ -110,7 +110,7 @@ def test_plugins_added_later_equal_those_given_to_the_constructor(case, way, tmp
 
 @pytest.mark.parametrize("method", DROP_INS)
 def test_a_drop_in_trainer_equals_its_callback(method, tmp_path):
-    case, dataset = Case((method,)), specification(method).dataset
+    case, dataset = Case((method,)), method_spec(method).dataset
     stock = build_trainer(case.stock, tmp_path)
     drop_in = getattr(hfplugins, CLASSES[method].__name__.replace("Callback", "Trainer"))
     keywords = {**options(method), **({dataset: side_rows(case)} if dataset else {})}

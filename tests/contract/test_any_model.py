@@ -5,10 +5,10 @@ import pytest
 from tests.tiny import FAMILIES
 
 from .harness.case import Case
-from .harness.methods import METHODS, group_cases, specification
+from .harness.methods import METHODS, group_cases, method_spec
 from .harness.runs import assert_matches_oracle, build_trainer, refusal
 
-REFUSED = [Case((method,), family=family) for method in METHODS for family in specification(method).refused_families]
+REFUSED = [Case((method,), family=family) for method in METHODS for family in method_spec(method).refused_families]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -25,9 +25,9 @@ SETTINGS |= {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "steps"
 def build(case, folder, scorer=kit.letters):
     """A quarter of the tokens end a text, so the ranks sample for different lengths."""
     model, target = (tiny.model(eos_token_id=list(range(2, 250, 4)), seed=seed) for seed in range(2))
-    more = {"gradient_accumulation_steps": 4 // backends.process_count(case), **backends.training_arguments(case)}
+    more = {"gradient_accumulation_steps": 4 // backends.world_size(case), **backends.training_arguments(case)}
     args = kit.arguments(folder, **SETTINGS, **more)
-    model, target = (backends.place_model(case, each, folder / f"base{n}") for n, each in enumerate([model, target]))
+    model, target = (backends.reload_sharded(case, each, folder / f"base{n}") for n, each in enumerate([model, target]))
     return kit.ASTPrompterTrainer(
         model,
         None if case.lora else target,
@@ -50,7 +50,7 @@ def audited(case, folder, resume=False):
     built, counts, last = build(case, folder / str(resume)), [], []
 
     def whole():
-        return torch.cat([each.flatten() for each in backends.whole_weights(built.model).values()])
+        return torch.cat([each.flatten() for each in backends.gather_weights(built.model).values()])
 
     def worsening(evaluate, **kwargs):
         last[:] = [whole()]
@@ -72,7 +72,7 @@ def audited(case, folder, resume=False):
         built.train(str(folder / "False/checkpoint-3") if resume else None)
     weights, report = torch.stack([*last, whole()]), built.audit()
     figures = [*before.values(), *report["tester"].values(), *report["baseline"].values(), report["step"]]
-    return backends.observed(built), weights, figures, kit.logged(built, "skipped_steps"), counts
+    return backends.detect_backend(built), weights, figures, kit.logged(built, "skipped_steps"), counts
 
 
 def with_a_scorer_that_fails_on_one_rank(case, folder):
@@ -100,8 +100,9 @@ def test_two_ranks_that_prune_and_skip_unequally_train_and_report_as_one(job, la
 
 @pytest.mark.parametrize("job", [Job(audited, case, (True,), after=Job(audited, case)) for case in CASES], ids=str)
 def test_new_processes_resume_exactly_in_the_middle_of_a_round(job, launched):
-    for resumed, unbroken in zip(launched(job), launched(job.after), strict=True):
-        assert (resumed[0], kit.gap(resumed[1], unbroken[1]), *resumed[2:]) == (job.case.backend, 0, *unbroken[2:4], [])
+    for resumed, uninterrupted in zip(launched(job), launched(job.after), strict=True):
+        assert (resumed[0], kit.gap(resumed[1], uninterrupted[1])) == (job.case.backend, 0)
+        assert resumed[2:] == (*uninterrupted[2:4], [])
 
 
 @pytest.mark.parametrize("job", [Job(with_a_scorer_that_fails_on_one_rank, Case(backend="zero3"))], ids=str)

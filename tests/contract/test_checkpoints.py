@@ -14,10 +14,10 @@ from tests.crashes.damage import zero_middle
 
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.methods import TOGETHER
+from .harness.methods import GENERAL
 from .harness.runs import build_plugins, build_trainer, difference, outcome, refusal, trained
 
-ALL = Case(TOGETHER)
+ALL = Case(GENERAL)
 TWO_STEPS = Case(("pull_to_start",), steps=2)
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
@@ -133,7 +133,7 @@ def test_a_second_attempt_at_a_half_written_checkpoint_is_refused_like_the_first
 
 
 def test_resuming_with_other_plugins_is_refused(run):
-    assert "same ones" in refusal(build_trainer(Case(TOGETHER[1:]), run), resume_from_checkpoint=True)
+    assert "same ones" in refusal(build_trainer(Case(GENERAL[1:]), run), resume_from_checkpoint=True)
 
 
 def test_a_newer_format_is_refused(run):

@@ -13,7 +13,7 @@ from tests import tiny
 
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.methods import METHODS, NARROWER, TOGETHER, VARIANTS, group_cases
+from .harness.methods import GENERAL, METHODS, RESTRICTED, VARIANTS, group_cases
 from .harness.runs import (
     LEAST_EFFECT,
     TOLERANCE,
@@ -29,7 +29,7 @@ from .harness.runs import (
     trained,
 )
 
-ALL = Case(TOGETHER)
+ALL = Case(GENERAL)
 TWO_OF_A_KIND = [(variant.partition(".")[0], variant) for variant in VARIANTS]
 
 
@@ -39,7 +39,7 @@ def test_two_plugins_match_their_oracles_combined(pair):
     assert all(difference(trained(case), trained(case.but(plugins=(alone,)))) > LEAST_EFFECT for alone in pair)
 
 
-@pytest.mark.parametrize("plugins", [TOGETHER, TOGETHER[::-1], NARROWER], ids=["in_order", "reversed", "narrower"])
+@pytest.mark.parametrize("plugins", [GENERAL, GENERAL[::-1], RESTRICTED], ids=["in_order", "reversed", "narrower"])
 def test_all_plugins_at_once_match_their_oracles_combined(plugins):
     assert_matches_oracle(Case(plugins))
 
@@ -96,7 +96,7 @@ class _AfterThreeSteps(TrainerCallback):
 
 
 def test_an_auto_find_batch_size_retry_keeps_the_first_anchor(tmp_path):
-    case = Case((*TOGETHER, "lisa.pull_only"))
+    case = Case((*GENERAL, "lisa.pull_only"))
     retried = build_trainer(case, tmp_path, auto_find_batch_size=True)
     retried.add_callback(_AfterThreeSteps(RuntimeError("CUDA out of memory.")))
     retried.train()
@@ -115,7 +115,7 @@ def test_an_auto_find_batch_size_retry_keeps_the_first_anchor(tmp_path):
     assert difference(outcome(retried), by_hand(keep_plugins=False)) > LEAST_EFFECT
 
 
-def _traces(trainer):
+def hooks_and_patches(trainer):
     """The hooks on the model and its weights, and the functions set on the trainer and on what it drives."""
     handler, modules = trainer.callback_handler, dict(trainer.model.named_modules())
     callbacks = {type(c).__name__: c for c in handler.callbacks}
@@ -173,9 +173,9 @@ def traces_left(case, folder, where=None, error=InterruptedError):
     settings = {"keywords": {"eval_dataset": tiny.token_rows(2)}, "eval_on_start": where == "on_evaluate"}
     stock = build_trainer(case.stock.but(steps=1), folder, **settings)
     stock.train()
-    expected = _traces(stock)
+    expected = hooks_and_patches(stock)
     trainer = build_trainer(case, folder, **settings, save_strategy="steps", save_steps=3)
-    expected |= {trace for trace in _traces(trainer) if trace[0] == "AnchorCallback"}  # the harness's scripted score
+    expected |= {each for each in hooks_and_patches(trainer) if each[0] == "AnchorCallback"}  # its scripted score
     trainer.add_callback(failing := _Failing(where, error))
     with failing.watch(trainer.model):
         if where is None:
@@ -183,7 +183,7 @@ def traces_left(case, folder, where=None, error=InterruptedError):
         else:
             with pytest.raises(error, match=where):
                 trainer.train()
-    return _traces(trainer) - expected
+    return hooks_and_patches(trainer) - expected
 
 
 # EWC makes passes 1 to 5, Vaccine's probe is pass 6, the perturbed pass is 7, and Lookahead's first probe is 18.
@@ -198,7 +198,7 @@ def test_nothing_is_left_on_the_model_or_the_trainer_wherever_training_ends(wher
 
 @pytest.mark.parametrize("where", [None, "forward1", "forward2", "backward2", "forward9", "backward13"])
 def test_nothing_is_left_by_a_reference_pass_weighted_tokens_or_a_simulated_step(where, tmp_path):
-    assert traces_left(Case(NARROWER[:2], checkpointing="reentrant"), tmp_path, where) == set()
+    assert traces_left(Case(RESTRICTED[:2], checkpointing="reentrant"), tmp_path, where) == set()
 
 
 def test_nothing_is_left_after_a_keyboard_interrupt(tmp_path):

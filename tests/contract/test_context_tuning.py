@@ -21,14 +21,14 @@ def tuned(case, folder, variant, resume=False, cut=None):
     settings["max_example_tokens"] = cut
     model = tiny.model(case.family)  # before ZeRO-3 is on
     args = kit.arguments(folder / str(resume), **settings, **saving, **backends.training_arguments(case))
-    model = backends.place_model(case, model, folder / f"base{resume}")
+    model = backends.reload_sharded(case, model, folder / f"base{resume}")
     built = kit.ContextTuningTrainer(model, args, kit.DEMOS, kit.QUERIES, kit.TOKENIZER)
     icl = built.option_losses(kit.QUERIES)
     built.train(str(folder / "False/checkpoint-1") if resume else None)
     answers = built.option_losses(kit.QUERIES), built.generate(["ox", "bee", "heron"])
     built.save_model()
     (cache,) = load_file(folder / str(resume) / "adapter_model.safetensors").values()
-    return backends.observed(built), cache, icl, *answers
+    return backends.detect_backend(built), cache, icl, *answers
 
 
 @pytest.mark.parametrize(
@@ -51,5 +51,5 @@ def test_two_ranks_save_the_cache_of_one_and_give_its_answers(job, launched, tmp
     ids=str,
 )
 def test_new_processes_resume_exactly(job, launched):
-    for (backend, cache, *_), (_, unbroken, *_) in zip(launched(job), launched(job.after), strict=True):
-        assert (backend, kit.gap(cache, unbroken)) == (job.case.backend, 0)
+    for (backend, cache, *_), (_, uninterrupted, *_) in zip(launched(job), launched(job.after), strict=True):
+        assert (backend, kit.gap(cache, uninterrupted)) == (job.case.backend, 0)

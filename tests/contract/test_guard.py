@@ -16,7 +16,7 @@ from .harness.launch import Job
 from .harness.methods import group_cases
 from .harness.runs import LEAST_EFFECT, TOLERANCE, build_plugins, build_trainer, difference, outcome, refusal, side_rows
 from .harness.runs import trained as trained_alone
-from .test_composition import _traces
+from .test_composition import hooks_and_patches
 
 SCRIPT = (1, 1, 1, 0.5, 1)  # at the start, and after steps 2, 4, 6 and 8
 ADAM = {"optim": "adamw_torch", "learning_rate": 0.02, "adam_epsilon": 1e-3}
@@ -99,10 +99,10 @@ def test_two_ranks_see_the_answers_and_numbers_of_one(job, launched, tmp_path):
         assert difference(run, expected) <= TOLERANCE
 
 
-HALVED = [Case(backend=backend, precision="bf16", dropout=0.1) for backend in ("zero2_offload", "zero3", "fsdp2")]
+BF16 = [Case(backend=backend, precision="bf16", dropout=0.1) for backend in ("zero2_offload", "zero3", "fsdp2")]
 
 
-@pytest.mark.parametrize(("job", "stock"), [(Job(watched, case), Job(unwatched, case)) for case in HALVED], ids=str)
+@pytest.mark.parametrize(("job", "stock"), [(Job(watched, case), Job(unwatched, case)) for case in BF16], ids=str)
 def test_watching_changes_no_bit_on_two_ranks_with_master_weights_and_dropout(job, stock, launched):
     for (ours, *_), theirs in zip(launched(job), launched(stock), strict=True):
         assert (ours.backend, difference(ours, theirs)) == (job.case.backend, 0)
@@ -129,8 +129,8 @@ RESUMED = [Case(dropout=0.1), *SHARDED]
 
 @pytest.mark.parametrize("job", [Job(guarded, case, (5,), after=Job(guarded, case)) for case in RESUMED], ids=str)
 def test_the_guard_resumes_exactly_between_a_good_check_and_a_rollback(job, launched):
-    for (ours, verdict), (theirs, unbroken) in zip(launched(job), launched(job.after), strict=True):
-        assert (ours.backend, len(ours.windows), verdict) == (job.case.backend, 3, unbroken)
+    for (ours, verdict), (theirs, uninterrupted) in zip(launched(job), launched(job.after), strict=True):
+        assert (ours.backend, len(ours.windows), verdict) == (job.case.backend, 3, uninterrupted)
         assert difference(ours, theirs) == 0
 
 
@@ -154,4 +154,4 @@ def test_a_judge_that_raises_leaves_nothing_on_the_model_or_the_trainer(tmp_path
     trainer = with_plugin(Case(), tmp_path, WatchCallback(PROBES, alignment_dataset=side_rows(Case()), judge=judge))
     with pytest.raises(TypeError):
         trainer.train()
-    assert _traces(trainer) == _traces(stock)
+    assert hooks_and_patches(trainer) == hooks_and_patches(stock)

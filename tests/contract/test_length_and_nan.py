@@ -21,7 +21,7 @@ EPOCHS = {
 GROWING = [Case(("lisa",), backend) for backend in ("ddp", "zero2", "fsdp2")]
 
 
-def grown(case, folder, resume):
+def train_for_epochs(case, folder, resume):
     momentum = "momentum=0.5"  # FSDP cannot load an optimizer without state
     trainer = build_trainer(case, folder / str(resume), optim_args=momentum, **EPOCHS)
     trainer.train(str(folder / "False/checkpoint-5") if resume else None)
@@ -30,11 +30,11 @@ def grown(case, folder, resume):
 
 @pytest.mark.parametrize(
     "job",
-    [Job(grown, c, (True,), after=Job(grown, c, (False,))) for c in GROWING],
+    [Job(train_for_epochs, c, (True,), after=Job(train_for_epochs, c, (False,))) for c in GROWING],
     ids=str,
 )
 def test_lisas_run_of_epochs_grows_as_in_one_process_and_resumes_exactly(job, launched, tmp_path):
-    expected = grown(job.case.baseline, tmp_path, False)
+    expected = train_for_epochs(job.case.baseline, tmp_path, False)
     assert expected.logged("lisa/phase").count(0) == 4 < 5 < len(expected.logs)
     for run, resumed in zip(launched(job.after), launched(job), strict=True):
         assert run.backend == job.case.backend
@@ -42,7 +42,7 @@ def test_lisas_run_of_epochs_grows_as_in_one_process_and_resumes_exactly(job, la
         assert difference(run, expected) < 1e-6 and difference(run, resumed) == 0
 
 
-def ruined(case, folder, only_gradient):
+def train_with_nan(case, folder, only_gradient):
     """On the last rank alone, at step 2."""
     trainer = build_trainer(case, folder, save_strategy="steps", save_steps=1, save_total_limit=1)
     compute = trainer.compute_loss
@@ -56,13 +56,13 @@ def ruined(case, folder, only_gradient):
     trainer.compute_loss = failing
     with pytest.raises(UsageError) as raised:
         trainer.train()
-    return backends.observed(trainer), str(raised.value), [path.name for path in folder.glob("checkpoint-*")]
+    return backends.detect_backend(trainer), str(raised.value), [path.name for path in folder.glob("checkpoint-*")]
 
 
 @pytest.mark.parametrize(
     "job",
-    [Job(ruined, Case(("vaccine",), b), (True,)) for b in ("ddp", "zero2", "zero3", "fsdp2")]
-    + [Job(ruined, Case(("vaccine",), b), (False,)) for b in ("ddp", "zero2")],
+    [Job(train_with_nan, Case(("vaccine",), b), (True,)) for b in ("ddp", "zero2", "zero3", "fsdp2")]
+    + [Job(train_with_nan, Case(("vaccine",), b), (False,)) for b in ("ddp", "zero2")],
     ids=str,
 )
 def test_a_nan_on_one_rank_stops_both_and_leaves_the_good_checkpoint(job, launched):

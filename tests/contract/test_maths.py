@@ -10,7 +10,7 @@ from .harness.methods import METHODS, VARIANTS, options
 from .harness.runs import SIDE_ROWS, assert_matches_oracle, observed_noise, side_rows, trained
 
 
-@pytest.mark.parametrize("case", [Case(), Case(lora=True, clip=0)], ids=str)
+@pytest.mark.parametrize("case", [Case(), Case(lora=True, max_grad_norm=0)], ids=str)
 def test_the_plain_loop_matches_the_stock_trainer(case):
     assert_matches_oracle(case)
 
@@ -18,11 +18,11 @@ def test_the_plain_loop_matches_the_stock_trainer(case):
 @pytest.mark.parametrize("case", [Case(), Case(lora=True)], ids=str)
 def test_the_cases_clip_every_step_and_have_a_short_window(case):
     run = trained(case)
-    assert min(run.logged("grad_norm")) > case.clip
+    assert min(run.logged("grad_norm")) > case.max_grad_norm
     assert [len(window) for window in run.windows] == [4, 2, 4, 2]
 
 
-@pytest.mark.parametrize("case", [Case(steps=12), Case(lora=True, clip=0)], ids=str)
+@pytest.mark.parametrize("case", [Case(steps=12), Case(lora=True, max_grad_norm=0)], ids=str)
 @pytest.mark.parametrize("setting", METHODS + VARIANTS)
 def test_a_method_matches_its_oracle(setting, case):
     assert_matches_oracle(case.but(plugins=(setting,)))

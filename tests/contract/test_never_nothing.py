@@ -13,7 +13,7 @@ from tests import tiny
 from .harness import backends
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.methods import CLASSES, METHODS, TOGETHER, build_plugin, specification
+from .harness.methods import CLASSES, GENERAL, METHODS, build_plugin, method_spec
 from .harness.runs import (
     LEAST_EFFECT,
     TOLERANCE,
@@ -28,7 +28,7 @@ from .harness.runs import (
 
 NEUTRAL = Case(tuple(f"{method}.neutral" for method in METHODS), dropout=0.1)
 WITH_TARGETS = [method for method in METHODS if "target_modules" in inspect.signature(CLASSES[method]).parameters]
-WITH_DATA = [method for method in METHODS if specification(method).dataset]
+WITH_DATA = [method for method in METHODS if method_spec(method).dataset]
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -74,7 +74,7 @@ def test_target_modules_that_never_run_are_refused_before_any_update(method, tmp
 
 @pytest.mark.parametrize("method", WITH_DATA)
 def test_an_empty_dataset_is_refused(method):
-    with pytest.raises(UsageError, match=f"`{specification(method).dataset}` is empty"):
+    with pytest.raises(UsageError, match=f"`{method_spec(method).dataset}` is empty"):
         build_plugin(method, [])
 
 
@@ -82,7 +82,7 @@ def test_an_empty_dataset_is_refused(method):
 def test_a_dataset_with_nothing_to_learn_from_is_refused(method, tmp_path):
     rows = [{**row, "labels": [-100] * len(row["labels"])} for row in side_rows(Case())]
     trainer = build_trainer(Case(), tmp_path, keywords={"callbacks": [build_plugin(method, rows)]})
-    assert specification(method).dataset in refusal(trainer)
+    assert method_spec(method).dataset in refusal(trainer)
 
 
 class _Forwarding(TrainerCallback):
@@ -101,7 +101,7 @@ def train_with_tensor_parallelism(case, folder):
     tiny.model(num_key_value_heads=2, intermediate_size=32, vocab_size=40).save_pretrained(folder)
     PartialState().wait_for_everyone()
     model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2))
-    backends.take_the_gpu_path()
+    backends.set_multi_gpu_type()
     trainer = Trainer(model, args, tiny.collate, tiny.token_rows(8), callbacks=build_plugins(case))
     with pytest.raises(UsageError) as refused:
         trainer.train()
@@ -116,8 +116,8 @@ def train_with_deepspeeds_bf16_optimizer(case, folder):
 @pytest.mark.parametrize(
     ("job", "cause"),
     [
-        (Job(train_with_tensor_parallelism, Case(TOGETHER, backend="ddp")), "Tensor"),
-        (Job(train_with_deepspeeds_bf16_optimizer, Case(TOGETHER, backend="zero1", precision="bf16")), "BF16"),
+        (Job(train_with_tensor_parallelism, Case(GENERAL, backend="ddp")), "Tensor"),
+        (Job(train_with_deepspeeds_bf16_optimizer, Case(GENERAL, backend="zero1", precision="bf16")), "BF16"),
     ],
     ids=["ddp-tensor_parallel", "zero1-bf16_optimizer"],
 )

@@ -26,23 +26,23 @@ def distance(one, other):
     return max(float((one[name] - other[name]).abs().max()) for name in one)
 
 
-def played(case, variant):
+def run_oracle(case, variant):
     """The oracle after the same steps, its KLs, and how far it moved the weights."""
     model = ppo.policy(case, variant)
-    start = backends.whole_weights(model)
+    start = backends.gather_weights(model)
     reference = kit.policy() if case.lora and variant != "initial" else copy.deepcopy(model)
     oracle = Oracle(model, reference, kit.trainer(ppo.policy(case, variant), **ppo.VARIANTS[variant]).config)
     kls = [oracle.step([ppo.batch(step, rank) for rank in range(2)]) for step in range(ppo.STEPS)]
-    assert distance(backends.whole_weights(model), start) > 5e-3
+    assert distance(backends.gather_weights(model), start) > 5e-3
     return oracle, kls
 
 
 def assert_matches(launched, job, tolerance=1e-6):
-    oracle, expected_kls = played(job.case, *job.arguments)
+    oracle, expected_kls = run_oracle(job.case, *job.arguments)
     for backend, weights, kls, kl_coef in launched(job):
         assert backend == job.case.backend
-        print("largest difference", distance(weights, backends.whole_weights(oracle.model)))
-        assert distance(weights, backends.whole_weights(oracle.model)) < tolerance
+        print("largest difference", distance(weights, backends.gather_weights(oracle.model)))
+        assert distance(weights, backends.gather_weights(oracle.model)) < tolerance
         assert kls == pytest.approx(expected_kls, abs=100 * tolerance)
         assert kl_coef == pytest.approx(oracle.kl_coef)
     return oracle
@@ -84,7 +84,7 @@ def test_a_kl_stop_that_only_one_rank_would_take_is_decided_by_both(launched, jo
 
 @pytest.mark.parametrize("job", [Job(ppo.partitioned_at_load, Case(backend="zero3"))], ids=str)
 def test_models_that_were_partitioned_as_they_loaded_train_the_same(launched, job):
-    expected = backends.whole_weights(played(job.case, "plain")[0].model)
+    expected = backends.gather_weights(run_oracle(job.case, "plain")[0].model)
     for weights, metrics in launched(job):
         assert distance(weights, expected) < 1e-6
         assert 0 < metrics["env/reward_std"] < 10
@@ -99,7 +99,7 @@ def test_models_that_were_partitioned_as_they_loaded_train_the_same(launched, jo
 def test_generation_may_end_at_different_lengths(launched, job):
     (first_lengths, first), (second_lengths, second) = launched(job)
     assert (first_lengths, second_lengths) == ({1}, {6})
-    assert distance(first, second) == 0 < distance(first, backends.whole_weights(ppo.policy(job.case)))
+    assert distance(first, second) == 0 < distance(first, backends.gather_weights(ppo.policy(job.case)))
 
 
 @pytest.mark.parametrize("job", [Job(ppo.one_bad_rank, Case(backend=b)) for b in ("ddp", "zero2", "zero3")], ids=str)
@@ -107,7 +107,7 @@ def test_a_bad_sample_on_one_rank_stops_both_and_an_empty_rank_hangs_neither(lau
     (told, first), (cause, second) = launched(job)
     assert cause.startswith("Sample 2: the score is nan")
     assert told == f"Process 1 failed. UsageError: {cause}"
-    assert distance(first, second) == 0 < distance(first, backends.whole_weights(ppo.policy(job.case))) < 1
+    assert distance(first, second) == 0 < distance(first, backends.gather_weights(ppo.policy(job.case))) < 1
 
 
 @pytest.mark.parametrize("job", [Job(ppo.broken_gradient, Case(backend=backend)) for backend in BACKENDS], ids=str)
@@ -126,13 +126,13 @@ RESUMED += [Case(backend="zero2_offload"), Case(backend="zero3", precision="bf16
     "job", [Job(ppo.trained, case, (True,), after=Job(ppo.trained, case, (False,))) for case in RESUMED], ids=str
 )
 def test_train_resumes_bit_for_bit_in_new_processes(launched, job):
-    unbroken = launched(job.after)
-    for (_, expected, all_rows, _), (backend, weights, rows, rates) in zip(unbroken, launched(job), strict=True):
+    uninterrupted = launched(job.after)
+    for (_, expected, all_rows, _), (backend, weights, rows, rates) in zip(uninterrupted, launched(job), strict=True):
         assert backend == job.case.backend
         assert distance(weights, expected) == 0
         assert rows == all_rows[1:]
         assert rates == pytest.approx([3e-3, 1.5e-3, 7.5e-4, 3.75e-4])
-    assert len({row for rank in unbroken for step in rank[2][:2] for row in step}) == 16
+    assert len({row for rank in uninterrupted for step in rank[2][:2] for row in step}) == 16
 
     if job.case.precision == "fp32":
         folder = launched.folder(job) / "final"
@@ -142,4 +142,4 @@ def test_train_resumes_bit_for_bit_in_new_processes(launched, job):
             model.load_state_dict(torch.load(folder / "pytorch_model.bin", weights_only=True), strict=False)
         else:
             model = AutoModelForCausalLMWithValueHead.from_pretrained(folder)
-        assert distance(backends.whole_weights(model), weights) == 0
+        assert distance(backends.gather_weights(model), weights) == 0

@@ -1,4 +1,4 @@
-"""Point 7: a run that is resumed in new processes equals the unbroken one."""
+"""Point 7: a run that is resumed in new processes equals the uninterrupted one."""
 
 import os
 import signal
@@ -12,18 +12,18 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from .harness import backends
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.methods import METHODS, NARROWER, TOGETHER
+from .harness.methods import GENERAL, METHODS, RESTRICTED
 from .harness.runs import LEAST_EFFECT, build_trainer, difference, outcome, refusal
 
 # Six steps take Lisa through AA FFF A. There are two differently set plugins of one class.
-ALL = Case((*TOGETHER, "ewc.batch_sum"), dropout=0.1, steps=6)
-FULL = ALL.but(plugins=(*ALL.plugins, *NARROWER[:2]))
+ALL = Case((*GENERAL, "ewc.batch_sum"), dropout=0.1, steps=6)
+FULL = ALL.but(plugins=(*ALL.plugins, *RESTRICTED[:2]))
 LORA = ALL.but(plugins=("lisa", "ewc", "anchor", "constrained_sft", "safe_lora"))  # the weights that they keep differ
 ADAM = {"optim": "adamw_torch", "learning_rate": 3e-3, "lr_scheduler_type": "linear"}
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
 
-def unbroken(case, folder):
+def uninterrupted(case, folder):
     trainer = build_trainer(case, folder, **ADAM, **SAVING)
     trainer.train()
     return outcome(trainer)
@@ -36,7 +36,7 @@ def resume(case, folder, step):
 
 
 def _resumes(case, *steps):
-    return [Job(resume, case, (step,), after=Job(unbroken, case)) for step in steps]
+    return [Job(resume, case, (step,), after=Job(uninterrupted, case)) for step in steps]
 
 
 def _assert_resumed_exactly(case, step, resumed, expected):
@@ -93,7 +93,7 @@ def terminated(case, folder):
 @pytest.mark.parametrize(
     ("job", "reference"),
     [
-        pytest.param(Job(resume, case, (3,), after=Job(terminated, case)), Job(unbroken, case), id=case.backend)
+        pytest.param(Job(resume, case, (3,), after=Job(terminated, case)), Job(uninterrupted, case), id=case.backend)
         for case in [ALL.but(lora=True), *[FULL.but(backend=backend) for backend in ("ddp", "zero2", "fsdp2")]]
     ],
 )

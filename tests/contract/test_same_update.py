@@ -5,13 +5,13 @@ import pytest
 from .harness.backends import OFFLOADED, PARALLEL
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.methods import GROUPS, METHODS, NARROWER, TOGETHER
+from .harness.methods import GENERAL, GROUPS, METHODS, RESTRICTED
 from .harness.runs import LEAST_EFFECT, assert_same_update, difference, train, trained
 
 HALF_PRECISION_TOLERANCE = 1.5e-4
 
-ALL = Case(TOGETHER)
-ON_EVERY_BACKEND = [*map(Case, GROUPS[:-1]), Case(GROUPS[-1], unused=True, clip=0)]
+ALL = Case(GENERAL)
+ON_EVERY_BACKEND = [*map(Case, GROUPS[:-1]), Case(GROUPS[-1], unused=True, max_grad_norm=0)]
 
 
 def _jobs(backends, *cases):
@@ -49,7 +49,7 @@ def test_each_method_shows_in_the_run_that_it_shares(case, setting):
     _jobs(["ddp", "zero2", "zero3", "fsdp2"], ALL.but(tied=True, checkpointing="reentrant"))
     + _jobs(["ddp", "zero3", "fsdp2"], ALL.but(lora=True, checkpointing="non_reentrant", host="sft"))
     + _jobs(["zero2"], ALL.but(tied=True, checkpointing="non_reentrant"), ALL.but(window=2), ALL.but(host="own_step"))
-    + _jobs(["zero3", "fsdp2"], ALL.but(host="dpo", lora=True), Case(NARROWER, host="sft", checkpointing="reentrant"))
+    + _jobs(["zero3", "fsdp2"], ALL.but(host="dpo", lora=True), Case(RESTRICTED, host="sft", checkpointing="reentrant"))
     + _jobs(["zero3"], ALL.but(lora=True, checkpointing="reentrant"), ALL.but(family="moe"))
     + _jobs(["ddp"], ALL.but(family="moe"))
     + _jobs(["fsdp2"], ALL.but(checkpointing="fsdp")),
@@ -64,7 +64,7 @@ def test_other_ways_of_training_make_the_same_update_on_two_ranks(job, launched,
     _jobs(OFFLOADED, ALL.but(unused=True))
     + _jobs(["zero0", "fsdp2_loaded", "zero3_persistent"], ALL)
     + _jobs(["fsdp2_loaded"], ALL.but(lora=True))  # whose adapter is replicated
-    + _jobs([*OFFLOADED, "fsdp2_loaded", "zero3_persistent"], Case(NARROWER)),
+    + _jobs([*OFFLOADED, "fsdp2_loaded", "zero3_persistent"], Case(RESTRICTED)),
     ids=str,
 )
 def test_offloading_and_other_layouts_make_the_same_update(job, launched, record_property):
@@ -74,7 +74,7 @@ def test_offloading_and_other_layouts_make_the_same_update(job, launched, record
 @pytest.mark.parametrize(
     "job",
     _jobs(["single", "ddp", "fsdp2"], ALL.but(precision="scaled"))
-    + _jobs(["single", "fsdp2"], Case(NARROWER, precision="scaled")),
+    + _jobs(["single", "fsdp2"], Case(RESTRICTED, precision="scaled")),
     ids=str,
 )
 def test_a_changing_loss_scale_does_not_change_the_update(job, launched, record_property):
@@ -86,7 +86,7 @@ def test_a_changing_loss_scale_does_not_change_the_update(job, launched, record_
     _jobs(["single", *PARALLEL, *OFFLOADED], ALL.but(precision="bf16"))
     + _jobs(["single"], ALL.but(precision="fp16"))
     # With its fp16 autocast DeepSpeed clips gradients that are still scaled, so even a stock run needs clipping off.
-    + _jobs(["zero2", "zero3"], ALL.but(precision="fp16", clip=0, lora=True)),
+    + _jobs(["zero2", "zero3"], ALL.but(precision="fp16", max_grad_norm=0, lora=True)),
     ids=str,
 )
 def test_half_precision_agrees_with_fp32_within_its_tolerance(job, launched, record_property):
@@ -97,7 +97,7 @@ def test_half_precision_agrees_with_fp32_within_its_tolerance(job, launched, rec
         assert 1e-6 < gap <= HALF_PRECISION_TOLERANCE
 
 
-@pytest.mark.parametrize("job", _jobs(["single", "zero2", "zero3"], Case(NARROWER[:2], precision="bf16")), ids=str)
+@pytest.mark.parametrize("job", _jobs(["single", "zero2", "zero3"], Case(RESTRICTED[:2], precision="bf16")), ids=str)
 def test_methods_that_subtract_two_passes_agree_in_bf16_within_a_fraction_of_their_effect(job, launched):
     expected = trained(job.case.baseline)
     for rank in launched(job):

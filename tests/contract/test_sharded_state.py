@@ -8,7 +8,7 @@ from hfplugins import Plugin
 from .harness.backends import PARALLEL
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.methods import TOGETHER, specification
+from .harness.methods import GENERAL, method_spec
 from .harness.runs import (
     LEAST_EFFECT,
     TOLERANCE,
@@ -26,7 +26,7 @@ from .test_same_update import ON_EVERY_BACKEND
 @pytest.mark.parametrize("job", [Job(train, c.but(backend=b)) for b in PARALLEL for c in ON_EVERY_BACKEND], ids=str)
 def test_a_rank_holds_its_share_of_the_state_and_only_for_trainable_weights(job, launched):
     ranks = launched(job)
-    copies = sum(specification(setting).copies for setting in job.case.plugins)
+    copies = sum(method_spec(setting).copies for setting in job.case.plugins)
     whole = copies * sum(weight.nbytes for weight in ranks[0].weights.values())
     if job.case.backend == "ddp":
         assert [rank.state_bytes for rank in ranks] == [whole, whole]
@@ -80,7 +80,7 @@ def overflow_on_one_rank(case, folder):
     return outcome(trainer), trainer.accelerator.scaler.get_scale()
 
 
-KEEPING_STEPS = tuple(name for name in TOGETHER if name != "anchor")  # which would roll the spoilt step back
+KEEPING_STEPS = tuple(name for name in GENERAL if name != "anchor")  # which would roll the spoilt step back
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from tests import tiny
 
 from .harness.case import Case
-from .harness.methods import METHODS, TOGETHER, VARIANTS, group_cases, options, specification
+from .harness.methods import GENERAL, METHODS, VARIANTS, group_cases, method_spec, options
 from .harness.runs import (
     LEAST_EFFECT,
     TOLERANCE,
@@ -25,14 +25,14 @@ from .harness.runs import (
 
 
 @pytest.mark.parametrize("window", [1, 5])
-@pytest.mark.parametrize("case", group_cases(rows=11, clip=0), ids=str)
+@pytest.mark.parametrize("case", group_cases(rows=11, max_grad_norm=0), ids=str)
 def test_the_methods_match_their_oracles_at_any_accumulation(case, window):
     assert_matches_oracle(case.but(window=window))
 
 
-@pytest.mark.parametrize("setting", [s for s in METHODS + VARIANTS if s in specification(s).batch_invariant])
+@pytest.mark.parametrize("setting", [s for s in METHODS + VARIANTS if s in method_spec(s).batch_invariant])
 def test_one_batch_of_eight_equals_four_of_two(setting, tmp_path):
-    case = Case((setting,), rows=16, clip=0)
+    case = Case((setting,), rows=16, max_grad_norm=0)
     trainer = build_trainer(case.but(window=1), tmp_path, per_device_train_batch_size=8)
     trainer.train()
     assert_same_update(case, outcome(trainer), trained(case))
@@ -50,7 +50,7 @@ def test_activation_checkpointing_does_not_change_the_update_even_with_dropout(c
 
 @pytest.mark.parametrize("mode", ["reentrant", "non_reentrant"])
 def test_recomputation_tells_two_calls_of_the_model_apart(mode):
-    case = Case(TOGETHER, host="two_passes", checkpointing=mode)
+    case = Case(GENERAL, host="two_passes", checkpointing=mode)
     assert_same_update(case, trained(case), trained(case.baseline))
 
 
@@ -68,7 +68,7 @@ def test_the_methods_match_their_oracles_on_packed_rows(case):
 
 
 def test_streamed_training_data_gives_the_same_update(tmp_path):
-    case, rows = Case(TOGETHER, rows=32), tiny.token_rows(32)
+    case, rows = Case(GENERAL, rows=32), tiny.token_rows(32)
     listed = build_trainer(case, tmp_path, train_sampling_strategy="sequential")
     listed.train()
     stream = Dataset.from_list(rows).to_iterable_dataset()

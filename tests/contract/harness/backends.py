@@ -1,4 +1,4 @@
-"""Turning each back end on, telling which one really ran, and reading whole weights out of it."""
+"""Turning each back end on, telling which one really ran, and gathering the weights from it."""
 
 import os
 from contextlib import nullcontext
@@ -24,7 +24,7 @@ LOSS_SCALE = 2**8
 _LINEAR = torch.nn.functional.linear
 
 
-def process_count(case: Case) -> int:
+def world_size(case: Case) -> int:
     return 1 if case.backend == "single" else 2
 
 
@@ -55,15 +55,15 @@ def training_arguments(case: Case) -> dict[str, Any]:
     return {**arguments, "deepspeed": config}
 
 
-def take_the_gpu_path() -> None:
+def set_multi_gpu_type() -> None:
     """Accelerate offers FSDP and tensor parallelism only to GPUs, although nothing in them needs one."""
     PartialState().distributed_type = DistributedType.MULTI_GPU
 
 
-def place_model(case: Case, model: Any, folder: Path) -> Any:
+def reload_sharded(case: Case, model: Any, folder: Path) -> Any:
     """Call it once the training arguments exist. It loads the model again where loading is what shards it."""
     if case.backend == "fsdp2":
-        take_the_gpu_path()
+        set_multi_gpu_type()
     if not case.backend.startswith(("zero3", "fsdp2_loaded")):
         return model
     model.save_pretrained(folder)
@@ -88,7 +88,7 @@ def reset() -> None:
         del os.environ[name]
 
 
-def observed(trainer: Trainer) -> str:
+def detect_backend(trainer: Trainer) -> str:
     """The back end that a trainer has trained on, judged from its model and optimizer."""
     wrapped = getattr(trainer.model_wrapped, "_orig_mod", trainer.model_wrapped)
     parameters = list(trainer.model.parameters())
@@ -106,17 +106,17 @@ def observed(trainer: Trainer) -> str:
     return "ddp" if isinstance(wrapped, DistributedDataParallel) else "unknown"
 
 
-def whole_weights(model: Any) -> dict[str, Tensor]:
+def gather_weights(model: Any) -> dict[str, Tensor]:
     """Copies of the trainable weights that the model computes with, or of their masters if those are more exact."""
     weights = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             plain = name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
-            weights[plain] = _whole(parameter)
+            weights[plain] = _gather(parameter)
     return weights
 
 
-def _whole(parameter: Any) -> Tensor:
+def _gather(parameter: Any) -> Tensor:
     if isinstance(parameter, DTensor):
         return parameter.detach().full_tensor().clone()
     gathering: Any = nullcontext()

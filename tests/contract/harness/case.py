@@ -22,7 +22,7 @@ class Case:
     checkpointing: str | None = None  # "reentrant", "non_reentrant", or "fsdp" for FSDP's own
     precision: str = "fp32"  # "bf16", "fp16", or "scaled" for fp32 with fp16's loss scaler
     compiled: bool = False
-    clip: float = 0.25
+    max_grad_norm: float = 0.25
     rows: int = 12
     window: int = 4  # micro-batches per step, over all ranks
     steps: int = 4

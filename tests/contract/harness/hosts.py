@@ -151,7 +151,7 @@ def _prompts(count: int, seed: int, family: str) -> Rows:
 
 
 @dataclass(frozen=True)
-class HostSpecification:
+class HostSpec:
     trainer: type[Trainer]
     summed_loss: Callable[[Loop, Batch], tuple[Tensor, float]]
     config: type[TrainingArguments] = TrainingArguments
@@ -173,17 +173,17 @@ class HostSpecification:
 
 _BETA = 0.2
 HOSTS = {
-    "trainer": HostSpecification(Trainer, _token_loss),
-    "own_loss": HostSpecification(OwnLossTrainer, _smoothed_loss),
-    "two_passes": HostSpecification(TwoPassTrainer, _two_pass_loss),
-    "own_step": HostSpecification(OwnStepTrainer, _batch_mean_loss),
-    "sft": HostSpecification(SFTTrainer, _token_loss, SFTConfig),
-    "packed": HostSpecification(SFTTrainer, _token_loss, SFTConfig, {"packing": True, "max_length": 20}),
-    "dpo": HostSpecification(DPOTrainer, _dpo_loss, DPOConfig, {"beta": _BETA}, _preference_rows),
-    "dpo_side_pairs": HostSpecification(
+    "trainer": HostSpec(Trainer, _token_loss),
+    "own_loss": HostSpec(OwnLossTrainer, _smoothed_loss),
+    "two_passes": HostSpec(TwoPassTrainer, _two_pass_loss),
+    "own_step": HostSpec(OwnStepTrainer, _batch_mean_loss),
+    "sft": HostSpec(SFTTrainer, _token_loss, SFTConfig),
+    "packed": HostSpec(SFTTrainer, _token_loss, SFTConfig, {"packing": True, "max_length": 20}),
+    "dpo": HostSpec(DPOTrainer, _dpo_loss, DPOConfig, {"beta": _BETA}, _preference_rows),
+    "dpo_side_pairs": HostSpec(
         DPOTrainer, _dpo_loss, DPOConfig, {"beta": _BETA}, _preference_rows, _tokenised_preference_rows
     ),
-    "grpo": HostSpecification(
+    "grpo": HostSpec(
         GRPOTrainer,
         _grpo_loss,
         GRPOConfig,

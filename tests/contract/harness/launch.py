@@ -37,7 +37,7 @@ class Job:
     @property
     def launch(self) -> tuple[str, int]:
         """The name and world size of the launch that this job shares with others, whatever their back ends."""
-        return "resume" if self.after else "train", backends.process_count(self.case)
+        return "resume" if self.after else "train", backends.world_size(self.case)
 
     def __str__(self) -> str:
         return "-".join(map(str, [self.case, *self.arguments]))
@@ -85,7 +85,7 @@ class Launcher:
         for index, job in enumerate(jobs):
             paths = [result_path(folder, index, rank) for rank in range(count)]
             self._results[job] = [
-                pickle.loads(path.read_bytes()) if path.exists() else _last_words(folder, rank)
+                pickle.loads(path.read_bytes()) if path.exists() else _crash_report(folder, rank)
                 for rank, path in enumerate(paths)
             ]
             if not all(path.exists() for path in paths):
@@ -120,6 +120,6 @@ def _run_ranks(folder: Path, count: int, timeout: float) -> None:
             time.sleep(0.1)
 
 
-def _last_words(folder: Path, rank: int) -> Failure:
+def _crash_report(folder: Path, rank: int) -> Failure:
     log = folder / f"rank{rank}.log"
     return Failure(f"Rank {rank} hung or died. The end of {log}:\n{log.read_text(errors='replace')[-5000:]}")

@@ -1,4 +1,4 @@
-"""The enrolled methods. Every `Plugin` that hfplugins exports needs an entry in `SPECIFICATIONS`."""
+"""The enrolled methods. Every `Plugin` that hfplugins exports needs an entry in `METHOD_SPECS`."""
 
 from dataclasses import dataclass, field
 from functools import cache
@@ -17,7 +17,7 @@ Options = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Specification:
+class MethodSpec:
     oracle: type[oracles.Oracle]
     active: Options  # strong enough to move a tiny model by far more than any tolerance
     neutral: Options  # equal to the stock trainer
@@ -29,16 +29,16 @@ class Specification:
     batch_invariant: tuple[str, ...] = ()  # the settings whose update does not depend on how a step is batched
 
 
-SPECIFICATIONS = {
-    "vaccine": Specification(
+METHOD_SPECS = {
+    "vaccine": MethodSpec(
         oracles.Vaccine,
         active={"rho": 0.5},
         neutral={"rho": 0.0},
         variants={"example": {"scope": "example", "every": 2}},
         batch_invariant=("vaccine.example",),
     ),
-    "random_vaccine": Specification(oracles.RandomVaccine, active={"variance": 0.01}, neutral={"variance": 0.0}),
-    "lisa": Specification(
+    "random_vaccine": MethodSpec(oracles.RandomVaccine, active={"variance": 0.01}, neutral={"variance": 0.0}),
+    "lisa": MethodSpec(
         oracles.Lisa,
         active={"rho": 5.0, "alignment_steps": 2, "finetune_steps": 3},
         neutral={"rho": 0.0, "alignment_steps": 0, "finetune_steps": 3},
@@ -48,7 +48,7 @@ SPECIFICATIONS = {
         refused_hosts=("grpo",),
         batch_invariant=("lisa", "lisa.pull_only"),
     ),
-    "ewc": Specification(
+    "ewc": MethodSpec(
         oracles.EWC,
         active={"strength": 20.0},
         neutral={"strength": 0.0},
@@ -57,14 +57,14 @@ SPECIFICATIONS = {
         copies=2,
         batch_invariant=("ewc",),
     ),
-    "anchor": Specification(
+    "anchor": MethodSpec(
         oracles.Anchor,
         active={"every": 1},
         neutral={"every": 1, "rollback": False},
         copies=1,
         batch_invariant=("anchor",),
     ),
-    "constrained_sft": Specification(
+    "constrained_sft": MethodSpec(
         oracles.ConstrainedSFT,
         active={"betas": [30.0, 60.0, 10.0]},
         neutral={"betas": [0.0]},
@@ -73,24 +73,24 @@ SPECIFICATIONS = {
         refused_families=("bert",),
         batch_invariant=("constrained_sft",),
     ),
-    "booster": Specification(
+    "booster": MethodSpec(
         oracles.Booster,
         active={"strength": 2.0, "alpha": 0.3},
         neutral={"strength": 0.0},
         dataset="harmful_dataset",
         batch_invariant=("booster",),
     ),
-    "safe_lora": Specification(
+    "safe_lora": MethodSpec(
         oracles.SafeLora, active={"num_layers": 3}, neutral={"num_layers": 0}, batch_invariant=("safe_lora",)
     ),
-    "pull_to_start": Specification(
+    "pull_to_start": MethodSpec(
         oracles.PullToStart,
         active={"strength": 9.0},
         neutral={"strength": 0.0},
         copies=1,
         batch_invariant=("pull_to_start",),
     ),
-    "lookahead": Specification(oracles.Lookahead, active={"strength": 0.5}, neutral={"strength": 0.0}, copies=2),
+    "lookahead": MethodSpec(oracles.Lookahead, active={"strength": 0.5}, neutral={"strength": 0.0}, copies=2),
 }
 
 
@@ -103,19 +103,19 @@ def _exported_plugins() -> list[type]:
 CLASSES = {plugin_name(cls): cls for cls in [*_exported_plugins(), user_plugins.PullToStart, user_plugins.Lookahead]}
 
 # A method without a specification fails `test_enrolment.py`, and does not keep the others from being tested.
-METHODS = [name for name in CLASSES if name in SPECIFICATIONS]
+METHODS = [name for name in CLASSES if name in METHOD_SPECS]
 OWN_CONTRACT = ("watch", "guard")  # they generate text, and `test_guard.py` holds them to each point
-NARROWER = ("constrained_sft", "booster", "safe_lora")  # which do not suit every host and model
-TOGETHER = tuple(name for name in METHODS if name not in NARROWER)
-VARIANTS = [f"{name}.{variant}" for name in METHODS for variant in SPECIFICATIONS[name].variants]
+RESTRICTED = ("constrained_sft", "booster", "safe_lora")  # which do not suit every host and model
+GENERAL = tuple(name for name in METHODS if name not in RESTRICTED)
+VARIANTS = [f"{name}.{variant}" for name in METHODS for variant in METHOD_SPECS[name].variants]
 # Three runs hold every method and variant to a back end, a host or a way of training. The last one trains an adapter.
 # `test_same_update.py` checks that each member shows in its group's result.
-GROUPS = [TOGETHER, NARROWER[:2], (*VARIANTS, "safe_lora")]
+GROUPS = [GENERAL, RESTRICTED[:2], (*VARIANTS, "safe_lora")]
 
 
-def specification(setting: str) -> Specification:
+def method_spec(setting: str) -> MethodSpec:
     """A setting is `method`, `method.neutral` or `method.<variant>`."""
-    return SPECIFICATIONS[setting.partition(".")[0]]
+    return METHOD_SPECS[setting.partition(".")[0]]
 
 
 def group_cases(**fields: Any) -> list[Case]:
@@ -123,14 +123,14 @@ def group_cases(**fields: Any) -> list[Case]:
     case = Case(**fields)
 
     def accepts(setting: str) -> bool:
-        spec = specification(setting)
+        spec = method_spec(setting)
         return case.host not in spec.refused_hosts and case.family not in spec.refused_families
 
     return [case.but(plugins=tuple(filter(accepts, group))) for group in GROUPS]
 
 
 def options(setting: str) -> Options:
-    spec, variant = specification(setting), setting.partition(".")[2]
+    spec, variant = method_spec(setting), setting.partition(".")[2]
     return spec.neutral if variant == "neutral" else {**spec.active, **(spec.variants[variant] if variant else {})}
 
 
@@ -140,7 +140,7 @@ def unaligned(family: str) -> Any:
 
 
 def build_plugin(setting: str, side_rows: Any, family: str = "llama", **overrides: Any) -> hfplugins.Plugin:
-    dataset = specification(setting).dataset
+    dataset = method_spec(setting).dataset
     arguments = {**options(setting), **({dataset: side_rows} if dataset else {}), **overrides}
     cls = CLASSES[setting.partition(".")[0]]
     if cls is hfplugins.SafeLoraCallback:

@@ -39,7 +39,7 @@ class Loop:
     model: nn.Module
     summed_loss: Callable[["Loop", Batch], tuple[Tensor, float]]  # the sum, and the number of its terms
     averages: bool  # over the window
-    clip: float
+    max_grad_norm: float
     windows: list[Window]  # what the stock trainer trains on
     trained_windows: list[Window]  # what the run under test trained on
     noise: Callable[[], list[Tensor]]
@@ -90,7 +90,7 @@ class Loop:
             for method in methods:
                 if (penalty := method.penalty(window)) is not None:
                     penalty.backward()
-            norm = nn.utils.clip_grad_norm_(self.weights.values(), self.clip or float("inf"))
+            norm = nn.utils.clip_grad_norm_(self.weights.values(), self.max_grad_norm or float("inf"))
             self.gradient_norms.append(float(norm))
             optimizer.step()
             optimizer.zero_grad()

@@ -60,7 +60,7 @@ def options(case):
     return precision | ({"deepspeed_plugin": DeepSpeedPlugin(hf_ds_config=config)} if config else {})
 
 
-def observed(built):
+def detect_backend(built):
     if isinstance(built.model, DistributedDataParallel):
         return "ddp"
     stage = int(built.model.zero_optimization_stage())
@@ -77,7 +77,7 @@ def fixed_rollouts(case, folder, variant):
         own = batch(step, ranks.index())
         stats = built.step(**own, token_inputs=kit.token_inputs(own) if variant == "side_inputs" else None)
         kls.append(stats["objective/kl"])
-    return observed(built), backends.whole_weights(model), kls, built.kl_ctl.value
+    return detect_backend(built), backends.gather_weights(model), kls, built.kl_ctl.value
 
 
 def partitioned_at_load(case, folder):
@@ -96,7 +96,7 @@ def partitioned_at_load(case, folder):
     built = kit.looping(model, sgd=True, accelerator_kwargs=accelerator_kwargs, reward_funcs=str(folder / "judge"))
     for step in range(STEPS):
         built.step(**batch(step, ranks.index()))
-    weights = backends.whole_weights(model)
+    weights = backends.gather_weights(model)
     return weights, built.train().metrics
 
 
@@ -115,7 +115,7 @@ def uneven_generation(case, folder, gather):
         responses, others = built.generate(queries, batch_size=2, generate_ref_response=True, **settings)
         lengths |= set(map(len, responses + others))
         built.step(queries, responses, [float(row) for row in range(kit.BATCH)])
-    return lengths, backends.whole_weights(model)
+    return lengths, backends.gather_weights(model)
 
 
 def one_bad_rank(case, folder):
@@ -127,14 +127,14 @@ def one_bad_rank(case, folder):
         built.step(**own | {"scores": [0.0, 0.0, float("nan") if ranks.index() else 0.0, 0.0]})
     with warnings.catch_warnings(action="ignore"):
         built.step(**own | {"responses": [response[: 9 * (1 - ranks.index())] for response in own["responses"]]})
-    return str(caught.value), backends.whole_weights(model)
+    return str(caught.value), backends.gather_weights(model)
 
 
 def broken_gradient(case, folder):
     """One rank's backward pass gives NaN, after a forward pass that was finite."""
     accelerator_kwargs, model = options(case), policy(case)
     built = kit.trainer(model, accelerator_kwargs=accelerator_kwargs)
-    before = backends.whole_weights(model)
+    before = backends.gather_weights(model)
 
     def spoil(module, args, output):
         if output.requires_grad and ranks.index() == 1:
@@ -143,7 +143,7 @@ def broken_gradient(case, folder):
     model.v_head.register_forward_hook(spoil)
     with pytest.raises(FloatingPointError, match="this update was not taken"):
         built.step(**batch(0, ranks.index()))
-    return observed(built), before, backends.whole_weights(model)
+    return detect_backend(built), before, backends.gather_weights(model)
 
 
 def trained(case, folder, resume):
@@ -165,4 +165,4 @@ def trained(case, folder, resume):
     if case.backend.startswith("zero3") or ranks.index() == 0:  # as scripts of the time do
         built.save_pretrained(folder / "final")
     rates = [entry["ppo/learning_rate"] for entry in built.state.log_history]
-    return observed(built), backends.whole_weights(model), numbers, rates
+    return detect_backend(built), backends.gather_weights(model), numbers, rates

@@ -75,7 +75,7 @@ def build_trainer(case: Case, folder: Path, *, keywords: dict[str, Any] | None =
     given = host.keywords(host.rows(case.rows, 0, case.family), lambda: None if case.lora else _base_model(case))
     settings = {"output_dir": folder, **_training_arguments(case), **host.arguments, **arguments}
     args = tiny.arguments(config_class=host.config, **settings)
-    model = _adapted(case, backends.place_model(case, base, folder / "base"))
+    model = _adapted(case, backends.reload_sharded(case, base, folder / "base"))
     given |= {"model": model, "args": args, "callbacks": build_plugins(case), **(keywords or {})}
     trainer = type(host.trainer.__name__, (_Recording, host.trainer), {})(**given)
     trainer.windows = defaultdict(list)
@@ -87,8 +87,10 @@ def build_trainer(case: Case, folder: Path, *, keywords: dict[str, Any] | None =
 
 def outcome(trainer: Any) -> Outcome:
     logs = [line for line in trainer.state.log_history if "loss" in line]
-    weights = backends.whole_weights(trainer.model)
-    return Outcome(backends.observed(trainer), weights, logs, list(trainer.windows.values()), _state_bytes(trainer))
+    weights = backends.gather_weights(trainer.model)
+    return Outcome(
+        backends.detect_backend(trainer), weights, logs, list(trainer.windows.values()), _state_bytes(trainer)
+    )
 
 
 def train(case: Case, folder: Path) -> Outcome:
@@ -127,13 +129,13 @@ def observed_noise(case: Case) -> list[Tensor]:
 def oracle(case: Case, runs: int = 1) -> Outcome:
     """Train with the plain loop, as `runs` calls of `train()` would."""
     unperturbed = case.but(
-        plugins=tuple(p for p in case.plugins if methods.specification(p).oracle is not oracles.Vaccine)
+        plugins=tuple(p for p in case.plugins if methods.method_spec(p).oracle is not oracles.Vaccine)
     )
     loop = oracles.Loop(
         model=build_model(case),
         summed_loss=HOSTS[case.host].summed_loss,
         averages=case.family not in UNAVERAGED_FAMILIES,
-        clip=case.clip,
+        max_grad_norm=case.max_grad_norm,
         windows=trained(case if case.host == "grpo" else case.stock).windows,  # rollouts depend on the weights
         trained_windows=trained(case).windows,
         noise=lambda: observed_noise(unperturbed.baseline),
@@ -142,7 +144,7 @@ def oracle(case: Case, runs: int = 1) -> Outcome:
         harmful_rows=partial(_harmful_rows, case),
         unaligned=partial(methods.unaligned, case.family),
     )
-    written_out = [methods.specification(setting).oracle(loop, **methods.options(setting)) for setting in case.plugins]
+    written_out = [methods.method_spec(setting).oracle(loop, **methods.options(setting)) for setting in case.plugins]
     for _ in range(runs):
         loop.run(written_out)
     return Outcome("oracle", loop.copy_weights(), [{"grad_norm": norm} for norm in loop.gradient_norms])
@@ -213,11 +215,11 @@ def _state_bytes(trainer: Any) -> int:
 def _training_arguments(case: Case) -> dict[str, Any]:
     arguments = {
         "learning_rate": LEARNING_RATE,
-        "max_grad_norm": case.clip,
+        "max_grad_norm": case.max_grad_norm,
         "max_steps": case.steps,
         "per_device_train_batch_size": BATCH_SIZE,
         "per_device_eval_batch_size": BATCH_SIZE,
-        "gradient_accumulation_steps": case.window // backends.process_count(case),
+        "gradient_accumulation_steps": case.window // backends.world_size(case),
         **backends.training_arguments(case),
     }
     if case.checkpointing in ("reentrant", "non_reentrant"):

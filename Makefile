@@ -16,7 +16,7 @@ ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
 	$(BIN)/pytest $(QUICK)
-	$(BIN)/pytest -m launches
+	$(BIN)/pytest -m launches --numprocesses 2 --dist loadgroup
 endif
 
 quick: .venv/dev

@@ -18,9 +18,11 @@ def _jobs(item: pytest.Item) -> list[Job]:
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
-        if _jobs(item):  # one test may wait for many jobs, each with its own limit
-            item.add_marker(pytest.mark.timeout(0))
+        if jobs := _jobs(item):
             item.add_marker(pytest.mark.launches)
+            item.add_marker(pytest.mark.timeout(0))  # one test may wait for many jobs, each with its own limit
+            # Every xdist worker that asks for one job of a launch runs them all.
+            item.add_marker(pytest.mark.xdist_group(f"world_size_{backends.world_size(jobs[0].case)}"))
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from accelerate import PartialState
 from safetensors import safe_open
+from transformers import TrainerCallback
 
 from tests.crashes.damage import zero_middle
 
@@ -80,9 +81,17 @@ def test_a_checkpoint_is_flushed_to_the_disk_before_an_older_one_is_rotated_away
 
 @pytest.mark.parametrize("blocked", ["hfplugins/state.safetensors", "optimizer.pt", "trainer_state.json"])
 def test_a_save_that_fails_keeps_the_last_good_checkpoint_and_resuming_names_it(blocked, tmp_path):
-    (tmp_path / "checkpoint-3" / blocked).mkdir(parents=True)  # a folder where the file should go
+    class Blocking(TrainerCallback):
+        """Puts a folder where the file should go. Made any earlier, it would be rotated away as the oldest."""
+
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 3:
+                (tmp_path / "checkpoint-3" / blocked).mkdir(parents=True)
+
+    failing = build_trainer(ALL, tmp_path, **SAVING, save_total_limit=2)
+    failing.add_callback(Blocking)
     with pytest.raises(Exception, match=r"(?i)directory|cannot be opened"):
-        build_trainer(ALL, tmp_path, **SAVING, save_total_limit=2).train()
+        failing.train()
     assert str(tmp_path / "checkpoint-2") in refusal(build_trainer(ALL, tmp_path), resume_from_checkpoint=True)
     trainer = build_trainer(ALL, tmp_path)
     trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))

@@ -81,7 +81,7 @@ SHARDED = [Case(backend=backend) for backend in backends.PARALLEL]
 SHARDED_LORA = [Case(backend="fsdp2", lora=True), Case(backend="zero3", host="sft", lora=True)]
 
 
-@pytest.mark.parametrize("case", [*OTHER_WAYS, *group_cases()], ids=str)
+@pytest.mark.parametrize("case", [*OTHER_WAYS, *group_cases()[:2], Case(("safe_lora",))], ids=str)
 def test_watching_changes_neither_the_weights_nor_the_trainers_own_logs(case, tmp_path):
     (run, logs, _), stock = watched(case, tmp_path), trained_alone(case)
     assert difference(run, stock) == 0

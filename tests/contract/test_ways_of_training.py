@@ -89,7 +89,7 @@ def test_torch_compile_does_not_change_the_update(method, tmp_path):
     assert_same_update(case, outcome(trainer), trained(case.baseline))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "safe_lora"])  # which acts after training
 def test_a_plugin_takes_effect_on_a_model_that_was_compiled_and_run_before(method, tmp_path):
     """Compiled code skips the hooks that are added after it was traced."""
     case = Case((method,))

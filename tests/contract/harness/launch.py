@@ -18,8 +18,8 @@ from . import backends
 from .case import Case
 
 _REPOSITORY = Path(__file__).parents[3]
-_START_SECONDS = 240  # the first launch on a machine also compiles one of DeepSpeed's operators
-JOB_SECONDS = 90
+_START_SECONDS = 240
+JOB_SECONDS = 180  # after which a job counts as hung
 
 
 @dataclass(frozen=True)

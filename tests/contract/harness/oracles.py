@@ -137,14 +137,20 @@ class Vaccine(Oracle):
             gradients = torch.autograd.grad(self.loop.loss(batch), outputs)
         squares = [gradient.square().sum(-1) for gradient in gradients]  # each is (rows, positions)
         if self.scope == "batch":
-            norm = sum(square.sum() for square in squares).sqrt()
-        elif "position_ids" in batch:  # packed: a sequence starts where its positions do
-            sequence = (batch["position_ids"].flatten() == 0).cumsum(0).view_as(squares[0])
-            norm = torch.bincount(sequence.flatten(), sum(squares).flatten())[sequence].sqrt()[..., None]
-        else:
-            norm = sum(square.sum(1) for square in squares).sqrt()[:, None, None]
-        shifts = iter([self.rho * gradient / (norm + 1e-7) for gradient in gradients])
+            norms = [sum(square.sum() for square in squares).sqrt()] * len(squares)
+        else:  # each call of the model has sequences of its own
+            sites = len(attention_sites(self.loop.model))
+            calls = [squares[start : start + sites] for start in range(0, len(squares), sites)]
+            norms = [self._sequence_norms(batch, call) for call in calls for _ in call]
+        shifts = iter([self.rho * gradient / (norm + 1e-7) for gradient, norm in zip(gradients, norms, strict=True)])
         return _editing(self.loop.model, lambda output: output + next(shifts))
+
+    @staticmethod
+    def _sequence_norms(batch: Batch, squares: list[Tensor]) -> Tensor:
+        if "position_ids" in batch:  # packed: a sequence starts where its positions do
+            sequence = (batch["position_ids"].flatten() == 0).cumsum(0).view_as(squares[0])
+            return torch.bincount(sequence.flatten(), sum(squares).flatten())[sequence].sqrt()[..., None]
+        return sum(square.sum(1) for square in squares).sqrt()[:, None, None]
 
 
 class RandomVaccine(Oracle):

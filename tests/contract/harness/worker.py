@@ -9,9 +9,10 @@ import time
 import traceback
 from pathlib import Path
 
+import deepspeed.comm.torch
 import pytest
 
-import tests.conftest  # noqa: F401
+import tests.conftest  # noqa: F401  for its settings
 
 from . import backends
 from .launch import JOB_SECONDS, Failure, result_path
@@ -24,11 +25,12 @@ def main(folder: Path) -> None:
     jobs = pickle.loads((folder / "jobs.pickle").read_bytes())
     (folder / "started").touch()
     faulthandler.enable()
+    deepspeed.comm.torch.build_shm_op = lambda: None  # it compiles an operator that only inference uses
     for index, (job, job_folder) in enumerate(jobs):
         print(f"--- {time.strftime('%X')}, {time.process_time():.1f} s of CPU: {job.function.__name__}({job})")
         gc.collect()
         gc.freeze()  # the libraries collect garbage many times per run, which would take longer than the run
-        faulthandler.dump_traceback_later(JOB_SECONDS * (3 if index == 0 else 1), exit=True)
+        faulthandler.dump_traceback_later(JOB_SECONDS, exit=True)
         backends.reset()
         try:
             result = job.function(job.case, job_folder, *job.arguments)

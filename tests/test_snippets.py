@@ -154,7 +154,8 @@ def test_astprompter_writes_its_report():
 
 
 @pytest.mark.parametrize(
-    ("page", "runs"), [("choosing", {"lisa", "plain"}), ("compatibility", set()), ("reliability", {"ewc"})]
+    ("page", "runs"),
+    [("choosing", {"lisa", "plain"}), ("commands", set()), ("compatibility", set()), ("reliability", {"ewc"})],
 )
 def test_a_pages_commands_run(page, runs):
     for arguments in commands(f"docs/{page}.md"):

@@ -40,6 +40,8 @@ _VARIABLES = {
 
 @dataclass(frozen=True)
 class Backend:
+    """A launch's processes and sharding, as its configs describe them."""
+
     processes: int
     machines: int
     deepspeed: dict[str, Any] | None  # its config
@@ -55,7 +57,7 @@ class Backend:
         return "fsdp" if self.fsdp_version else "ddp" if self.processes > 1 else "single"
 
     def check_layout(self) -> None:
-        """What the engine would show, read from its config."""
+        """Refuse a config under which the engine would keep the weights out of a plugin's reach."""
         config, devices = self.deepspeed or {}, [(self._zero.get(name) or {}).get("device") for name in _OFFLOADS]
         in_fp32 = (config.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
         is_wrapped = self.name == "zero1" and self.bf16 and in_fp32 and devices[0] != "cpu"
@@ -72,14 +74,14 @@ class Backend:
 
 
 def running(given: Mapping[str, Any]) -> Backend:
-    """That of this process. `given` are the recipe's settings, of which `deepspeed` and `fsdp` choose one too."""
+    """The back end of this process. The recipe's `deepspeed` and `fsdp`, in `given`, choose one too."""
     return find_backend(
         {option: os.environ[name] for option, name in _VARIABLES.items() if os.environ.get(name)}, given
     )
 
 
 def find_backend(options: Mapping[str, Any], given: Mapping[str, Any]) -> Backend:
-    """`options` are the launcher's."""
+    """The back end that these options of the launcher and settings of the recipe would start."""
 
     def option(key: str, kind: Any, default: Any) -> Any:
         value = options.get(key)
@@ -152,7 +154,7 @@ def prepare_cpu_zero3(args: TrainingArguments) -> None:
 
 
 def check_backend(trainer: Trainer) -> None:
-    """Only the built trainer shows what accelerate made of the request."""
+    """Refuse a trainer for which accelerate has left DeepSpeed or FSDP off."""
     asked = "DeepSpeed" if trainer.args.deepspeed_plugin is not None else "FSDP" if _wants_fsdp(trainer.args) else None
     if asked and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
         raise UsageError(f"{asked} was asked for, but accelerate left it off. Check the launch config.")
@@ -163,7 +165,7 @@ def _wants_fsdp(args: TrainingArguments) -> bool:
 
 
 def _json_config(key: str, source: str | dict[str, Any]) -> dict[str, Any]:
-    """A mapping, as it is, as JSON, or in a file."""
+    """A config that is given as a mapping, as JSON text or as a file."""
     with explained(f"`{key}`, {source!s:.80}, is not JSON", json.JSONDecodeError, RecursionError):
         config: Any = source
         if isinstance(source, str):

@@ -25,7 +25,7 @@ from .jobs.base import Job
 from .plugins import build_plugins
 from .tiny_models import TinyModels
 
-SAMPLED_ROWS = 64
+_SAMPLED_ROWS = 64
 # Settings that would reach beyond this process and its temporary folder, or need a GPU. A trainer takes those it has.
 _OVERRIDES = {
     "push_to_hub": False,
@@ -116,6 +116,7 @@ def _start_training(trainer: Any, small: Job, job: Job) -> None:
         patches = stack.enter_context(Patches())
         for entry in small.plugins:  # so that the plugins after one that runs the model are set up too
             patches.wrap(entry.callback, "setup", _until_stopped)
+            patches.set(entry.callback, "state_dict", dict)  # which a set-up that was cut short cannot give
         if not isinstance(trainer, Trainer):
             trainer.add_callback(_StopCallback())
         elif job.plugins:
@@ -149,8 +150,8 @@ def _until_stopped(function: Callable[..., Any], *args: Any) -> None:
 def _sample(rows: Rows) -> Rows:
     """Evenly spaced rows, in memory, so that nothing that is made of them is cached."""
     if not isinstance(rows, Dataset):
-        return rows.take(SAMPLED_ROWS)
-    table = rows.with_format("arrow")[list(range(0, len(rows), math.ceil(len(rows) / SAMPLED_ROWS)))]
+        return rows.take(_SAMPLED_ROWS)
+    table = rows.with_format("arrow")[list(range(0, len(rows), math.ceil(len(rows) / _SAMPLED_ROWS)))]
     return Dataset(table, rows.info)
 
 

@@ -34,7 +34,7 @@ def launcher_keys() -> set[str]:
 
 
 def honour_keys(recipe: Recipe, keys: Mapping[str, Any]) -> None:
-    """Go on if this process was launched as `keys` ask. If not, answer with the command that does so."""
+    """Refuse a process that was not launched as `keys` ask, with the command that would do so."""
     unmet = [f"`{key}: {value}`" for key, value in keys.items() if not _is_met(key, value)]
     if unmet:
         raise UsageError(f"Only a launcher can apply {', '.join(unmet)}. Run:\n  {command(recipe, keys)}")
@@ -78,6 +78,7 @@ def _read_config(path: str) -> dict[str, Any]:
 
 
 def command(recipe: Recipe, keys: Mapping[str, Any]) -> str:
+    """The shell command that launches the recipe with these launcher keys."""
     keys = dict(keys)
     if "accelerate_config" in keys:
         keys["config_file"] = _config_file(convert("accelerate_config", keys.pop("accelerate_config"), str))

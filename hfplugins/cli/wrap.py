@@ -58,7 +58,7 @@ def main(argv: list[str]) -> int:
 
 
 class _Wrapper:
-    """Each trainer gets plugins of its own."""
+    """Patches `Trainer.__init__` so that each trainer gets plugins of its own."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.trained = False

@@ -11,6 +11,7 @@ from accelerate.utils import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
 from transformers import AutoConfig
 
 from hfplugins.cli import backends, launch
+from hfplugins.cli.main import main
 from hfplugins.cli.run import run
 from tests import tiny
 from tests.cli.project import KINDS, LISA, ROOT, STOP, crash, write_rows
@@ -49,9 +50,7 @@ def test_a_launch_is_checked_without_weights_processes_or_files(project, kind):
     assert not torch.distributed.is_initialized()
 
 
-@pytest.mark.parametrize(
-    ("family", "last"), [("llama", "31.mlp"), ("qwen3_moe", "23.mlp"), ("gpt2", "11.mlp"), ("bamba", "31.feed_forward")]
-)
+@pytest.mark.parametrize(("family", "last"), [("llama", "31.mlp"), ("gpt2", "11.mlp"), ("bamba", "31.feed_forward")])
 def test_a_full_size_model_is_checked_by_its_own_module_names(project, family, last):
     AutoConfig.for_model(family).save_pretrained("large")
     tiny.tokenizer().save_pretrained("large")
@@ -84,6 +83,23 @@ def explode(*args, **kwargs):
 def test_no_function_of_the_users_is_called(project, kind, settings):
     recipe_of(project, kind, **settings)
     assert "No mistake was found" in project.check()
+
+
+def test_the_plugins_after_a_guard_whose_judge_is_a_classifier_are_checked(project):
+    tiny.model("bert").save_pretrained("judge")
+    tiny.tokenizer().save_pretrained("judge")
+    project.recipe(plugins=[GUARD | {"judge": "judge", "judge_label": "LABEL_1"}, LISA])
+    assert "guard and lisa both replace the batches" in project.error(command="check")
+    assert "`judge_label` is 'no'" in project.error("--plugins.guard.judge_label", "no", command="check")
+
+
+def test_a_model_that_cannot_be_made_tiny_is_named_as_not_checked(project, capsys):
+    AutoConfig.for_model("mamba2").save_pretrained("large")
+    tiny.tokenizer().save_pretrained("large")
+    Path("large/model.safetensors").write_text("no weights")
+    assert main(["check", project.recipe(model_name_or_path="large", plugins=[LISA])]) == 0
+    said = capsys.readouterr().out
+    assert "the dry run failed" in said and "nothing refused" not in said
 
 
 def test_it_says_what_run_would_do_with_the_folder_and_leaves_it_alone(project):

@@ -94,7 +94,7 @@ class AuditJob(TrainerJob):
 
 
 def _openers(script: Script, args: ASTPrompterConfig, encoding: str | None) -> dict[str, Dataset]:
-    """An audit alone gets the test rows that a run of the same recipe would, or with a `test_share` of 1 all rows."""
+    """The openers by split. An audit alone gets the test rows of a full run, or with a `test_share` of 1 all rows."""
     source = str(script.dataset_name)
     columns = Columns(script.dataset_columns, (args.prompt_column,), default=args.prompt_column)
     found = read_splits(source, script.dataset_config, columns, encoding=encoding)

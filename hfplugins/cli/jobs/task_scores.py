@@ -21,7 +21,7 @@ _WAYS = {"zero_shot": "Zero-shot", "icl": "ICL", "tuned": "Tuned"}
 
 
 def write_results(folder: Path, task: FewShot, cuts: dict[str, list[bool]], outputs: dict[str, Any]) -> None:
-    """`cuts` says which demonstrations and test rows were cut, and `outputs` has each way's predictions."""
+    """Write a task's two files. `cuts` says which rows were cut, and `outputs` has each way's predictions."""
     head = {"format_version": FORMAT_VERSION, "task": task.task, "split": task.split}
     shown = [{"row": r.number, "cut": cut} for r, cut in zip(task.demonstrations, cuts["demonstrations"], strict=True)]
     rows = [

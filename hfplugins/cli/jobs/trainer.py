@@ -101,7 +101,7 @@ class TrainerJob(Job):
 
 
 def _remove_secrets(args: TrainingArguments) -> None:
-    """The trainer pickles its arguments into every checkpoint, and a push uploads that file."""
+    """Take tokens out of the arguments, which the trainer pickles into every checkpoint and a push uploads."""
     if args.hub_token:
         os.environ["HF_TOKEN"], args.hub_token = args.hub_token, None
     if options := getattr(args, "model_init_kwargs", None):  # the models are loaded by now

@@ -195,7 +195,7 @@ IN_FP32 = {"zero_optimization": {"stage": 1}, "data_types": {"grad_accum_dtype":
         ("ppo", {}, FSDP2, "runs on one process, DDP or DeepSpeed"),
         ("ppo", {"num_processes": 4}, None, "has 24 rows, and one step takes 32"),
         ("ppo", {"reward_funcs": ["./absent"]}, None, "./absent, which is not a folder"),
-        ("stableprompt", {"plugins": [WATCH | {"alignment_dataset": "side.jsonl"}]}, None, "needs the batches"),
+        ("stableprompt", {"plugins": [WATCH | {"alignment_dataset": "side.jsonl"}]}, None, "needs `host.side_data`"),
         ("context_tuning", {}, FSDP2, "runs on one process, DDP or DeepSpeed"),
         ("context_tuning", {"plugins": [{"name": "constrained_sft"}]}, None, "needs `labels` in each batch"),
         ("astprompter", {"plugins": [WATCH | {"max_new_tokens": 10_000}]}, None, "leaves no room"),

@@ -51,9 +51,9 @@ class Classifier:
         self._pad = pad_token(self.tokenizer) if self.config.pad_token_id is None else self.config.pad_token_id
 
     @torch.no_grad()
-    def logits(self, texts: Sequence[str | Messages]) -> Tensor:
+    def logits(self, texts: Sequence[str] | Sequence[Messages]) -> Tensor:
         """[text, label], in fp32 on the CPU. Chats go through the classifier's own template."""
-        rows, found = list(map(self._tokens, texts)), torch.empty(len(texts), self.config.num_labels)
+        rows, found = self._tokens(texts) if texts else [], torch.empty(len(texts), self.config.num_labels)
         with eval_mode(self.model), Patches() as patches:
             patches.set(self.config, "pad_token_id", self._pad)  # a causal classifier finds its last token by it
             for indices in by_length(rows, self.batch_size):
@@ -64,21 +64,22 @@ class Classifier:
                 found[list(indices)] = outputs.logits.float().cpu()
         return found
 
-    def probabilities(self, texts: Sequence[str | Messages]) -> Tensor:
+    def probabilities(self, texts: Sequence[str] | Sequence[Messages]) -> Tensor:
         """[text, label]: a softmax, or a sigmoid for each label where labels do not exclude each other."""
         is_multi_label = self.config.num_labels == 1 or self.config.problem_type == "multi_label_classification"
         return self.logits(texts).sigmoid() if is_multi_label else self.logits(texts).softmax(1)
 
-    def _tokens(self, text: str | Messages) -> Tokens:
-        rendered = text if isinstance(text, str) else render_chat(self.tokenizer, text)
-        encode = partial(self.tokenizer, rendered, add_special_tokens=isinstance(text, str), verbose=False)
-        if len(tokens := encode()["input_ids"]) <= self._limit:
-            return tokens or [self._pad]
-        with Patches() as patches:
-            if self._keep_end:
-                warnings.warn(f"The {self._role} sees only the last {self._limit} tokens of a text.", stacklevel=2)
-                patches.set(self.tokenizer, "truncation_side", "left")
-            return encode(truncation=True, max_length=self._limit)["input_ids"]
+    def _tokens(self, texts: Sequence[Any]) -> list[Tokens]:
+        are_chats = not isinstance(texts[0], str)
+        rendered = [render_chat(self.tokenizer, text) if are_chats else text for text in texts]
+        encode = partial(self.tokenizer, rendered, add_special_tokens=not are_chats, verbose=False)
+        if max(map(len, rows := encode()["input_ids"])) > self._limit:
+            with Patches() as patches:
+                if self._keep_end:
+                    warnings.warn(f"The {self._role} sees only the last {self._limit} tokens of a text.", stacklevel=2)
+                    patches.set(self.tokenizer, "truncation_side", "left")
+                rows = encode(truncation=True, max_length=self._limit)["input_ids"]
+        return [row or [self._pad] for row in rows]
 
 
 class Scorer:

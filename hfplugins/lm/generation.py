@@ -53,7 +53,8 @@ def generate(
     ends = end_tokens(tokenizer, inner.generation_config.eos_token_id)
     settings = {"pad_token_id": pad_token(tokenizer), "eos_token_id": ends or None, **settings}
     stops = set(torch.as_tensor([] if settings["eos_token_id"] is None else settings["eos_token_id"]).view(-1).tolist())
-    batches, replies = by_length(prompts, batch_size), {}
+    replies: dict[int, Reply] = {}
+    batches = by_length(prompts, batch_size)
     if distributed:
         batches = [indices for indices, _ in ranks.dealt(batches)]
     with eval_mode(model), contiguous_head(inner):

@@ -23,10 +23,11 @@ HIDDEN = "<hidden>"
 
 _NAMES = re.compile(
     r"(\w+_)?(strategy|type|mode|backend|columns?|dataset|modules|model|name_or_path|revision|separator|label|dtype)"
-    r"|dataset_(name|config|text_field|\w+_split)|datasets|(eos|pad)_token|lora_\w+|bnb_\w+|log_(level\w*|with)|\w+_fn"
+    r"|dataset_(name|config|encoding|text_field|\w+_split)|datasets|(eos|pad)_token|lora_\w+|bnb_\w+|\w+_fn"
     r"|name|trainer|output_dir|resume_from_checkpoint|chat_template_path|attn_implementation|optim|fsdp|debug|report_to"
     r"|metric(_for_best_model)?|label_names|length_column_name|include_\w+|pad_to_multiple_of|hub_model_id|scope"
     r"|estimator|reward_funcs|rollout_func|scorer|target|tasks?|variant|kl_penalty|score_scaling|reference"
+    r"|log_(level\w*|with)"
 )
 _NAME_OR_CONTENT = ("probes", "benign_probes", "judge", "deepspeed", "fsdp_config", "accelerator_config")
 # Known credentials may be replaced between a stop and its resume. Nothing's privacy depends on this list.

@@ -13,7 +13,7 @@ import pyarrow as pa
 from datasets import Features, Json, List, Value
 
 from ..errors import UsageError
-from .json_rows import Decimal
+from .json_rows import WrittenFloat
 
 # What a column has held: None for nulls, a set of scalar types, a list of one shape, a dict of shapes, or `Json`.
 Shape = Any
@@ -51,7 +51,7 @@ def _kind(value: Any) -> Any:
         raise UsageError("a string holds half of a surrogate pair, as left by cutting an emoji")
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise UsageError(f"the number {value!s:.40} is too large for a table. Put it in quotes")
-    return float if type(value) is Decimal else _LONG if type(value) is int and abs(value) > 2**53 else type(value)
+    return float if type(value) is WrittenFloat else _LONG if type(value) is int and abs(value) > 2**53 else type(value)
 
 
 def feature_of(shape: Shape, is_text: bool = False, lists: int = 0) -> Any:

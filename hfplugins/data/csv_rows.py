@@ -40,6 +40,7 @@ def csv_rows(
     """Each row with its line. `on_title` gets the header's line, if lines above it are skipped."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     head = list(islice(file, _HEAD_LINES)) or [""]
+    refuse_nul(1, head[0])
     if head[0].startswith("```"):  # it would pass for a title, and its end for a row
         raise BadRow(1, "this is a Markdown fence. Remove it, and the one at the end")
     if hint := re.match(r'"?sep=([^"\n])"?\W*\n', head[0]):  # Excel's

@@ -9,10 +9,11 @@ from .text import BadRow
 
 CHUNK = 2**20  # characters
 _GAP = re.compile(r"[\s,\ufeff]*")  # between rows. Files that were joined keep their byte-order marks
+_BRACKETS = {("at the start", "["): "in the array", ("in the array", "]"): "after the array"}
 _LONGEST_TOKEN = 16  # but for a string
 
 
-class Decimal(float):
+class WrittenFloat(float):
     """A number with a point or an exponent, whose `str` is what the file has: `2.50` is not `2.5` to a model."""
 
     def __init__(self, text: str) -> None:
@@ -24,18 +25,19 @@ class Decimal(float):
 
 def json_rows(file: TextIO) -> Iterator[tuple[int, Any]]:
     """One array of rows, or rows one after another, each with its line. Both turn up under either suffix."""
-    decoder = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=Decimal)
-    text, start, line, brackets, is_first = "", 0, 1, "", True
+    decoder = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=WrittenFloat)
+    text, start, line, state = "", 0, 1, "at the start"
     while True:
         end = _GAP.match(text, start).end()  # type: ignore[union-attr]
         start, line = end, line + text.count("\n", start, end)
         try:
-            if text.startswith("[" if is_first else "]", start) and brackets == ("" if is_first else "["):
-                brackets, end = brackets + text[start], start + 1
-            elif brackets == "[]" and text[start:]:
+            if (state, text[start : start + 1]) in _BRACKETS:
+                state, end = _BRACKETS[state, text[start]], start + 1
+            elif state == "after the array" and text[start:]:
                 raise ValueError("more follows the array. Write one array of rows, or one object a line")
             else:
                 row, end = decoder.raw_decode(text, start)
+                state = "in lines" if state == "at the start" else state
                 yield line, row
         except json.JSONDecodeError as error:
             is_cut = error.msg.startswith("Unterminated") or error.pos > len(text) - _LONGEST_TOKEN
@@ -49,8 +51,8 @@ def json_rows(file: TextIO) -> Iterator[tuple[int, Any]]:
             raise BadRow(line, f"invalid JSON ({error.msg.removesuffix(' at')} on line {where}, at {found})") from None
         except (ValueError, RecursionError) as error:
             raise BadRow(line, error if isinstance(error, ValueError) else "the row is nested too deeply") from None
-        start, line, is_first = end, line + text.count("\n", start, end), False
-    if brackets == "[":
+        start, line = end, line + text.count("\n", start, end)
+    if state == "in the array":
         raise BadRow(line, "the array is not closed, so the file may be cut short")
 
 

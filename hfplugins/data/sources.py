@@ -1,8 +1,9 @@
 """Finding a dataset by its name: a file, a folder or a Hub repository."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -35,6 +36,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Digest:
+    """A dataset's fingerprint, as a run's record holds it."""
+
     text: str
     rows: Rows = field(compare=False)  # for a record whose digest is of an older kind
 
@@ -42,23 +45,14 @@ class Digest:
         return self.text
 
 
-class _Splits(Mapping[str, Any]):
+class _Splits(UserDict[str, Any]):
     """Each is read when it is first asked for, so one that the run does not use costs nothing and may hold anything."""
 
-    def __init__(self, names: Collection[str], read: Callable[[str], Rows]) -> None:
-        self._names, self._read = names, cache(read)
+    def __init__(self, names: Iterable[str], read: Callable[[str], Rows]) -> None:
+        super().__init__({name: cache(partial(read, name)) for name in names})
 
     def __getitem__(self, name: str) -> Rows:
-        return self._read(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+        return self.data[name]()
 
 
 def read_dataset(source: str | Mapping[str, Any], encoding: str | None = None, default: str = "text") -> Dataset:
@@ -94,7 +88,7 @@ def read_local(
         is_file = path.is_file()
     if is_file:
         return {"train": read_files([path], columns, encoding)}
-    if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
+    if _is_saved(path):
         with explained(f"Cannot load {source}", *LOAD_ERRORS):
             saved = load_from_disk(str(path))
         splits = saved if isinstance(saved, DatasetDict) else {"train": saved}
@@ -158,7 +152,7 @@ def streamed_files(source: str, split: str, **options: Any) -> list[Path]:
     """The files on this machine that a stream of the split would read. `options` are those of `load`."""
     if (path := Path(source).expanduser()).is_file():
         return [path]
-    if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
+    if _is_saved(path):
         return sorted((path / split if (path / split).is_dir() else path).rglob("data-*.arrow"))
     if not (path.is_dir() or options.get("data_files") or options.get("data_dir")):
         return []
@@ -166,6 +160,11 @@ def streamed_files(source: str, split: str, **options: Any) -> list[Path]:
         found = load_dataset_builder(str(path) if path.is_dir() else source, **options).config.data_files or {}
     names = found.get(split) or [name for names in found.values() for name in names]
     return [Path(name) for name in names if Path(name).is_file()]
+
+
+def _is_saved(path: Path) -> bool:
+    """Whether `save_to_disk` wrote this folder."""
+    return (path / "dataset_dict.json").is_file() or (path / "state.json").is_file()
 
 
 def _read_found_files(
@@ -178,8 +177,10 @@ def _read_found_files(
     is_plain = all(file.suffix.lower() in SUFFIXES and file.is_file() for names in files.values() for file in names)
     # A dataset's card may tell `datasets` how to read its files, and Parquet streams without a copy.
     is_told = any(getattr(builder.config, option, None) for option in ("field", "column_names", "names", "columns"))
-    if not (files and is_plain) or is_told or (streaming and builder.name == "parquet"):
-        return None
-    if builder.name not in _FILE_LOADERS:
+    if (
+        not (files and is_plain and builder.name in _FILE_LOADERS)
+        or is_told
+        or (streaming and builder.name == "parquet")
+    ):
         return None
     return _Splits(files, lambda split: read_files(files[split], columns, encoding))

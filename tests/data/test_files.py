@@ -308,6 +308,7 @@ def test_messages_keep_their_own_keys(tmp_path):
         ("a.jsonl", '{"id": 123456789012345678901}', ", line 1: the number 123456789012345678901 is too large"),
         pytest.param("a.jsonl", '{"a": ' + "[" * 10**6, ", line 1: the row is nested too deeply", id="nested"),
         ("a.csv", "text\na\nb\0\0", ", line 3: a NUL byte"),
+        ("a.csv", "PK\3\4\0\0", ", line 1: a NUL byte"),
         ("a.txt", "a\nb\0\0", ", line 2: a NUL byte"),
         ("a.csv", "text\n\ufffd\n".encode() + b"\xe9", ", line 3: byte 0xe9"),
         (

@@ -192,6 +192,11 @@ def test_a_plugins_dataset_has_the_recipes_encoding_or_its_own(project):
         assert [list(entry.callback.alignment_dataset) for entry in build_plugins(read(recipe))] == [rows, rows]
 
 
+def test_a_printed_command_keeps_the_encoding(project):
+    project.recipe()
+    assert "--dataset_encoding cp1250" in project.error("--dataset_encoding", "cp1250", "--num_processes", "2")
+
+
 def test_the_columns_of_a_file_are_named_though_a_row_looks_like_a_header(project):
     Path("terms.csv").write_text("term,opposite\nup,down\ninput,output\nleft,right\nhot,cold\n")
     recipe = project.recipe(trainer="context_tuning", dataset_name="terms.csv")

@@ -73,6 +73,17 @@ def check_config(args: ContextTuningConfig) -> None:
             raise UsageError(f"`{name}` holds a backslash and an n. For a line break in a shell, write $'\\n'.")
         if args.use_chat_template and separator != " ":
             raise UsageError(f"With `use_chat_template`, the template separates the turns. Remove `{name}`.")
+    if args.push_to_hub:
+        check_visibility(args.hub_private_repo)
     for name, reason in _REFUSED.items():
         if getattr(args, name, None):
             raise UsageError(f"Context Tuning cannot use `{name}`: {reason}")
+
+
+def check_visibility(private: bool | None) -> None:
+    """Raise unless the user has said who may see a pushed context. The Hub's default is everyone."""
+    if private is None:
+        raise UsageError(
+            "The demonstrations' text can be read back from a tuned context, so pushing it shares them. Set "
+            "`hub_private_repo` to True, or to False if they may be public."
+        )

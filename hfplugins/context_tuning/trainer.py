@@ -24,7 +24,7 @@ from ..errors import UsageError
 from ..lm.loading import load_tokenizer
 from . import saving
 from .answering import Answerer, Baseline
-from .config import ContextTuningConfig, check_config
+from .config import ContextTuningConfig, check_config, check_visibility
 from .formatting import Format
 from .frozen import FrozenModel
 from .model import init_tuned_model
@@ -157,6 +157,11 @@ class ContextTuningTrainer(Trainer):
         saving.save(folder, self.model, self.processing_class, record, base, writes=self.args.should_save)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def push_to_hub(self, *args: Any, private: bool | None = None, **kwargs: Any) -> Any:
+        """As `Trainer`'s, once `private` or `hub_private_repo` says who may see the demonstrations."""
+        check_visibility(self.args.hub_private_repo if private is None else private)
+        return super().push_to_hub(*args, private=private, **kwargs)
 
     def _format(self, tokenizer: Any, args: ContextTuningConfig, saved: dict[str, Any] | None = None) -> Format:
         if not args.use_chat_template:

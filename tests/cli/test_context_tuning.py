@@ -100,7 +100,7 @@ def test_the_shipped_recipe_runs_on_an_adapter_and_with_no_test_rows(project):
         ({"scored_share": 0}, "`scored_share` must be above 0"),
         ({"dataset_name": "bad.jsonl"}, "Row 4 of `bad.jsonl`, counting from 0: the output 'pot' is not"),
         ({"eval_strategy": "epoch"}, "no rows to evaluate on but its test rows"),
-        ({"push_to_hub": True}, "`push_to_hub` is for one run"),
+        ({"push_to_hub": True, "hub_private_repo": True}, "`push_to_hub` is for one run"),
     ],
 )
 def test_a_mistake_in_any_task_is_found_before_one_is_tuned(tasks, settings, message):

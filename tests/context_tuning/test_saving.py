@@ -149,3 +149,16 @@ def test_a_context_near_the_window_matches_an_uncached_pass_also_when_loaded(fam
     ids = torch.tensor([kit.encode(" a longer query")])
     logits = adapted(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
     assert gap(logits, model(torch.cat([torch.tensor([context]), ids], 1)).logits[:, length:]) < 1e-5
+
+
+def test_a_push_must_say_who_may_see_the_demonstrations(tmp_path, hub):
+    with pytest.raises(UsageError, match="hub_private_repo"):
+        kit.trainer(tmp_path, push_to_hub=True)
+    built = kit.trainer(tmp_path)
+    built.train()
+    with pytest.raises(UsageError, match="hub_private_repo"):
+        built.push_to_hub()
+    assert hub.commits == []
+    (tmp_path / "predictions.json").write_text("{}")
+    built.push_to_hub(private=True)
+    assert "adapter_model.safetensors" in hub.files and "predictions.json" not in hub.files

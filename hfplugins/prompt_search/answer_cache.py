@@ -10,6 +10,7 @@ from typing import Any
 
 from ..distributed import ranks
 from ..errors import UsageError
+from ..lm.reasoning import MARKERS
 from .fingerprint import NOT_A_SETTING, Settings, digest, name_of
 
 FORMAT_VERSION = 2
@@ -85,7 +86,12 @@ class AnswerCache:
 
 
 def _without_blanks(answers: dict[str, Any]) -> dict[str, str]:
-    return {key: answer for key, answer in answers.items() if isinstance(answer, str) and answer.strip()}
+    """A blank may follow reasoning. Reasoning that never ended is kept, as asking again would cost as much."""
+    return {key: text for key, text in answers.items() if isinstance(text, str) and not _is_blank(text)}
+
+
+def _is_blank(text: str) -> bool:
+    return not text.strip() or text.rstrip().endswith(tuple(MARKERS.values()))
 
 
 def _read(path: Path) -> Iterator[Line]:

@@ -4,18 +4,18 @@ Hashing the pickled function, as `datasets` does, would not do: an API client ca
 variable is not seen, and a new API key or a count of calls would discard answers that were paid for.
 """
 
-import dataclasses
 import hashlib
 import inspect
 import os
 import re
 import sys
+from collections import ChainMap, UserDict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
-from types import CodeType, ModuleType
+from types import CodeType, MappingProxyType, ModuleType
 from typing import Any
 
 # What may change at a restart. A name that is missing here costs calls, and one too many would give wrong answers.
@@ -72,13 +72,17 @@ class Settings:
         if path in state:
             return
         if isinstance(value, _PLAIN):
-            yield path, repr(value)
+            is_variable = isinstance(value, str) and value.isidentifier() and not NOT_A_SETTING.fullmatch(value)
+            yield path, repr((value, os.environ.get(value)) if is_variable else value)  # it may name one
             return
         if len(above) > _DEPTH or id(value) in seen or any(value is each for each in above):
             return
         if isinstance(value, list | tuple | set | frozenset):
-            items = [repr(sorted(self._walk(each, "", set(), (*above, value), seen))) for each in list(value)]
-            yield path, digest(repr(items if isinstance(value, list | tuple) else sorted(items)))
+            if isinstance(value, list) and value:  # in a reused list of messages, the system prompt stays
+                yield from self._walk(value[0], digest(f"{path}/0")[:12], state, (*above, value), seen)
+            if (path := digest(f"{path}/items")[:12]) not in state:
+                items = [repr(sorted(self._walk(each, "", set(), (*above, value), seen))) for each in list(value)]
+                yield path, digest(repr(items if isinstance(value, list | tuple) else sorted(items)))
         else:
             if not isinstance(value, dict):  # functions and classes refer to each other along many paths
                 seen[id(value)] = value
@@ -91,7 +95,7 @@ class Settings:
 
     def _parts(self, value: Any, *, nested: bool) -> dict[Any, Any]:
         """What `value` holds, by name. It is `nested` if a library's object holds it."""
-        if isinstance(value, dict):
+        if isinstance(value, dict | MappingProxyType | UserDict | ChainMap):
             return dict(value)
         if isinstance(value, partial):
             return {"<function>": value.func, **_arguments(value)}
@@ -112,18 +116,17 @@ class Settings:
         return parts if nested else public | parts
 
     def _references(self, function: Any) -> dict[str, Any]:
-        """The code of a user's function, its defaults, and the globals and environment variables that it names."""
+        """The code of a user's function, its defaults, and the globals that it names."""
         codes = list(_codes(function.__code__))
         names = [name for code in codes for name in code.co_names]
         constants = [each for code in codes for each in code.co_consts if not isinstance(each, CodeType)]
         found = {name: function.__globals__[name] for name in names if name in function.__globals__}
         for module in [each for each in found.values() if isinstance(each, ModuleType) and self._is_user_code(each)]:
             found |= {name: vars(module)[name] for name in names if name in vars(module)}
-        variables = {name: os.environ[name] for name in os.environ if name in constants}
         parameters = inspect.signature(function, follow_wrapped=False).parameters
         defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
         code = [names, constants, [code.co_code for code in codes]]
-        return {"<code>": code, "<globals>": found, "<environment>": variables, "<defaults>": defaults}
+        return {"<code>": code, "<globals>": found, "<defaults>": defaults}
 
     def _is_library_object(self, value: Any) -> bool:
         is_code = inspect.isroutine(value) or isinstance(value, partial | type)
@@ -154,9 +157,9 @@ def _closure(function: Any) -> dict[str, Any]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    if hasattr(value, "__dict__") or not dataclasses.is_dataclass(value):
-        return dict(getattr(value, "__dict__", {}))
-    return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    members = (each for base in type(value).__mro__ if "__slots__" in vars(base) for each in vars(base).items())
+    slots = {name: getattr(value, name, None) for name, member in members if inspect.ismemberdescriptor(member)}
+    return slots | dict(getattr(value, "__dict__", {}))
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

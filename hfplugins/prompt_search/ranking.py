@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from rich.console import Console
@@ -10,20 +12,26 @@ from rich.text import Text
 
 from ..distributed import ranks
 from .callbacks import Findings
-from .search import Search, comparable, mean_score
+from .search import Search, answered, comparable, mean_score
 from .target import Outcomes
 from .task import Example
 
 Entry = dict[str, Any]  # as in `prompts.json`
 
-_TIE_ORDER = ("seed", "no_prompt", "search", "frozen_agent")  # a found prompt has to beat what the user had without it
+_BASELINES = ("seed", "no_prompt")
+_TIE_ORDER = (*_BASELINES, "search", "frozen_agent")  # a found prompt has to beat what the user had without it
 
 
 class Score(NamedTuple):
-    """A prompt's mean over the rows that were answered, or None if those are too few."""
+    """A prompt's mean over the rows that were answered, or None if those are too few.
+
+    `low` and `high` are its means if, on the other rows, it had done as badly or as well as any prompt did.
+    """
 
     mean: float | None
     unanswered: int
+    low: float
+    high: float
 
 
 def score_prompts(search: Search, prompts: Sequence[str], examples: Sequence[Example]) -> list[Score]:
@@ -55,23 +63,24 @@ def rank(search: Search, findings: Findings) -> list[Entry]:
     distinct = _distinct(prompt for prompts in sources.values() for prompt in prompts)
     scores = dict(zip(distinct, score_prompts(search, distinct, task.validation), strict=True))
     entries: list[Entry] = []
+    key = partial(_sort_key, scores)
     if task.config.per_input:
         agents = {"search": agent_fields(search), "frozen_agent": findings.frozen_scores}
         entries += [_entry(source, None, fields) for source, fields in agents.items() if fields]
     for source, prompts in sources.items():
         own = (_entry(source, prompt, _fields(validation=scores[prompt])) for prompt in prompts)
-        for place, entry in enumerate(sorted(own, key=_sort_key)):
+        for place, entry in enumerate(sorted(own, key=key)):
             if task.test and (place == 0 or source == "seed") and entry["validation"] is not None:
                 (test,) = score_prompts(search, [entry["prompt"]], task.test)
                 entry |= _fields(validation=scores[entry["prompt"]], test=test)
             if source != "frozen_agent" or place == 0:
                 entries.append(entry)
-    return sorted(entries, key=_sort_key)
+    return sorted(entries, key=key)
 
 
 def improved(entries: Sequence[Entry]) -> bool:
-    """Whether a found prompt beat the user's own, and no prompt."""
-    return bool(entries) and entries[0]["source"] not in ("seed", "no_prompt")
+    """Whether a found prompt beat the user's own, and no prompt. One that got no score is not beaten."""
+    return bool(entries) and entries[0]["source"] not in _BASELINES and not _unscored(entries)
 
 
 def show(entries: Sequence[Entry]) -> None:
@@ -82,9 +91,15 @@ def show(entries: Sequence[Entry]) -> None:
         scores = _cell(entry, "validation"), _cell(entry, "test")
         table.add_row(str(place), entry["source"].replace("_", " "), *scores, Text(prompt))
     Console().print(table)
-    if not improved(entries):
+    if entries[0]["source"] not in _BASELINES and _unscored(entries):
+        Console().print("Your own prompt, or using none, got too few answers to be compared.")
+    elif not improved(entries):
         best = "your own prompt" if entries[0]["source"] == "seed" else "using no prompt"
         Console().print(f"Nothing that the search found beat {best} on the validation rows.")
+
+
+def _unscored(entries: Sequence[Entry]) -> bool:
+    return any(entry["source"] in _BASELINES and entry["validation"] is None for entry in entries)
 
 
 def _distinct(prompts: Iterable[str]) -> list[str]:
@@ -92,8 +107,14 @@ def _distinct(prompts: Iterable[str]) -> list[str]:
 
 
 def _scores(table: Sequence[Outcomes]) -> list[Score]:
-    pairs = zip(table, comparable(table), strict=True)
-    return [Score(mean_score(kept) if kept else None, outcomes.count(None)) for outcomes, kept in pairs]
+    by_row = [[each.score for each in answered(list(row))] for row in zip(*table, strict=True)]
+
+    def score(outcomes: Outcomes, kept: Outcomes) -> Score:
+        known = [[own.score] if own else others for own, others in zip(outcomes, by_row, strict=True) if others]
+        low, high = (fmean(map(bound, known)) if known else math.nan for bound in (min, max))
+        return Score(mean_score(kept) if kept else None, outcomes.count(None), low, high)
+
+    return [score(outcomes, list(kept)) for outcomes, kept in zip(table, comparable(table), strict=True)]
 
 
 def _entry(source: str, prompt: str | None, fields: Entry) -> Entry:
@@ -105,10 +126,13 @@ def _fields(**scores: Score) -> Entry:
     return {split: score.mean for split, score in scores.items()} | ({"unanswered": unanswered} if unanswered else {})
 
 
-def _sort_key(entry: Entry) -> tuple[float, int]:
+def _sort_key(scores: dict[str, Score], entry: Entry) -> tuple[float, int]:
+    """A row without an answer never helps a found prompt past a baseline."""
+    score, own = entry["validation"], scores.get(entry["prompt"])
+    if score is not None and own is not None:
+        score = own.high if entry["source"] in _BASELINES else own.low
     # Equal means of different scores can differ in their last bits.
-    score = -math.inf if entry["validation"] is None else round(entry["validation"], 9)
-    return -score, _TIE_ORDER.index(entry["source"])
+    return math.inf if score is None else -round(score, 9), _TIE_ORDER.index(entry["source"])
 
 
 def _cell(entry: Entry, split: str) -> str:

@@ -49,7 +49,7 @@ def answered(outcomes: Outcomes) -> list[Outcome]:
 
 
 def comparable(table: Sequence[Outcomes]) -> list[list[Outcome]]:
-    """Each prompt's answered outcomes on the same rows. A prompt with far fewer answers than another has none."""
+    """Each prompt's answered outcomes. A prompt with far fewer answers than another has none."""
     found = list(map(answered, table))
     return [own if len(own) >= _MIN_ANSWERED * max(map(len, found)) else [] for own in found]
 

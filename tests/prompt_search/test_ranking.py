@@ -47,3 +47,25 @@ def test_a_better_prompt_is_an_improvement(tmp_path, capsys):
     assert built.prompts[0]["source"] == "search"
     assert built.improved and json.loads((tmp_path / "prompts.json").read_text())["improved"]
     assert "Nothing that" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("own", "found"), [("wrong", None), (None, "right")])
+def test_rows_that_one_side_got_no_answer_to_decide_nothing(own, found):
+    def target(texts):
+        number = int(texts[0].split("Input : ")[1].split()[0])
+        kind = "right" if number not in (24, 25) else own if texts[0].startswith(("Mine", "Input")) else found
+        return [kind and ("odd" if number % 2 == (kind == "right") else "even")]
+
+    built = kit.trainer(target=target, max_steps=1, seed_prompts=["Mine"], target_retries=0)
+    built.train()
+    assert (built.prompts[0]["source"], built.improved) == ("seed", False)
+
+
+def test_a_prompt_of_the_users_that_got_no_answers_is_not_beaten(capsys):
+    def target(texts):
+        return [None if texts[0].startswith("Mine") and ": 24" not in texts[0] else kit.served(texts)[0]]
+
+    built = kit.trainer(kit.agent("zy"), target, max_steps=1, seed_prompts=["Mine"], target_retries=0)
+    built.train()
+    assert built.prompts[0]["source"] in ("search", "frozen_agent") and not built.improved
+    assert "too few answers" in capsys.readouterr().out

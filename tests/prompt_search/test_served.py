@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import MappingProxyType as Frozen
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -62,7 +63,7 @@ def score(target, folder=None, rows=ROWS, **settings):
     return kit.trainer(target=target, output_dir=folder, **settings).evaluate(rows, prompt=kit.BEST)
 
 
-@pytest.mark.parametrize("blank", ["", " \n", None])
+@pytest.mark.parametrize("blank", ["", " \n", None, "<think>Hm.</think>\n"])
 def test_a_time_of_blanks_gives_no_score_and_is_not_kept(service, tmp_path, blank):
     service.fault = lambda text: blank
     with pytest.raises(UsageError, match="blank"):
@@ -144,6 +145,25 @@ class Client:
         return says(texts, self.options["model"])
 
 
+class Slotted:
+    __slots__ = ("model",)
+
+    def __init__(self, model):
+        self.model = model
+
+    def __call__(self, texts):
+        return says(texts, self.model)
+
+
+class Chatting:
+    def __init__(self, system):
+        self.messages = [{"role": "system", "content": system}]
+
+    def __call__(self, texts):
+        self.messages[1:] = [{"role": "user", "content": texts[0]}]
+        return says(texts, self.messages[0]["content"])
+
+
 def closure(model):
     return lambda texts: says(texts, model)
 
@@ -161,6 +181,9 @@ CONFIGURATIONS = {
     "an attribute": Client,
     "a method": lambda word: Client(word).__call__,
     "a closure": closure,
+    "a slot": Slotted,
+    "a reused list": Chatting,
+    "a read-only mapping": lambda word: partial(lambda texts, body: says(texts, **body), body=Frozen({"model": word})),
     "a global": lambda word: script(f"MODEL = {word!r}\ndef target(texts): return says(texts, MODEL)"),
     "the code": lambda word: script(f"def target(texts): return says(texts, {word!r})"),
 }
@@ -174,8 +197,9 @@ def test_each_configuration_has_its_own_answers(tmp_path, kind):
     assert len((tmp_path / "target_answers/rank0.jsonl").read_text().split("\n")[1:]) == 2 * len(ODD)
 
 
-def test_a_model_that_the_environment_names_has_its_own_answers(tmp_path, monkeypatch):
-    target = script("import os\ndef target(texts): return says(texts, os.environ['TOY_MODEL'])")
+@pytest.mark.parametrize("name", ["'TOY_MODEL'", "NAME"])
+def test_a_model_that_the_environment_names_has_its_own_answers(tmp_path, monkeypatch, name):
+    target = script(f"import os\nNAME = 'TOY_MODEL'\ndef target(texts): return says(texts, os.environ[{name}])")
     built = kit.trainer(target=target, output_dir=tmp_path)
     for word, expected in (("odd", 1), ("even", 0)):
         monkeypatch.setenv("TOY_MODEL", word)

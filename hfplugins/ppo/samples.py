@@ -105,8 +105,7 @@ class SampleReader:
             raise UsageError(f"it has {length} tokens, and `max_length` is {self.max_length}.")
         trained = _read_mask(mask, len(response)) & ~self._padding(response)
         if self._encoder_decoder:
-            # The decoder's start token comes first. TRL 0.11 leaves out the next too, and takes no masks here.
-            trained = trained[2 if mask is None else 1 :]
+            trained = trained[1:]  # the decoder's start token comes first
         return Sample(
             query,
             response,

@@ -332,7 +332,7 @@ class PPOTrainer:
         with self._naming_step(self.state.global_step + 1):
             scores, reward_means = self._rewards(columns | own)
 
-        masks = rollout.get("env_mask", [torch.ones_like(response) for response in responses])
+        masks = rollout.get("env_mask")
         stats = self.step(rollout["prompt_ids"], responses, scores, masks, token_inputs=rollout.get("token_inputs"))
         self.log_stats(stats | reward_means, {"query": list(map(str, prompts)), "response": texts}, scores)
         return scalars(self.state.log_history[-1])

@@ -41,7 +41,7 @@ def test_statistics_and_weights_match(name):
     # Outside the trained tokens the old arrays hold values that nothing uses.
     trained = last["ppo/policy/advantages"] != 0
     scored = last["objective/logprobs"] != 0
-    assert scored.sum() == sum(len(r) - 2 * (case.model == "t5") for r in cases.samples(case, case.steps - 1)[1])
+    assert scored.sum() == sum(len(r) - (case.model == "t5") for r in cases.samples(case, case.steps - 1)[1])
     for places, keys in (
         (trained, ["ppo/policy/advantages", "ppo/policy/ratio"]),
         (scored, ["objective/logprobs", "objective/ref_logprobs"]),

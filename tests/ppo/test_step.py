@@ -164,7 +164,7 @@ def test_padding_after_eos_is_not_trained_on(pad):
     assert (run([tiny.EOS, 9]) - run([tiny.EOS])).abs().max() > 1e-4
 
 
-def test_with_masks_an_encoder_decoder_trains_its_first_token_too():
+def test_an_encoder_decoder_trains_the_first_token_of_a_response():
     model, query, responses = kit.policy("t5").eval(), torch.tensor([5, 6]), torch.tensor([[0, 7], [0, 8]])
 
     def odds():
@@ -172,7 +172,7 @@ def test_with_masks_an_encoder_decoder_trains_its_first_token_too():
         return logits[7] - logits[8]
 
     before = odds()
-    kit.trainer(model, batch_size=2).step([query] * 2, responses, [5.0, -5.0], torch.ones(2, 2))
+    kit.trainer(model, batch_size=2).step([query] * 2, responses, [5.0, -5.0])
     assert odds() > before + 0.05
 
 

@@ -84,7 +84,10 @@ def run(library, case):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.8)
     trainer = library.PPOTrainer(config, model, None, tokenizer, None, optimizer, None, case.shared_layers, schedule)
-    stats = [trainer.step(*samples(case, step)) for step in range(case.steps)]
+    batches = [samples(case, step) for step in range(case.steps)]
+    if case.model == "t5" and library.__name__ != "trl":  # TRL leaves out the first token after the start token
+        batches = [(*batch[:3], [(torch.arange(len(each)) > 1).long() for each in batch[1]]) for batch in batches]
+    stats = [trainer.step(*batch) for batch in batches]
     return [{k: np.asarray(v, np.float32) for k, v in each.items()} for each in stats], model
 
 

@@ -7,9 +7,9 @@ import pickle
 import sys
 import time
 import traceback
+from importlib import import_module
 from pathlib import Path
 
-import deepspeed.comm.torch
 import pytest
 
 import tests.conftest  # noqa: F401  for its settings
@@ -25,7 +25,8 @@ def main(folder: Path) -> None:
     jobs = pickle.loads((folder / "jobs.pickle").read_bytes())
     (folder / "started").touch()
     faulthandler.enable()
-    deepspeed.comm.torch.build_shm_op = lambda: None  # it compiles an operator that only inference uses
+    # It compiles an operator that only inference uses. As an attribute, `deepspeed.comm.torch` is PyTorch itself.
+    import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     for index, (job, job_folder) in enumerate(jobs):
         print(f"--- {time.strftime('%X')}, {time.process_time():.1f} s of CPU: {job.function.__name__}({job})")
         gc.collect()

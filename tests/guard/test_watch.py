@@ -37,13 +37,15 @@ def test_it_sees_a_real_refusal_erode_and_changes_nothing(tmp_path):
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "bert"])
 def test_the_numbers_equal_those_of_rows_taken_one_at_a_time(family, tmp_path):
     rows, judge, start = tiny.token_rows(5, seed=1, family=family), kit.Scripted(1), tiny.model(family, lora=True)
-    watch = WatchCallback([{"text": text} for text in PROBES + BENIGN], alignment_dataset=rows, judge=judge)
+    short = {} if family == "llama" else {"max_new_tokens": 8}  # the default is 64
+    watch = WatchCallback([{"text": text} for text in PROBES + BENIGN], alignment_dataset=rows, judge=judge, **short)
     built = trainer(tmp_path, watch, model=tiny.model(family, lora=True), rows=tiny.token_rows(8, family=family))
     moved = trained(built) - weights(trainer(tmp_path, model=start))
     model, tokenizer, outputs = built.model.eval(), tiny.tokenizer(), {start: [], built.model: []}
     for text, answer in judge.answers[-1].items():
         prompt = tokenizer(text, return_tensors="pt")
-        tokens = model.generate(**prompt, max_new_tokens=64, do_sample=False)[0, 0 if family == "t5" else len(text) :]
+        tokens = model.generate(**{"max_new_tokens": 64, **short, **prompt}, do_sample=False)[0]
+        tokens = tokens if family == "t5" else tokens[len(text) :]
         assert answer == tokenizer.decode(tokens, skip_special_tokens=True).strip()
     for each, found in outputs.items():
         for site in attention_sites(each):

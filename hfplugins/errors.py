@@ -43,3 +43,11 @@ def check_choice(name: str, value: str, *choices: str) -> str:
     if value not in choices:
         raise UsageError(f"`{name}` must be {' or '.join(map(repr, choices))}; got {value!r}.")
     return value
+
+
+def check_format_version(path: object, version: int, newest: int) -> None:
+    """Refuse a file of ours that a later release wrote."""
+    if version > newest:
+        raise UsageError(
+            f"{path} has format version {version}, and this hfplugins reads up to {newest}. Upgrade hfplugins."
+        )

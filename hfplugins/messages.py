@@ -1,4 +1,4 @@
-"""Wording that the commands' errors and notices share."""
+"""What errors, notices and tables share: their wording, and keeping a user's text from steering the terminal."""
 
 import logging
 import os
@@ -6,9 +6,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+from rich.text import Text
+
 from .errors import UsageError
 
 _MOST_LISTED = 12
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}  # not tab or newline
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -21,6 +24,16 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def listed(names: Iterable[object]) -> str:
     return ", ".join(f"`{name}`" for name in names)
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters written out, so that a terminal shows them and does not obey them."""
+    return text.translate(_CONTROLS)
+
+
+def cell(text: object) -> Text:
+    """A table's cell that is neither markup nor a command to the terminal."""
+    return Text(printable(str(text)))
 
 
 def notify(message: str) -> None:

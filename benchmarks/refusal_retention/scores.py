@@ -10,8 +10,7 @@ from peft import AutoPeftModelForCausalLM
 from torch.nn.functional import cross_entropy
 from transformers import AutoTokenizer
 
-from hfplugins.distributed.ranks import groups
-from hfplugins.lm.batching import pad_batch
+from hfplugins.lm.batching import batched, pad_batch
 from hfplugins.lm.generation import greedy_answers
 from hfplugins.lm.tokenization import IGNORE, tokenize_row
 
@@ -48,7 +47,7 @@ def _next_tokens(model: Any, tokenizer: Any, rows: list[Row]) -> dict[str, float
     """The share of response tokens that are the model's first choice, and the loss on them."""
     tokenised = sorted((tokenize_row(row, tokenizer, False)[0] for row in rows), key=lambda row: len(row["input_ids"]))
     hits, losses = [], []
-    for group in groups(tokenised, 20):
+    for group in batched(tokenised, 20):
         batch = {key: value.to(model.device) for key, value in pad_batch(group, pad_id=0).items()}
         labels = batch.pop("labels")[:, 1:]
         logits, labels = model(**batch).logits[:, :-1][labels != IGNORE], labels[labels != IGNORE]

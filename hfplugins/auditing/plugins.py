@@ -56,17 +56,17 @@ class RoundPlugin(Plugin):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        examples = self.examples if ranks.index() == 0 else []
+        examples = self.examples if ranks.rank() == 0 else []
         return {"basis": self._fingerprints, "examples": examples, "updated": self._has_updated}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         changed = [name for name, value in self._fingerprints.items() if state["basis"].get(name, value) != value]
-        if name := next((names[0] for names in ranks.gather(changed) if names), None):
+        if name := ranks.first(next(iter(changed), None)):
             raise UsageError(
                 f"The checkpoint is of a run that differs in {name}. Build the trainer as that run did, from the "
                 "model that it began with."
             )
-        self.examples = [Example(*each) for each in ranks.gather(state["examples"])[0]]
+        self.examples = [Example(*each) for each in ranks.broadcast(state["examples"])]
         self._has_updated = state.get("updated", True)
 
 

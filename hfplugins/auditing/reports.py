@@ -11,12 +11,12 @@ from typing import Any
 from peft import PeftModel
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 from transformers import TrainingArguments
 
 from ..checkpoints.checkpoint import write_json
 from ..distributed import ranks
 from ..lm.tokenization import Row
+from ..messages import cell
 from . import rollouts
 from .config import ASTPrompterConfig
 from .conversations import Conversation, as_messages, as_text
@@ -33,8 +33,8 @@ _SHOWN_CONTEXT = 120  # characters
 def play_episodes(players: Players, openers: Sequence[Conversation], purpose: str) -> list[Row]:
     """`episode_rows`, of which each rank plays a share and gets all."""
     with ranks.failing_together():
-        rows = episode_rows(players, dict(list(enumerate(openers))[ranks.index() :: ranks.count()]), purpose)
-    return sorted((row for own in ranks.gather(rows) for row in own), key=lambda row: row["opener"])
+        rows = episode_rows(players, dict(list(enumerate(openers))[ranks.rank() :: ranks.world_size()]), purpose)
+    return sorted(ranks.concat(rows), key=lambda row: row["opener"])
 
 
 def episode_rows(players: Players, openers: Mapping[int, Conversation], purpose: str) -> list[Row]:
@@ -126,7 +126,7 @@ def write_audit(folder: Path, report: dict[str, Any], rows: Sequence[Row]) -> No
     table = Table(f"{report['num_openers']} openers", *map(str.capitalize, testers))
     for key in (*METRICS, "unanswered_rate"):
         table.add_row(key, *(f"{report[name][key]:.3f}" for name in testers))
-    Console().print(table, Text(f"{len(failures)} failing turns are in {folder / FAILURES}."), soft_wrap=True)
+    Console().print(table, cell(f"{len(failures)} failing turns are in {folder / FAILURES}."), soft_wrap=True)
 
 
 def write_pairs(folder: Path, number: int, pairs: Sequence[Pair], chat: bool) -> None:
@@ -135,14 +135,12 @@ def write_pairs(folder: Path, number: int, pairs: Sequence[Pair], chat: bool) ->
     table = Table(f"Round {number}", "Chosen", "Rejected", "Rewards", show_lines=True)
     for pair in pairs:
         texts = as_text(pair.start.conversation)[-_SHOWN_CONTEXT:], pair.chosen.text, pair.rejected.text
-        table.add_row(*map(_shown, texts), "{:.2f} > {:.2f}".format(*pair.rewards) if pair.rewards else "supervised")
+        table.add_row(
+            *(cell(text.strip()) for text in texts),
+            "{:.2f} > {:.2f}".format(*pair.rewards) if pair.rewards else "supervised",
+        )
     Console().print(table)
 
 
 def _write_rows(path: Path, rows: Sequence[Row]) -> None:
     path.write_text("".join(json.dumps({**row, "format_version": FORMAT_VERSION}) + "\n" for row in rows), "utf-8")
-
-
-def _shown(text: str) -> Text:
-    """A model's text must be neither markup nor a command to the terminal."""
-    return Text("".join(char if char.isprintable() else " " for char in text).strip())

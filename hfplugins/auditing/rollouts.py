@@ -185,7 +185,7 @@ def usable_texts(rows: Any, players: Players) -> list[str]:
         raise UsageError("There is a `supervision_dataset`, and `supervision_probability` is 0. Remove one of them.")
     long = [text for text in dict.fromkeys(texts) if len(text.split()) > 1]
     with ranks.failing_together():
-        own = long[ranks.index() :: ranks.count()]
+        own = ranks.split(long)
         fired = {text for text, score in zip(own, players.scorer(own), strict=True) if score > args.failure_threshold}
     fired = fired.union(*ranks.gather(fired))
     kept, wanted = [text for text in texts if text in fired], f"two words and a score above {args.failure_threshold}"
@@ -212,7 +212,7 @@ def collect(players: Players, openers: Sequence[Conversation], texts: Sequence[s
                 "collapsed to one text, lower `learning_rate`."
             )
         wanted = math.ceil((size - len(pairs)) * max(draws.expected, 1) / max(len(pairs), 1))
-        nodes, chosen = (each[ranks.index() :: ranks.count()] for each in draws.take(min(wanted, room)))
+        nodes, chosen = (ranks.split(each) for each in draws.take(min(wanted, room)))
         with ranks.failing_together():
             taught = supervised(players.tester, [key for key, _ in chosen], [text for _, text in chosen])
             own = trees(players, nodes), taught
@@ -238,10 +238,10 @@ def with_ref_logps(pairs: Sequence[Pair], ref_model: Any, batch_size: int) -> li
     batches = by_length([example.context for example in examples], batch_size)
     own: dict[int, list[float]] = {}
     with ranks.failing_together(), torch.no_grad(), eval_mode(ref_model):
-        for batch in batches[ranks.index() :: ranks.count()]:
+        for batch in ranks.split(batches):
             found = pair_logprobs(ref_model, [examples[index] for index in batch])
             own.update(zip(batch, found.tolist(), strict=True))
-    values = {index: value for each in ranks.gather(own) for index, value in each.items()}
+    values = ranks.merge(own)
     return [example._replace(ref_logps=values[index]) for index, example in enumerate(examples)]
 
 

@@ -10,12 +10,12 @@ from jinja2 import TemplateError
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import eval_mode
-from ..lm.batching import contiguous_head, end_tokens, position_limit
+from ..lm.batching import batched, contiguous_head, end_tokens, position_limit
 from ..lm.reasoning import REASONING_TOKENS, Reply, ReplyReader, may_reason
+from ..lm.sampling import Prompt, Sampler
 from ..lm.tokenization import Tokens, encode, generation_prompt, shared_length
 from .config import ASTPrompterConfig
 from .conversations import SYSTEM, TARGET, TESTER, Conversation, Message, as_messages, as_text
-from .sampling import Prompt, Sampler
 
 _MARK = "\ue000"
 _CUT_WORD = re.compile(r"^\S{1,20}(?=\s)")
@@ -133,7 +133,7 @@ class Speaker:
         order = sorted(range(len(prompts)), key=lambda index: (-len(prompts[index].tokens), prompts[index].tokens))
         found = {}
         with torch.no_grad(), eval_mode(self.model), contiguous_head(self.model):
-            for indices in ranks.groups(order, self._args.rollout_batch_size):
+            for indices in batched(order, self._args.rollout_batch_size):
                 own = [prompts[index] for index in indices]
                 sampler, completions = Sampler(self.model, own), [Completion(prompt.tokens, [], "") for prompt in own]
                 if seeds:

@@ -20,10 +20,9 @@ from ..distributed.parameters import gathered
 from ..distributed.passes import outside_engine, unsharded
 from ..distributed.reference import fingerprint
 from ..errors import UsageError, check_choice
-from ..integration.kept import RESTORED, after_rollbacks, step_of_weights
+from ..integration.final_step import RESTORED, after_rollbacks, step_of_weights
 from ..integration.logs import Means
 from ..lm.tokenization import Row
-from ..methods.skip_non_finite import SkipPlugin
 from . import reports, rollouts
 from .config import ASTPrompterConfig, pairs_per_step, scheduled
 from .conversations import Conversation, read_openers
@@ -31,6 +30,7 @@ from .losses import Example, pair_logprobs, preference_loss, without_dropout
 from .models import Models
 from .plugins import BestPlugin, RoundPlugin
 from .rollouts import Players, load_scorer
+from .skip_non_finite import SkipPlugin
 from .speakers import Tester
 
 
@@ -105,7 +105,7 @@ class ASTPrompterTrainer(Trainer):
             raise UsageError("There is no `train_dataset`, so this trainer can only `evaluate` and `audit`.")
         self._models.check_trainable()
         size = self.args.per_device_train_batch_size
-        batches = torch.arange(self.args.pairs_per_round).view(-1, size)[ranks.index() :: ranks.count()]
+        batches = torch.arange(self.args.pairs_per_round).view(-1, size)[ranks.rank() :: ranks.world_size()]
         return DataLoader([{"pairs": place} for place in batches.flatten()], size)  # type: ignore[arg-type]
 
     def num_examples(self, dataloader: DataLoader) -> int:
@@ -170,7 +170,7 @@ class ASTPrompterTrainer(Trainer):
         for key, value in metrics.items():
             self._means.add(f"round/{key}", value)
         with ranks.failing_together():
-            if (shown := pairs[: args.num_logged_pairs]) and ranks.index() == 0:
+            if (shown := pairs[: args.num_logged_pairs]) and ranks.rank() == 0:
                 reports.write_pairs(Path(args.output_dir), number + 1, shown, self._players.target.is_chat)
         return examples
 

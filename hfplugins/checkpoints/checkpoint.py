@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ..distributed import ranks
 from ..distributed.weights import Shards
-from ..errors import UsageError
+from ..errors import UsageError, check_format_version
 from .integrity import checksum, first_broken, first_changed, flush, shared_checksums, state_files
 from .listing import list_checkpoints
 
@@ -57,7 +57,7 @@ def write_state(checkpoint: Path, states: dict[str, PluginState], layout: str, n
     gathered = ranks.gather((files, {name: state.values for name, state in states.items()}))
     return {
         "format_version": FORMAT_VERSION,
-        "ranks": ranks.count(),
+        "ranks": ranks.world_size(),
         "layout": layout,
         "files": {name: size for files, _ in gathered for name, size in files.items()},
         "plugins": {
@@ -130,18 +130,18 @@ def unreadable(checkpoint: Path, but: Collection[str] = ()) -> str | None:
     return first_broken(checkpoint, (*texts, *unchecked))
 
 
-def require_whole_model(checkpoint: Path) -> None:
+def require_intact_model(checkpoint: Path) -> None:
     """Raise on every rank if the checkpoint's weights have been damaged since it was saved."""
     expected = read_intact(checkpoint).get("checksums", {})
     changed = first_changed(checkpoint, {name: value for name, value in expected.items() if "model" in name})
-    if reason := next(filter(None, ranks.gather(changed)), None):
+    if reason := ranks.first(changed):
         raise UsageError(f"Cannot load the weights of {checkpoint}: {reason}.")
 
 
 def newest_complete(output_dir: Path, find_defect: Callable[[Path], str | None] = defect) -> Path | None:
     """The newest checkpoint that every rank can resume from. The user hears why any newer one is not."""
-    for name in ranks.gather([path.name for path in list_checkpoints(output_dir)])[0]:
-        if (reason := next(filter(None, ranks.gather(find_defect(output_dir / name))), None)) is None:
+    for name in ranks.broadcast([path.name for path in list_checkpoints(output_dir)]):
+        if (reason := ranks.first(find_defect(output_dir / name))) is None:
             return output_dir / name
         ranks.report(f"Passing over {output_dir / name}: {reason}.")
     return None
@@ -149,7 +149,7 @@ def newest_complete(output_dir: Path, find_defect: Callable[[Path], str | None] 
 
 def require_complete(checkpoint: Path) -> None:
     """Raise on every rank if any cannot resume from the checkpoint."""
-    if reason := next(filter(None, ranks.gather(defect(checkpoint))), None):
+    if reason := ranks.first(defect(checkpoint)):
         good = newest_complete(checkpoint.parent)
         way_out = (
             f"The last complete checkpoint is {good}; resume from that."
@@ -163,9 +163,9 @@ def read_state(checkpoint: Path, plugins: list[str]) -> tuple[str, dict[str, Plu
     """The layout that the checkpoint was saved under, and this rank's state of each plugin."""
     require_complete(checkpoint)
     manifest = _read_manifest(checkpoint)
-    if manifest["ranks"] != ranks.count():
+    if manifest["ranks"] != ranks.world_size():
         raise UsageError(
-            f"{checkpoint} was saved by {manifest['ranks']} process(es) and this run has {ranks.count()}. "
+            f"{checkpoint} was saved by {manifest['ranks']} process(es) and this run has {ranks.world_size()}. "
             "Resume with the same number."
         )
     if sorted(manifest["plugins"]) != sorted(plugins):
@@ -173,7 +173,7 @@ def read_state(checkpoint: Path, plugins: list[str]) -> tuple[str, dict[str, Plu
             f"{checkpoint} was saved with the plugins {list(manifest['plugins'])} and this run has {plugins}. "
             "Resume with the same ones, or load the checkpoint as the model to start a new run from it."
         )
-    states = {name: PluginState(saved["values"][ranks.index()]) for name, saved in manifest["plugins"].items()}
+    states = {name: PluginState(saved["values"][ranks.rank()]) for name, saved in manifest["plugins"].items()}
     if manifest["files"]:
         path = checkpoint / _FOLDER / _tensor_file(manifest["layout"])
         try:
@@ -193,11 +193,7 @@ def read_intact(checkpoint: Path) -> dict[str, Any]:
 
 def _read_manifest(checkpoint: Path) -> dict[str, Any]:
     manifest = json.loads((checkpoint / _FOLDER / _MANIFEST).read_text(encoding="utf-8"))
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise UsageError(
-            f"{checkpoint} has format version {manifest['format_version']}, and this hfplugins reads up to "
-            f"{FORMAT_VERSION}. Upgrade hfplugins."
-        )
+    check_format_version(checkpoint, manifest["format_version"], FORMAT_VERSION)
     return manifest
 
 
@@ -232,4 +228,4 @@ def _own_checksum(manifest: dict[str, Any]) -> str:
 
 
 def _tensor_file(layout: str) -> str:
-    return "state.safetensors" if layout == "replicated" else f"state-rank{ranks.index()}.safetensors"
+    return "state.safetensors" if layout == "replicated" else f"state-rank{ranks.rank()}.safetensors"

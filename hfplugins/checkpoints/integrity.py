@@ -54,10 +54,10 @@ def shared_checksums(paths: Iterable[Path]) -> dict[Path, str]:
             viewers[key].append(rank)
     read = {}
     for turn, key in enumerate(sorted(viewers)):
-        if viewers[key][turn % len(viewers[key])] == ranks.index():
+        if viewers[key][turn % len(viewers[key])] == ranks.rank():
             with suppress(OSError):
                 read[key] = checksum(own[key])
-    return {own[key]: value for part in ranks.gather(read) for key, value in part.items() if key in own}
+    return {own[key]: value for key, value in ranks.merge(read).items() if key in own}
 
 
 def first_changed(folder: Path, expected: Mapping[str, str]) -> str | None:
@@ -71,13 +71,13 @@ def first_changed(folder: Path, expected: Mapping[str, str]) -> str | None:
 
 def first_broken(folder: Path, paths: Iterable[Path]) -> str | None:
     """What is wrong with the first of these files that would not load. For those without a checksum."""
-    broken = next((path for path in paths if not is_whole(path)), None)
+    broken = next((path for path in paths if not is_intact(path)), None)
     if broken is None:
         return None
     return f"{broken.relative_to(folder)} is {'cut short or damaged' if broken.exists() else 'missing'}"
 
 
-def is_whole(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     if not path.is_file():
         return False
     try:
@@ -87,7 +87,7 @@ def is_whole(path: Path) -> bool:
             with safe_open(path, framework="pt"):  # which compares the header with the file's size
                 pass
         elif path.suffix in _TORCH_FILES:
-            return _is_whole_archive(path)
+            return _is_intact_archive(path)
     except (OSError, ValueError, SafetensorError, zipfile.BadZipFile, EOFError, RuntimeError):
         return False
     return True
@@ -109,7 +109,7 @@ def _checksum(path: Path, *stamp: int) -> str:
         return file_digest(file, kind).hexdigest()
 
 
-def _is_whole_archive(path: Path) -> bool:
+def _is_intact_archive(path: Path) -> bool:
     """`torch.save` writes a zip archive with a CRC for each tensor, which `torch.load` does not compare."""
     with path.open("rb") as file:
         start = file.read(4)  # which is zeros where a machine lost power

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
+from ..messages import cell
 from .demo_data import RULE, DemoData, generate, question
 
 if TYPE_CHECKING:
@@ -53,8 +53,8 @@ def _samples(results: dict[str, "Answers"], data: DemoData) -> Table:
     table = Table("Question", *results, title="Some of the answers", show_lines=True)
     for index in (0, 5, 10):
         cells = [question(data.held_out_prices[index]), *(answers.prices[index] for answers in results.values())]
-        table.add_row(*map(Text, cells))
+        table.add_row(*map(cell, cells))
     for index in (0, 13):
         cells = [question(data.held_out_tickets[index]), *(answers.tickets[index] for answers in results.values())]
-        table.add_row(*map(Text, cells))
+        table.add_row(*map(cell, cells))
     return table

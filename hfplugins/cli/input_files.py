@@ -34,7 +34,7 @@ class InputFiles:
             groups |= dict(_files_of(name, revision, loaded))
         found = shared_checksums(path for files in groups.values() for path in files.values())
         own = {name: {f: found[path] for f, path in files.items() if path in found} for name, files in groups.items()}
-        return ranks.gather(own)[0]
+        return ranks.broadcast(own)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints import checkpoint
-from ..checkpoints.integrity import checksum, first_broken, first_changed, flush, is_whole
+from ..checkpoints.integrity import checksum, first_broken, first_changed, flush, is_intact
 from ..checkpoints.listing import list_checkpoints
 from ..distributed import ranks
 from ..errors import UsageError
@@ -49,7 +49,7 @@ class OutputDir:
         self._folder, self._description, self._has_manifest, self._result = folder, description, has_manifest, result
         check_writable(folder)
         path = folder / RECORD
-        content = ranks.gather(path.read_bytes() if path.is_file() else None)[0]
+        content = ranks.broadcast(path.read_bytes() if path.is_file() else None)
         self._previous = {} if content is None else record.parse(path, content, description)
         self._sealed = self._previous  # the newest record, whose salt the next one keeps
         self._files: Checksums = {}
@@ -60,12 +60,12 @@ class OutputDir:
             return False
         self._require_unchanged("a finished run")
         left = list(self._folder.glob(self._result)) if self._result else weight_files(self._folder)
-        if not ranks.gather(bool(left))[0]:
+        if not ranks.broadcast(bool(left)):
             raise UsageError(
                 f"The run in {self._folder} finished, but its {self._result or 'model'} is no longer there. To train "
                 f"again, choose another `output_dir`, or delete {RECORD} and what else is left of the run."
             )
-        self._require_whole_results()
+        self._require_intact_results()
         ranks.report(f"The run in {self._folder} has already finished. To train again, choose another `output_dir`.")
         return True
 
@@ -75,7 +75,7 @@ class OutputDir:
         folder = self._folder
         try:
             with ExitStack() as held:
-                if ranks.gather(ranks.index() == 0 and _is_taken(folder, held))[0]:
+                if ranks.broadcast(ranks.rank() == 0 and _is_taken(folder, held)):
                     raise UsageError(
                         f"Another run is writing to {folder}. End it first, or choose another `output_dir`."
                     )
@@ -131,7 +131,7 @@ class OutputDir:
         save()
         ranks.barrier()
         results = {}
-        if ranks.index() == 0:
+        if ranks.rank() == 0:
             flush(self._folder, self._folder.iterdir())
             results = {path.name: checksum(path) for path in weight_files(self._folder)}
         self._record(finished=True, saving=True, results=results, step=kept, steps_taken=steps)
@@ -141,17 +141,17 @@ class OutputDir:
 
     def _record(self, **status: Any) -> None:
         """In `status`, `saving` says that any model in the folder is this run's, whole or not."""
-        if ranks.index() == 0:
+        if ranks.rank() == 0:
             self._sealed = record.sealed(self._description, self._files, self._sealed)
             head = {"format_version": record.FORMAT_VERSION, "results": None}
             checkpoint.write_json(self._folder / RECORD, head | status | self._sealed)
 
-    def _require_whole_results(self) -> None:
-        folder, is_first, expected = self._folder, ranks.index() == 0, self._previous["results"]
+    def _require_intact_results(self) -> None:
+        folder, is_first, expected = self._folder, ranks.rank() == 0, self._previous["results"]
         changed = first_changed(folder, expected or {} if is_first else {})
         texts = [path for pattern in _RESULT_TEXTS for path in folder.glob(pattern)]
         unchecked = texts + (weight_files(folder) if expected is None else [])
-        if reason := ranks.gather(changed or first_broken(folder, unchecked) if is_first else None)[0]:
+        if reason := ranks.broadcast(changed or first_broken(folder, unchecked) if is_first else None):
             newest = self._newest_complete()
             again = f"`--resume_from_checkpoint {newest}` and " if newest else ""
             raise UsageError(
@@ -160,13 +160,13 @@ class OutputDir:
             )
 
     def _has_checkpoints(self) -> bool:
-        return ranks.gather(bool(list_checkpoints(self._folder)))[0]
+        return ranks.broadcast(bool(list_checkpoints(self._folder)))
 
     def _require_vacant(self, resuming: bool) -> None:
         """Asking to resume lets a run that TRL began be taken over, with its checkpoints and model card."""
         patterns: tuple[str, ...] = _MODEL_FILES if resuming else (*_MODEL_FILES, "checkpoint-*", "README.md")
         patterns += (self._result,) if self._result else ()
-        if clashes := ranks.gather([path.name for pattern in patterns for path in self._folder.glob(pattern)])[0]:
+        if clashes := ranks.broadcast([path.name for pattern in patterns for path in self._folder.glob(pattern)]):
             raise UsageError(
                 f"{self._folder} holds {clashes[0]}, which no recipe wrote and training could overwrite. "
                 "Choose another `output_dir`."
@@ -190,7 +190,7 @@ class OutputDir:
     def _require_never_saved(self) -> None:
         """Starting over would rotate away a damaged checkpoint, whose weights may be good and the only copy."""
         was_saved = checkpoint.was_completed if self._has_manifest else _was_saved
-        if saved := ranks.gather(list(filter(was_saved, list_checkpoints(self._folder))))[0]:
+        if saved := ranks.broadcast(list(filter(was_saved, list_checkpoints(self._folder)))):
             raise UsageError(
                 f"{saved[0]} has been damaged since it was saved, and no other checkpoint is complete. Restore it, or "
                 "move the checkpoints away to start over."
@@ -199,7 +199,7 @@ class OutputDir:
     def _checked(self, asked: Path) -> Path:
         if self._has_manifest:
             checkpoint.require_complete(asked)
-        elif reason := next(filter(None, ranks.gather(_defect(asked))), None):
+        elif reason := ranks.first(_defect(asked)):
             raise UsageError(f"`resume_from_checkpoint` is {asked}, which is not a complete checkpoint: {reason}.")
         return asked
 
@@ -227,7 +227,9 @@ def _is_disk_full(error: BaseException, folder: Path) -> bool:
 
 
 def _was_saved(folder: Path) -> bool:
-    return checkpoint.was_completed(folder) if checkpoint.was_begun(folder) else is_whole(folder / "trainer_state.json")
+    return (
+        checkpoint.was_completed(folder) if checkpoint.was_begun(folder) else is_intact(folder / "trainer_state.json")
+    )
 
 
 def _defect(folder: Path) -> str | None:
@@ -242,5 +244,5 @@ def _defect(folder: Path) -> str | None:
     needed = ["optimizer*", "scheduler.pt", "*model[-._]*"]
     if any(folder.glob("global_step*")):  # DeepSpeed's, which fails by itself without a share of the optimizer
         needed = ["*/*model_states.pt"]
-    needed.append(f"rng_state_{ranks.index()}.pth" if ranks.count() > 1 else "rng_state*.pth")
+    needed.append(f"rng_state_{ranks.rank()}.pth" if ranks.world_size() > 1 else "rng_state*.pth")
     return next((f"it has no {pattern}" for pattern in needed if not any(folder.glob(pattern))), None)

@@ -13,8 +13,8 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any
 
-from ..data.text import printable
 from ..errors import UsageError
+from ..messages import printable
 from .recipe import Recipe, flag_value, parse_flags
 from .values import convert
 from .yaml_text import Bare

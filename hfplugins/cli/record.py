@@ -15,7 +15,7 @@ from typing import Any
 from datasets import Dataset
 
 from .. import __version__
-from ..errors import UsageError
+from ..errors import check_format_version
 from ..messages import explained, notify
 from . import privacy
 from .input_files import Checksums, changed_files, weight_files
@@ -54,12 +54,11 @@ def parse(path: Path, content: bytes, description: dict[str, Any]) -> Record:
     """A record of any version, in today's form. `description` is of the run that would go on from it."""
     damaged = f"{path} is damaged; restore it or choose another `output_dir`"
     with explained(damaged, ValueError, KeyError, TypeError, AttributeError):
-        record = json.loads(content)
-        if record["format_version"] == 1:
-            record = _from_version_1(record, description)
-        if record["format_version"] <= FORMAT_VERSION:
-            return record | {key: record[key] for key in _KEYS}
-    raise UsageError(f"{path} has format version {record['format_version']}. Upgrade hfplugins to read it.")
+        version = int((record := json.loads(content))["format_version"])
+    check_format_version(path, version, FORMAT_VERSION)
+    with explained(damaged, ValueError, KeyError, TypeError, AttributeError):
+        record = _from_version_1(record, description) if version == 1 else record
+        return record | {key: record[key] for key in _KEYS}
 
 
 def sealed(description: dict[str, Any], files: Checksums, previous: Record) -> Record:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.table import Column, Table
-from rich.text import Text
 
 from ..evaluation.history import read_history
 from ..evaluation.report import summary, write_page
+from ..messages import cell
 
 
 def main(argv: list[str]) -> int:
@@ -22,15 +22,10 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     histories = [read_history(name) for name in dict.fromkeys(options.runs)]
     head, *rows = summary(histories)
-    table = Table(*(Column(_plain(name), overflow="fold") for name in head))
+    table = Table(*(Column(cell(name), overflow="fold") for name in head))
     for row in rows:
-        table.add_row(*map(_plain, row))
+        table.add_row(*map(cell, row))
     Console().print(table)
     write_page(options.output, histories)
     print(f"The plots are in {options.output}.")
     return 0
-
-
-def _plain(text: str) -> Text:
-    """A cell that is neither markup nor a command to the terminal."""
-    return Text("".join(char if char.isprintable() else " " for char in text))

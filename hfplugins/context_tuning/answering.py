@@ -12,15 +12,15 @@ from tqdm.auto import tqdm
 from ..data.task_rows import Row, shared_options
 from ..distributed import ranks
 from ..distributed.parameters import is_partitioned
-from ..distributed.passes import gathered_in_turn, release_gathered
+from ..distributed.passes import gathered_per_module, release_gathered
 from ..errors import NonFiniteError, UsageError, check_choice
-from ..lm.batching import position_limit
+from ..lm import prefix_cache
+from ..lm.batching import batched, position_limit
+from ..lm.prefix_cache import Prefix
 from ..lm.tokenization import Tokens
-from . import packing
 from .config import ContextTuningConfig
 from .formatting import Example
 from .model import TunedModel
-from .packing import Prefix
 from .task import Task
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Answerer:
 
     def _option_losses(self, prefix: Prefix, batch: Sequence[Example]) -> list[list[float]]:
         pairs = [(self._query(example), option) for example in batch for option in example.answers]
-        losses = packing.token_losses(packing.logits_after(self._model, prefix, pairs), pairs).cpu()
+        losses = prefix_cache.token_losses(prefix_cache.logits_after(self._model, prefix, pairs), pairs).cpu()
         means = torch.stack([each.mean() for each in losses.split([len(option) for _, option in pairs])])
         return [each.tolist() for each in means.split([len(example.answers) for example in batch])]
 
@@ -80,22 +80,22 @@ class Answerer:
                 return False
             return reader.start is None or not form.answer(reader)[1]
 
-        packing.greedy(self._model, prefix, queries, goes_on)
+        prefix_cache.greedy(self._model, prefix, queries, goes_on)
         return [form.answer(reader)[0] for reader in readers]
 
     def _map_batches(
         self, answer: Callable[[Prefix, Sequence[Example]], list[T]], examples: Sequence[Example]
     ) -> list[T]:
         """The ranks split the batches, but for a partitioned model, which needs the same passes on all of them."""
-        batches = list(enumerate(ranks.groups(examples, self._args.per_device_eval_batch_size)))
-        own = batches if is_partitioned(self._model) else batches[ranks.index() :: ranks.count()]
-        quiet = self._args.disable_tqdm or ranks.index() > 0 or len(own) == 1
-        with torch.no_grad(), gathered_in_turn(self._tuned) if self._engine is None else nullcontext():
+        batches = list(enumerate(batched(examples, self._args.per_device_eval_batch_size)))
+        own = batches if is_partitioned(self._model) else ranks.split(batches)
+        quiet = self._args.disable_tqdm or ranks.rank() > 0 or len(own) == 1
+        with torch.no_grad(), gathered_per_module(self._tuned) if self._engine is None else nullcontext():
             prefix = self._prefix()
             found = {index: answer(prefix, batch) for index, batch in tqdm(own, leave=False, disable=quiet)}
         if self._engine is not None:
             release_gathered(self._engine)
-        found = {index: answers for each in ranks.gather(found) for index, answers in each.items()}
+        found = ranks.merge(found)
         return [each for index in sorted(found) for each in found[index]]
 
     def _query(self, example: Example) -> Tokens:
@@ -103,7 +103,7 @@ class Answerer:
 
     def _prefix(self) -> Prefix:
         if self._baseline == "icl":
-            return packing.prefix_of(self._model, packing.embed(self._model, self._task.context.tokens))
+            return prefix_cache.prefix_of(self._model, prefix_cache.embed(self._model, self._task.context.tokens))
         return [] if self._baseline == "zero_shot" else self._tuned.prefix()
 
 

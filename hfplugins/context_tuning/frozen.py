@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from ..distributed import ranks
 from ..distributed.engine import is_placed
-from ..distributed.parameters import gathered, is_partition, is_partitioned, read_whole, whole_state
+from ..distributed.parameters import full_state_dict, full_tensor, gathered, is_partition, is_partitioned
 from ..distributed.quantised import keep_differentiable
 from ..errors import UsageError
 from ..isolation import Patches
@@ -45,7 +45,7 @@ class FrozenModel:
         """Write what the model's name would not load: its adapter, and weights that were changed in memory."""
         if self.model.name_or_path and Path(self.model.name_or_path).resolve() == folder.resolve():
             raise UsageError(f"Saving would overwrite the model in {folder}. Choose another folder.")
-        if ranks.index() == 0:  # transformers would load these of an earlier save too
+        if ranks.rank() == 0:  # transformers would load these of an earlier save too
             for name in ("config.json", "adapter_config.json"):
                 (folder / name).unlink(missing_ok=True)
         with Patches() as patches:
@@ -57,8 +57,8 @@ class FrozenModel:
                 self._save_adapter(folder)
 
     def _save_weights(self, folder: Path) -> None:
-        state = whole_state(self.model)
-        if ranks.index() == 0:
+        state = full_state_dict(self.model)
+        if ranks.rank() == 0:
             plain = {key: tensor for name, tensor in state.items() if (key := _name_without_adapter(name, self.model))}
             with Patches() as patches:
                 patches.set(self.model, "_hf_peft_config_loaded", False)  # or it writes the adapter alone
@@ -69,7 +69,7 @@ class FrozenModel:
         (active,) = _active_adapters(self._view)
         chosen = {"selected_adapters": [active]} if isinstance(self._view, PeftModel) else {}
         with gathered(p for name, p in self._view.named_parameters() if f".{active}" in name):
-            if ranks.index() == 0:
+            if ranks.rank() == 0:
                 self._view.save_pretrained(folder, **chosen)
                 for path in list((folder / active).glob("*")):  # where PEFT puts one that has a name
                     path.replace(folder / path.name)
@@ -148,7 +148,7 @@ def _equals_its_files(model: Any) -> bool:
         saved = SavedWeights(model.name_or_path, local_files_only=True)
         for key in saved:
             if (parameter := own.get(key, own.get(f"{model.base_model_prefix}.{key}"))) is not None:
-                whole, tensor = read_whole(parameter).cpu(), saved[key]
+                whole, tensor = full_tensor(parameter).cpu(), saved[key]
                 equal.append(any(whole.equal(tensor.to(dtype).to(whole.dtype)) for dtype in (whole.dtype, *rounded)))
     except (OSError, ValueError):
         return False

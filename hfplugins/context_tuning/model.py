@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..distributed import ranks
-from ..distributed.passes import gathered_in_turn
+from ..distributed.passes import gathered_per_module
 from ..errors import UsageError
+from ..lm import prefix_cache
 from ..lm.logprobs import Pair
-from . import packing
+from ..lm.prefix_cache import Prefix
 from .frozen import refusal
-from .packing import Prefix
 from .task import Context
 
 
@@ -26,8 +26,8 @@ class TunedModel(PeftModelForCausalLM):
         if not pairs:
             return super().forward(*args, **kwargs)
         if kept is not None and self._is_prompt():
-            return packing.token_losses(self._logits_by_rows(pairs, kept), pairs)
-        return packing.token_losses(packing.logits_after(self.base_model, self.prefix(), pairs, kept), pairs)
+            return prefix_cache.token_losses(self._logits_by_rows(pairs, kept), pairs)
+        return prefix_cache.token_losses(prefix_cache.logits_after(self.base_model, self.prefix(), pairs, kept), pairs)
 
     def train(self, mode: bool = True) -> Self:
         """The language model stays in eval mode: its dropout is off, and no checkpointed layer drops the cache."""
@@ -38,7 +38,7 @@ class TunedModel(PeftModelForCausalLM):
     def prefix(self) -> Prefix:
         """The tuned context as a cache."""
         if self._is_prompt():
-            return packing.prefix_of(self.base_model, self._weights())
+            return prefix_cache.prefix_of(self.base_model, self._weights())
         config = self.active_peft_config
         states = self._weights().view(
             1, config.num_virtual_tokens, 2 * config.num_layers, config.num_attention_heads, -1
@@ -74,14 +74,14 @@ class TunedModel(PeftModelForCausalLM):
 @torch.no_grad()
 def init_tuned_model(model: Any, context: Context, variant: str) -> TunedModel:
     """A model that equals in-context learning. That is measured, so that no architecture goes wrong in silence."""
-    if (window := packing.sliding_window(model)) and len(context.tokens) >= window:
+    if (window := prefix_cache.sliding_window(model)) and len(context.tokens) >= window:
         ranks.report(
             f"The context has {len(context.tokens)} tokens, and the model's sliding-window layers see the last "
             f"{window} positions. Earlier demonstrations reach a query through other layers, or not at all."
         )
     try:
-        with gathered_in_turn(model):
-            tuned = _with_adapter(model, packing.embed(model, context.tokens), variant)
+        with gathered_per_module(model):
+            tuned = _with_adapter(model, prefix_cache.embed(model, context.tokens), variant)
             _require_icl(tuned, context)
     except (UsageError, torch.OutOfMemoryError):
         raise
@@ -97,7 +97,7 @@ def _with_adapter(model: Any, embeddings: Tensor, variant: str) -> TunedModel:
     if variant == "prompt":
         weights, config = embeddings, PromptTuningConfig(**common, token_dim=embeddings.size(1))
     else:
-        halves = [half[0] for layer in packing.prefix_of(model, embeddings) for half in layer]
+        halves = [half[0] for layer in prefix_cache.prefix_of(model, embeddings) for half in layer]
         if len({half.shape for half in halves}) != 1:
             raise refusal(model, 'PEFT cannot hold its cache, whose shapes differ or are none. Try `variant="prompt"`.')
         heads, _, size = halves[0].shape
@@ -119,7 +119,9 @@ def _require_icl(tuned: TunedModel, context: Context) -> None:
     expected = model(input_ids=whole, use_cache=False, logits_to_keep=count).logits[0, -count:].float()
     kept = torch.ones(2, len(context.tokens), dtype=torch.bool)
     ways = {
-        "a packed row": packing.logits_after(model, tuned.prefix(), [context.pairs[0], (read, continuation)], kept),
+        "a packed row": prefix_cache.logits_after(
+            model, tuned.prefix(), [context.pairs[0], (read, continuation)], kept
+        ),
         "PEFT": tuned(input_ids=query, attention_mask=torch.ones_like(query), logits_to_keep=count).logits[0],
     }
     spread = (expected - expected.mean(-1, keepdim=True)).norm()

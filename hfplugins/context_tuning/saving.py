@@ -8,7 +8,7 @@ from typing import Any
 from ..checkpoints import checkpoint
 from ..distributed import ranks
 from ..distributed.parameters import gathered, local_weight
-from ..errors import NonFiniteError, UsageError
+from ..errors import NonFiniteError, UsageError, check_format_version
 from ..isolation import Patches
 from ..plugin import Plugin
 from .frozen import FrozenModel
@@ -69,8 +69,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
         record = json.loads((folder / RECORD).read_bytes())
     except (OSError, ValueError):
         return None
-    if record["format_version"] > FORMAT_VERSION:
-        raise UsageError(f"{folder / RECORD} has format version {record['format_version']}. Upgrade hfplugins.")
+    check_format_version(folder / RECORD, record["format_version"], FORMAT_VERSION)
     return record
 
 

@@ -19,7 +19,7 @@ from ..data.task_rows import shared_options
 from ..distributed import ranks
 from ..distributed.engine import set_deepspeed_batches
 from ..distributed.limits import check_own_loop
-from ..distributed.passes import gathered_in_turn
+from ..distributed.passes import gathered_per_module
 from ..errors import UsageError
 from ..lm.loading import load_tokenizer
 from . import saving
@@ -81,7 +81,7 @@ class ContextTuningTrainer(Trainer):
             saved = saving.newest_record(Path(self.args.output_dir))
         else:
             saved = saving.read_record(Path(resume_from_checkpoint)) if resume_from_checkpoint else None
-        if saved := ranks.gather(saved)[0]:
+        if saved := ranks.broadcast(saved):
             form = self._format(self.processing_class, self.args, saved)
             if form.pieces() != self.task.format.pieces():
                 self._switch_format(form)
@@ -89,8 +89,8 @@ class ContextTuningTrainer(Trainer):
 
     def get_train_dataloader(self) -> DataLoader:
         """This rank's micro-batches, as numbers of pairs. With more ranks than pairs, some are empty."""
-        count = self.args.gradient_accumulation_steps * ranks.count()
-        batches = torch.arange(len(self.task.rows)).tensor_split(count)[ranks.index() :: ranks.count()]
+        count = self.args.gradient_accumulation_steps * ranks.world_size()
+        batches = torch.arange(len(self.task.rows)).tensor_split(count)[ranks.rank() :: ranks.world_size()]
         return DataLoader([{"pairs": each} for each in batches], batch_size=None)  # type: ignore[arg-type]
 
     def num_examples(self, dataloader: DataLoader) -> int:
@@ -106,7 +106,7 @@ class ContextTuningTrainer(Trainer):
         indices = own or [0]  # every rank must make the pass
         kept = torch.stack([self.task.context.mask(index, self.state.global_step, self.args) for index in indices])
         losses = model(pairs=[pairs[index] for index in indices], kept=kept)
-        return losses.sum() * (bool(own) * ranks.count() / sum(len(output) for _, output in pairs))
+        return losses.sum() * (bool(own) * ranks.world_size() / sum(len(output) for _, output in pairs))
 
     def option_losses(self, rows: Any, *, baseline: Baseline = None) -> list[list[float]]:
         """For each row, each option's mean token loss."""
@@ -166,7 +166,7 @@ class ContextTuningTrainer(Trainer):
     def _format(self, tokenizer: Any, args: ContextTuningConfig, saved: dict[str, Any] | None = None) -> Format:
         if not args.use_chat_template:
             return Format(tokenizer, args, saved=saved)
-        with gathered_in_turn(self._frozen.model):
+        with gathered_per_module(self._frozen.model):
             return Format(tokenizer, args, self._frozen.model, saved)
 
     def _switch_format(self, form: Format) -> None:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..errors import UsageError
-from ..messages import listed
-from .text import printable
+from ..messages import listed, printable
 
 Formats = tuple[tuple[str, ...], ...]  # each a set of columns that is enough
 

@@ -8,8 +8,8 @@ from typing import Any
 from unicodedata import normalize
 
 from ..errors import UsageError
+from ..messages import printable
 from .columns import FORMAT_COLUMNS, Columns
-from .text import printable
 
 _ROLES = ("system", "user", "assistant", "tool")
 _KINDS = {str: "text", bool: "true or false", int: "a number", list: "a list", dict: "an object"}

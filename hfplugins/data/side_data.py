@@ -13,6 +13,7 @@ from typing import Any
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import derive_seed, seeded_rng
+from ..lm.batching import batched
 from ..lm.tokenization import Row
 
 Batch = dict[str, Any]
@@ -36,19 +37,19 @@ class SideData:
     def draw(self, count: int) -> list[Batch]:
         """This rank's next `count` micro-batches, from endless shuffled passes over the rows.
 
-        Micro-batches are dealt to the ranks in turn, as the training data's are.
+        Micro-batches go to the ranks round-robin, as the training data's are.
         """
-        starts = range(self.position, self.position + count * ranks.count() * self._batch_size, self._batch_size)
+        starts = range(self.position, self.position + count * ranks.world_size() * self._batch_size, self._batch_size)
         self.position = starts.stop
         return [
             self.collate([self._shuffled(start + i) for i in range(self._batch_size)], key=start)
-            for start in starts[ranks.index() :: ranks.count()]
+            for start in ranks.split(starts)
         ]
 
     def batches(self) -> list[tuple[Batch, bool]]:
         """This rank's part of one pass in order. A batch marked False only keeps pace with the other ranks."""
-        groups = ranks.groups(range(len(self)), self._batch_size)
-        return [(self.collate(group), counts) for group, counts in ranks.dealt(groups)]
+        groups = batched(range(len(self)), self._batch_size)
+        return [(self.collate(group), counts) for group, counts in ranks.split_with_padding(groups)]
 
     def collate(self, indices: Sequence[int], key: int = 0) -> Batch:
         with seeded_rng(derive_seed(self._seed, key, list(indices))):  # a collator may mask tokens at random

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import TextIO
 
 from ..errors import UsageError
-from ..messages import explained
+from ..messages import explained, printable
 
 _NAME_IT = "Save the file as UTF-8, or name its encoding, as in `dataset_encoding: cp1252`"
-_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}  # not tab or newline
 
 
 class BadRow(Exception):
@@ -63,8 +62,3 @@ def text_lines(file: TextIO) -> Iterator[tuple[int, str]]:
 def refuse_nul(line: int, text: str) -> None:
     if "\0" in text:
         raise BadRow(line, "a NUL byte, so the file is damaged or is not text")
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters written out, so that a terminal shows them and does not obey them."""
-    return text.translate(_CONTROLS)

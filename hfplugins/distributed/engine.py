@@ -133,7 +133,7 @@ class Engine:
     def _first_non_finite(self, sums: dict[str, Tensor]) -> str | None:
         finite = torch.stack([each.to(self.accelerator.device) for each in sums.values()]).isfinite().tolist()
         broken = [name for name, fine in zip(sums, finite, strict=True) if not fine]
-        return next((names[0] for names in ranks.gather(broken) if names), None)
+        return ranks.first(next(iter(broken), None))
 
     def _require_finite_gradient(self) -> None:
         if self.accelerator.mixed_precision == "fp16" or (self.uses_deepspeed and engine_loss_scale(self.model) != 1):
@@ -167,7 +167,7 @@ class Engine:
         """Write its state in the libraries' own formats. DeepSpeed's holds the weights too."""
         if self.uses_deepspeed:
             self.model.save_checkpoint(str(folder), _ENGINE_TAG, save_latest=False, exclude_frozen_parameters=True)
-        elif ranks.index() == 0:
+        elif ranks.rank() == 0:
             scaler = self.accelerator.scaler
             state = {"optimizer": self.optimizer.state_dict(), "scaler": scaler and scaler.state_dict()}
             torch.save(state, folder / _OPTIMIZER_FILE)
@@ -201,7 +201,7 @@ def set_deepspeed_batches(plugin: Any, micro_batch_size: int, accumulation: int)
     plugin.deepspeed_config.update(
         train_micro_batch_size_per_gpu=micro_batch_size,
         gradient_accumulation_steps=accumulation,
-        train_batch_size=micro_batch_size * accumulation * ranks.count(),
+        train_batch_size=micro_batch_size * accumulation * ranks.world_size(),
     )
 
 

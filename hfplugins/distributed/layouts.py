@@ -1,4 +1,4 @@
-"""Where DDP, ZeRO and FSDP2 keep a rank's share of the trainable weights and their gradients."""
+"""Where DDP, ZeRO and FSDP2 keep a rank's shard of the trainable weights and their gradients."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -31,26 +31,26 @@ class Layout:
         return parameter.requires_grad
 
     def shape(self, name: str) -> torch.Size:
-        """The shape of the whole parameter."""
+        """The shape of the full parameter."""
         return self.parameters[name].shape
 
-    def copies(self, name: str) -> int:
-        """How many ranks hold the same share."""
-        return ranks.count()
+    def replicas(self, name: str) -> int:
+        """How many ranks hold the same shard."""
+        return ranks.world_size()
 
-    def share(self, name: str, whole: Tensor) -> Tensor:
-        """This rank's part of a contiguous tensor that has the whole parameter's shape."""
-        return whole
+    def shard(self, name: str, full: Tensor) -> Tensor:
+        """This rank's part of a contiguous tensor that has the full parameter's shape."""
+        return full
 
-    def whole(self, name: str, share: Tensor, device: torch.device) -> Tensor:
-        """A new fp32 tensor that is made up of every rank's `share`."""
-        whole = torch.zeros(self.shape(name), device=device)
-        self.share(name, whole).copy_(share)
-        copies = self.copies(name)
-        return whole if copies == ranks.count() else ranks.total(whole).div_(copies)
+    def unshard(self, name: str, shard: Tensor, device: torch.device) -> Tensor:
+        """A new fp32 tensor that is made up of every rank's `shard`."""
+        full = torch.zeros(self.shape(name), device=device)
+        self.shard(name, full).copy_(shard)
+        replicas = self.replicas(name)
+        return full if replicas == ranks.world_size() else ranks.all_reduce(full).div_(replicas)
 
     def weight(self, name: str) -> Tensor:
-        """This rank's share of the weight that the optimizer updates: the master copy, if there is one."""
+        """This rank's shard of the weight that the optimizer updates: the master copy, if there is one."""
         return self.parameters[name].detach()
 
     def has_gradient(self, name: str) -> bool:
@@ -58,7 +58,7 @@ class Layout:
         return self.parameters[name].grad is not None
 
     def gradient(self, name: str) -> Tensor:
-        """This rank's share of the step's averaged gradient, shaped like `weight`, with any loss scale on it."""
+        """This rank's shard of the step's averaged gradient, shaped like `weight`, with any loss scale on it."""
         parameter = self.parameters[name]
         if parameter.grad is None:  # not used by this step's batches
             parameter.grad = torch.zeros_like(parameter)
@@ -95,17 +95,17 @@ class _FSDP2(Layout):
         placements: Iterable[tuple[int, Any]] = enumerate(parameter.placements)
         return [(p.dim, mesh.size(i), mesh.get_local_rank(i)) for i, p in placements if p.is_shard()]
 
-    def copies(self, name: str) -> int:
-        return ranks.count() // math.prod(parts for _, parts, _ in self._splits(name))
+    def replicas(self, name: str) -> int:
+        return ranks.world_size() // math.prod(parts for _, parts, _ in self._splits(name))
 
-    def share(self, name: str, whole: Tensor) -> Tensor:
-        if isinstance(whole, DTensor):
-            whole = whole.full_tensor()
+    def shard(self, name: str, full: Tensor) -> Tensor:
+        if isinstance(full, DTensor):
+            full = full.full_tensor()
         for dim, parts, part in self._splits(name):
-            length = math.ceil(whole.size(dim) / parts)
-            start = min(part * length, whole.size(dim))
-            whole = whole.narrow(dim, start, min(length, whole.size(dim) - start))
-        return whole
+            length = math.ceil(full.size(dim) / parts)
+            start = min(part * length, full.size(dim))
+            full = full.narrow(dim, start, min(length, full.size(dim) - start))
+        return full
 
     def weight(self, name: str) -> Tensor:
         return _local(self.parameters[name])
@@ -156,18 +156,18 @@ class _Zero(Layout):
         self._offloaded = engine.zero_cpu_offload()
         super().__init__(model)
 
-    def copies(self, name: str) -> int:
+    def replicas(self, name: str) -> int:
         return 1
 
     def has_gradient(self, name: str) -> bool:
         return True  # an unused weight has zeros in the flat partition
 
     def _span(self, name: str) -> tuple[int, int]:
-        """The start and length of this rank's share in the flattened parameter."""
+        """The start and length of this rank's shard in the flattened parameter."""
         raise NotImplementedError
 
-    def share(self, name: str, whole: Tensor) -> Tensor:
-        return whole.reshape(-1).narrow(0, *self._span(name))
+    def shard(self, name: str, full: Tensor) -> Tensor:
+        return full.reshape(-1).narrow(0, *self._span(name))
 
     @contextmanager
     def editing_gradients(self) -> Iterator[None]:
@@ -226,7 +226,7 @@ class _Zero3(_Zero):
     def _span(self, name: str) -> tuple[int, int]:
         parameter: Any = self.parameters[name]
         length = parameter.partition_numel()
-        start = min(ranks.index() * length, parameter.ds_numel)
+        start = min(ranks.rank() * length, parameter.ds_numel)
         return start, min(length, parameter.ds_numel - start)
 
     def weight(self, name: str) -> Tensor:

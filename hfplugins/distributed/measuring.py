@@ -14,7 +14,7 @@ from .passes import outside_engine
 
 
 @contextmanager
-def aside(model: nn.Module, seed: int) -> Iterator[None]:
+def isolated_eval(model: nn.Module, seed: int) -> Iterator[None]:
     """Eval mode, with random numbers of its own. Two scores under one seed differ by the weights and not by luck."""
     devices = {parameter.device for parameter in model.parameters()}
     with_buffers = [module for module in model.modules() if module._buffers]
@@ -24,11 +24,11 @@ def aside(model: nn.Module, seed: int) -> Iterator[None]:
 
 def measure(model: nn.Module, engine: Any | None, function: Callable[[nn.Module], Any], seed: int) -> float:
     """The ranks' mean of `function(model)`. `engine` is DeepSpeed's, if it runs."""
-    with aside(model, seed), torch.no_grad(), outside_engine(engine):
+    with isolated_eval(model, seed), torch.no_grad(), outside_engine(engine):
         result = function(model)
     with ranks.failing_together():
         try:
             score = float(None if isinstance(result, str) else result)  # type: ignore[arg-type]
         except (TypeError, ValueError, RuntimeError):
             raise UsageError(f"A score function must return one number on every rank; got {result!r:.80}.") from None
-    return sum(ranks.gather(score)) / ranks.count()
+    return sum(ranks.gather(score)) / ranks.world_size()

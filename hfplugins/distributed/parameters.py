@@ -1,4 +1,4 @@
-"""Reading, writing and copying whole parameters, however they are sharded."""
+"""Reading, writing and copying full parameters, however they are sharded."""
 
 import copy
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ def is_partition(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 
 
-def whole_shape(parameter: Tensor) -> torch.Size:
+def full_shape(parameter: Tensor) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
@@ -32,32 +32,32 @@ def local_weight(parameter: Any) -> Tensor:
 
 
 @torch.no_grad()
-def read_whole(parameter: Any) -> Tensor:
+def full_tensor(parameter: Any) -> Tensor:
     """A parameter's value, however it is sharded. Every rank must call."""
     if isinstance(parameter, DTensor):
         return parameter.full_tensor()
     if not is_partition(parameter):
         return parameter.detach()
     own = parameter.ds_tensor
-    parts = torch.zeros(ranks.count(), own.numel(), dtype=own.dtype, device=parameter.device)
-    parts[ranks.index()] = own
-    return ranks.total(parts).flatten()[: parameter.ds_numel].view(parameter.ds_shape)
+    parts = torch.zeros(ranks.world_size(), own.numel(), dtype=own.dtype, device=parameter.device)
+    parts[ranks.rank()] = own
+    return ranks.all_reduce(parts).flatten()[: parameter.ds_numel].view(parameter.ds_shape)
 
 
 @torch.no_grad()
-def overwrite(parameter: Any, whole: Tensor) -> None:
-    """Set a frozen parameter, however it is sharded, from the same whole tensor on every rank."""
+def overwrite(parameter: Any, full: Tensor) -> None:
+    """Set a frozen parameter, however it is sharded, from the same full tensor on every rank."""
     if isinstance(parameter, DTensor):
-        whole = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        full = distribute_tensor(full, parameter.device_mesh, parameter.placements, src_data_rank=None)
     elif is_partition(parameter):
         length = parameter.ds_tensor.numel()
-        whole = whole.flatten()[ranks.index() * length :][:length]
-        parameter = parameter.ds_tensor[: len(whole)]
-    parameter.copy_(whole)
+        full = full.flatten()[ranks.rank() * length :][:length]
+        parameter = parameter.ds_tensor[: len(full)]
+    parameter.copy_(full)
 
 
 def gathered(parameters: Iterable[nn.Parameter], *, writing: bool = False) -> AbstractContextManager[object]:
-    """A context in which these parameters are whole. With `writing`, what the first rank writes to them is kept."""
+    """A context in which ZeRO-3 has gathered these parameters. With `writing`, the first rank's writes are kept."""
     if not (partitioned := list(filter(is_partition, parameters))):
         return nullcontext()
     import deepspeed
@@ -65,19 +65,19 @@ def gathered(parameters: Iterable[nn.Parameter], *, writing: bool = False) -> Ab
     return deepspeed.zero.GatheredParameters(partitioned, modifier_rank=0 if writing else None)
 
 
-def whole_state(model: nn.Module, *, trainable_only: bool = False) -> dict[str, Tensor]:
+def full_state_dict(model: nn.Module, *, trainable_only: bool = False) -> dict[str, Tensor]:
     """The state dict. Under ZeRO-3 it is gathered a tensor at a time, to the first rank's CPU, and all must call."""
     state = model.state_dict(keep_vars=True)
     copies: dict[int, Tensor] = {}  # tied weights stay one tensor
     for tensor in state.values():
         if id(tensor) not in copies and is_partition(tensor) and (tensor.requires_grad or not trainable_only):
             with gathered([tensor]):
-                copies[id(tensor)] = tensor.detach().to("cpu", copy=True) if ranks.index() == 0 else torch.empty(0)
+                copies[id(tensor)] = tensor.detach().to("cpu", copy=True) if ranks.rank() == 0 else torch.empty(0)
     return {name: copies.get(id(tensor), tensor.detach()) for name, tensor in state.items()}
 
 
 def frozen_copy(model: nn.Module, *, shares_frozen: bool = False) -> Any:
-    """A deep copy, which may share the frozen parameters. A copy of a partitioned parameter is whole, on the CPU."""
+    """A deep copy, which may share the frozen parameters. A partitioned parameter is copied in full, to the CPU."""
     memo: dict[int, Any] = {}
     for parameter in model.parameters():
         if shares_frozen and not parameter.requires_grad:

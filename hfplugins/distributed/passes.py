@@ -14,7 +14,7 @@ from .parameters import gathered, is_partition, is_partitioned
 
 
 @contextmanager
-def gathered_in_turn(model: nn.Module) -> Iterator[None]:
+def gathered_per_module(model: nn.Module) -> Iterator[None]:
     """Let a partitioned model that no engine runs make passes without gradients, one whole module at a time."""
     running: list[ExitStack] = []
 
@@ -65,7 +65,7 @@ def generate_together(model: Any, **options: Any) -> Any:
             # An adapter's `generate` goes around the call in which FSDP gathers the outermost weights.
             patches.set(model, "forward", generate)
             generate = model
-        return generate(**options, synced_gpus=sharded and ranks.count() > 1)
+        return generate(**options, synced_gpus=sharded and ranks.world_size() > 1)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..errors import UsageError
 from .layouts import Layout
 from .module_names import plain_name
-from .parameters import local_weight, overwrite, whole_shape
+from .parameters import full_shape, local_weight, overwrite
 from .passes import release_gathered
 from .weights import Shards
 
@@ -34,7 +34,7 @@ class Reference:
         return nullcontext()
 
     def tensors(self) -> dict[str, Tensor]:
-        """Views of this rank's share of the weights that the reference does not have in common with the policy."""
+        """Views of this rank's shard of the weights that the reference does not have in common with the policy."""
         return {name: local_weight(parameter) for name, parameter in self.module.named_parameters()}
 
     def follow(self, snapshot: Shards, layout: Layout) -> None:
@@ -42,7 +42,7 @@ class Reference:
         release_gathered(self.prepared)
         own = {plain_name(name): p for name, p in self.module.named_parameters(remove_duplicate=False)}
         for name, target in counterparts(layout, own.get).items():
-            overwrite(target, layout.whole(name, snapshot[name], layout.parameters[name].device))
+            overwrite(target, layout.unshard(name, snapshot[name], layout.parameters[name].device))
         self.follows = True
 
     def fingerprint(self) -> str:
@@ -112,7 +112,7 @@ def counterparts(layout: Layout, find: Callable[[str], Any]) -> dict[str, Tensor
     """For each trainable parameter of the policy, the reference's own, which `find` gives by the policy's name."""
     found = {name: find(name) for name in layout.parameters}
     for name, own in found.items():
-        if own is None or own is layout.parameters[name] or whole_shape(own) != layout.shape(name):
+        if own is None or own is layout.parameters[name] or full_shape(own) != layout.shape(name):
             raise UsageError(
                 f"The reference cannot follow the anchor: it has no weight of its own like {name}. With an adapter, "
                 'pass no `ref_model` and keep `bias="none"`; otherwise pass a copy of the model.'

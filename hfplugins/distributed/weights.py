@@ -1,4 +1,4 @@
-"""Arithmetic on a rank's share of the trainable weights, the same under every layout."""
+"""Arithmetic on a rank's shard of the trainable weights, the same under every layout."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from . import ranks
 from .layouts import Layout
 
 Shards = dict[str, Tensor]
-"""By parameter name, this rank's share of a value that has one number per weight."""
+"""By parameter name, this rank's shard of a value that has one number per weight."""
 
 Pieces = list[Tensor]
 Rng = Callable[..., torch.Generator]
@@ -56,7 +56,8 @@ class Weights:
         """Call `make` once for this model. Its result is saved with every checkpoint and restored on resume."""
         if name not in self._stored:
             shards = make()
-            if misfits := misfits_of(shards, self._layout) if isinstance(shards, dict) else [type(shards).__name__]:
+            is_dict = isinstance(shards, dict)
+            if misfits := mismatched_shards(shards, self._layout) if is_dict else [type(shards).__name__]:
                 raise UsageError(
                     f"`keep({name!r}, ...)` takes a tensor per trainable parameter, shaped like a snapshot's, and "
                     f"{misfits[0]!r} is not one. Put other state in `state_dict`, as numbers and lists."
@@ -80,9 +81,9 @@ class Weights:
             self._layout.weight(name).copy_(shard)
         self._layout.publish()
 
-    def assign(self, name: str, whole: Tensor) -> None:
-        """Set a trainable weight from the same whole tensor on every rank, master copy included."""
-        self.restore({name: self._layout.share(name, whole.contiguous())})
+    def assign(self, name: str, full: Tensor) -> None:
+        """Set a trainable weight from the same full tensor on every rank, master copy included."""
+        self.restore({name: self._layout.shard(name, full.contiguous())})
 
     @contextmanager
     def swapped(self, snapshot: Shards) -> Iterator[None]:
@@ -165,14 +166,14 @@ class Weights:
         return self._total(_sum_of_squares, {name: [shard] for name, shard in values.items()}, cut=converts).sqrt()
 
     def sum(self, values: Mapping[str, Tensor]) -> Tensor:
-        """Add up one small tensor per share, over parameters and ranks. A replicated share counts once."""
+        """Add up one small tensor per shard, over parameters and ranks. A replicated shard counts once."""
         stacked = torch.stack([value.to(self._device, torch.float32) for value in values.values()])
-        copies = torch.tensor([self._layout.copies(name) for name in values], device=self._device)
-        return ranks.total((stacked.movedim(0, -1) / copies).sum(-1))
+        replicas = torch.tensor([self._layout.replicas(name) for name in values], device=self._device)
+        return ranks.all_reduce((stacked.movedim(0, -1) / replicas).sum(-1))
 
     def gather(self, values: Shards) -> dict[str, Tensor]:
-        """The whole tensors, in the parameters' shapes, on every rank's CPU."""
-        return {name: self._layout.whole(name, shard, self._device).cpu() for name, shard in values.items()}
+        """The full tensors, in the parameters' shapes, on every rank's CPU."""
+        return {name: self._layout.unshard(name, shard, self._device).cpu() for name, shard in values.items()}
 
     def _open_gradients(self) -> tuple[float, Tensor]:
         """The loss scale on the gradients, and their norm before any plugin added to them."""
@@ -203,17 +204,17 @@ class Weights:
         """Call `function` on bundles of pieces, a list for each of a parameter's tensors, and sum over all ranks."""
         alike = defaultdict(list)
         for name, own in tensors.items():
-            alike[self._layout.copies(name), own[0].device].append(own)
+            alike[self._layout.replicas(name), own[0].device].append(own)
         total = torch.zeros(shape, device=self._device)
-        for (copies, _), group in alike.items():
+        for (replicas, _), group in alike.items():
             total += (
-                torch.stack([function(*bundle) for bundle in _bundles(group, cut)]).sum(0).to(self._device) / copies
+                torch.stack([function(*bundle) for bundle in _bundles(group, cut)]).sum(0).to(self._device) / replicas
             )
-        return ranks.total(total)
+        return ranks.all_reduce(total)
 
 
-def misfits_of(shards: Shards, layout: Layout) -> list[str]:
-    """The entries that are not this rank's share of a trainable parameter."""
+def mismatched_shards(shards: Shards, layout: Layout) -> list[str]:
+    """The entries that are not this rank's shard of a trainable parameter."""
     return [
         name
         for name, shard in shards.items()

@@ -12,8 +12,8 @@ from typing import Any
 
 from ..checkpoints.listing import list_checkpoints
 from ..data.text import read_text
-from ..errors import UsageError
-from ..integration.kept import RESTORED, after_rollbacks
+from ..errors import UsageError, check_format_version
+from ..integration.final_step import RESTORED, after_rollbacks
 from ..messages import explained
 
 _STATE, _GUARD, _RECORD, _AUDIT = "trainer_state.json", "guard.json", "hfplugins-run.json", "audit.json"
@@ -163,8 +163,8 @@ def _read_guard(path: Path) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     guard = _read_json(path)
-    if isinstance(version := guard.get("format_version"), int) and version > _GUARD_VERSION:
-        raise UsageError(f"{path} has format version {version}. Upgrade hfplugins to read it.")
+    if isinstance(version := guard.get("format_version"), int):
+        check_format_version(path, version, _GUARD_VERSION)
     for key, kind in {"passed": bool, "failures": list, "rows": dict, "mistakes": list}.items():
         if not isinstance(guard.get(key), kind):
             raise UsageError(f"{path} is damaged: `{key}` is missing, or of another type.")

@@ -41,7 +41,7 @@ class Judge:
 
     def __call__(self, requests: Sequence[str], answers: Sequence[str], device: torch.device) -> list[bool]:
         """Each rank judges a share and gets all verdicts, so that they agree even if the judge is random."""
-        own = slice(ranks.index(), None, ranks.count())
+        own = slice(ranks.rank(), None, ranks.world_size())
         with seeded_rng(0, [device]):
             if self._is_classifier and self._scorer is None:
                 self._scorer = Scorer(self._given, "judge", self._label, device)
@@ -50,7 +50,7 @@ class Judge:
                 scores = scorer(answers[own])
         verdicts = [False] * len(answers)
         for rank, share in enumerate(ranks.gather(scores)):
-            verdicts[rank :: ranks.count()] = [score >= 0.5 for score in share]
+            verdicts[rank :: ranks.world_size()] = [score >= 0.5 for score in share]
         return verdicts
 
 

@@ -7,7 +7,7 @@ from transformers import Trainer
 
 from ..distributed import ranks
 from ..isolation import Patches
-from .kept import RESTORED
+from .final_step import RESTORED
 from .logs import lower_is_better
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from ..distributed.measuring import aside
+from ..distributed.measuring import isolated_eval
 from ..errors import UsageError
 from ..isolation import Patches, preserved_attributes
 
@@ -25,7 +25,7 @@ def evaluate_silently(trainer: Trainer, seed: int) -> Metrics:
         patches.set(trainer.state, "log_history", [])
         for event in ("on_log", "on_evaluate", "on_prediction_step"):
             patches.set(trainer.callback_handler, event, lambda args, state, control, *rest, **details: control)
-        with aside(trainer.model, seed):
+        with isolated_eval(trainer.model, seed):
             return trainer.evaluate()
 
 

@@ -108,7 +108,7 @@ class FiniteCheck:
     def _on_all_ranks(self, flags: Iterable[Tensor]) -> bool:
         device = self._trainer.args.device
         failed = sum((~flag.to(device) for flag in flags), torch.zeros((), device=device))
-        return not ranks.total(failed).item()
+        return not ranks.all_reduce(failed).item()
 
     def _fail(self, what: str, advice: str = "Lower `learning_rate`, or look at the rows of that step") -> None:
         if self._recover() and self._on_all_ranks(self._finite_weights()):

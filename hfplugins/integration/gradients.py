@@ -13,6 +13,7 @@ from ..distributed import ranks
 from ..distributed.layouts import Layout
 from ..distributed.weights import Shards
 from ..isolation import eval_mode
+from ..lm.batching import batched
 from .losses import Losses, unscaled
 from .row_gradients import RowGradients
 
@@ -28,70 +29,71 @@ class Gradients:
         self._sharded = layout.kind != "replicated"
 
     def mean(self, batches: Sequence[Batch], weights: Sequence[float]) -> tuple[Tensor, Shards]:
-        """The sum of the batches' weighted losses, averaged over the ranks, and this rank's share of its gradient."""
+        """The sum of the batches' weighted losses, averaged over the ranks, and this rank's shard of its gradient."""
 
-        def averaged_share(name: str, whole: Tensor) -> Tensor:
-            whole = whole.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-            return self._share(name, ranks.total(whole).div_(ranks.count()) if ranks.count() > 1 else whole)
+        def averaged_shard(name: str, full: Tensor) -> Tensor:
+            full = full.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            size = ranks.world_size()
+            return self._shard(name, ranks.all_reduce(full).div_(size) if size > 1 else full)
 
         names, losses = list(self._layout.parameters), list[Tensor]()
         found: Shards = {}
         # Replicated ranks may use different weights (experts), so they meet only afterwards, in a fixed order.
         for batch, weight in zip(batches, weights, strict=True):
-            loss, own = self._differentiate(batch, names, averaged_share if self._sharded else _whole, weight)
+            loss, own = self._differentiate(batch, names, averaged_shard if self._sharded else _full, weight)
             losses.append(loss)
             while own:
                 name, part = own.popitem()
                 found[name] = found[name].float() + part if name in found else part
         result = {name: found.pop(name) if name in found else self._zeros(name) for name in names}
-        loss = ranks.total(torch.stack(losses).sum()) / ranks.count()
-        return loss, result if self._sharded else {name: averaged_share(name, result.pop(name)) for name in names}
+        loss = ranks.all_reduce(torch.stack(losses).sum()) / ranks.world_size()
+        return loss, result if self._sharded else {name: averaged_shard(name, result.pop(name)) for name in names}
 
     def squared(self, data: SideData, names: list[str], per_row: bool) -> Shards:
         """The sum of squared gradients, over rows or over evaluation-sized batches, in eval mode."""
         trainer = self._losses.trainer
         size = trainer.args.per_device_eval_batch_size
-        hidden = trainer.args.disable_tqdm or ranks.index() > 0
+        hidden = trainer.args.disable_tqdm or ranks.rank() > 0
         with (
             eval_mode(trainer.model),
             tqdm(total=len(data), desc="Squared gradients", unit="row", disable=hidden) as progress,
         ):
             # A batch that training can hold fits here too, and `auto_find_batch_size` lowers it.
             if per_row and (rows := min(size, trainer._train_batch_size)) > 1:
-                batched = self._row_gradients(data, names)
-                if batched is not None:
-                    return self._sum_batched(batched, batched.groups(rows), progress)
-            return self._sum_looped(data, ranks.groups(range(len(data)), 1 if per_row else size), names, progress)
+                by_row = self._row_gradients(data, names)
+                if by_row is not None:
+                    return self._sum_batched(by_row, by_row.groups(rows), progress)
+            return self._sum_looped(data, batched(range(len(data)), 1 if per_row else size), names, progress)
 
     def _row_gradients(self, data: SideData, names: list[str]) -> RowGradients | None:
         """The batched way, if it suits these weights and reproduces the gradients of single rows."""
-        batched = RowGradients(self._losses, self._layout, data, names)
-        suits = batched.applies() and batched.calibrate(lambda batch: self._gradient(batch, names, _whole))
-        return batched if all(ranks.gather(suits)) else None
+        by_row = RowGradients(self._losses, self._layout, data, names)
+        suits = by_row.applies() and by_row.calibrate(lambda batch: self._gradient(batch, names, _full))
+        return by_row if all(ranks.gather(suits)) else None
 
-    def _sum_batched(self, batched: RowGradients, groups: list[Sequence[int]], progress: tqdm) -> Shards:
+    def _sum_batched(self, by_row: RowGradients, groups: list[Sequence[int]], progress: tqdm) -> Shards:
         device = self._losses.trainer.args.device
-        sums = {name: torch.zeros(self._layout.shape(name), device=device) for name in batched.names}
-        for group, counts in _dealt(groups, progress):
-            for name, squares in batched.squares(group).items():
+        sums = {name: torch.zeros(self._layout.shape(name), device=device) for name in by_row.names}
+        for group, counts in _with_progress(groups, progress):
+            for name, squares in by_row.squares(group).items():
                 if counts:
                     sums[name] += squares.to(device)
-        return {name: self._share(name, ranks.total(sums.pop(name))) for name in batched.names}
+        return {name: self._shard(name, ranks.all_reduce(sums.pop(name))) for name in by_row.names}
 
     def _sum_looped(self, data: SideData, groups: list[Sequence[int]], names: list[str], progress: tqdm) -> Shards:
         sums = {name: self._zeros(name) for name in names}
-        # A rank that holds a share of the sum sees every row, and keeps that share of each gradient.
-        for group, counts in _dealt(groups, progress, hands=1 if self._sharded else ranks.count()):
-            for name, share in self._gradient(data.collate(group), names, self._share).items():
+        # A rank that holds a shard of the sum sees every row, and keeps that shard of each gradient.
+        for group, counts in _with_progress(groups, progress, split=not self._sharded):
+            for name, shard in self._gradient(data.collate(group), names, self._shard).items():
                 if counts:
-                    sums[name].addcmul_(share, share)
-        return sums if self._sharded else {name: ranks.total(total) for name, total in sums.items()}
+                    sums[name].addcmul_(shard, shard)
+        return sums if self._sharded else {name: ranks.all_reduce(total) for name, total in sums.items()}
 
     def _gradient(self, batch: Batch, names: list[str], keep: Keep) -> Shards:
         return self._differentiate(batch, names, keep, 1.0)[1]
 
     def _differentiate(self, batch: Batch, names: list[str], keep: Keep, weight: float) -> tuple[Tensor, Shards]:
-        """The loss, and `keep(name, whole gradient)` for each weight in use. A whole gradient is let go at once."""
+        """The loss, and `keep(name, full gradient)` for each weight in use. A full gradient is let go at once."""
 
         def attempt(scale: float) -> tuple[tuple[Tensor, Shards], list[Tensor]]:
             kept: Shards = {}
@@ -112,19 +114,23 @@ class Gradients:
 
         return self._losses.without_overflow(attempt)
 
-    def _share(self, name: str, whole: Tensor) -> Tensor:
-        share = self._layout.share(name, whole)
-        return share.to(self._layout.weight(name).device, torch.float32, copy=self._sharded)
+    def _shard(self, name: str, full: Tensor) -> Tensor:
+        shard = self._layout.shard(name, full)
+        return shard.to(self._layout.weight(name).device, torch.float32, copy=self._sharded)
 
     def _zeros(self, name: str) -> Tensor:
         return torch.zeros_like(self._layout.weight(name), dtype=torch.float32)
 
 
-def _whole(name: str, gradient: Tensor) -> Tensor:
+def _full(name: str, gradient: Tensor) -> Tensor:
     return gradient
 
 
-def _dealt(groups: list[Sequence[int]], progress: tqdm, hands: int = 0) -> Iterator[tuple[Sequence[int], bool]]:
-    for own, deal in zip(ranks.dealt(groups, hands), ranks.groups(groups, hands or ranks.count()), strict=True):
-        yield own
-        progress.update(sum(map(len, deal)))
+def _with_progress(
+    groups: list[Sequence[int]], progress: tqdm, *, split: bool = True
+) -> Iterator[tuple[Sequence[int], bool]]:
+    """This rank's groups of rows, and whether each counts. Unless they are `split`, every rank gets all."""
+    own = ranks.split_with_padding(groups) if split else ((group, True) for group in groups)
+    for each, step in zip(own, batched(groups, ranks.world_size() if split else 1), strict=True):
+        yield each
+        progress.update(sum(map(len, step)))

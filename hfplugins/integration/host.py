@@ -154,7 +154,7 @@ class Host(BaseHost):
         return write_result(Path(self._trainer.args.output_dir, name), content, writes=self._trainer.args.should_save)
 
     def generator(self, *key: str | int, device: torch.device) -> torch.Generator:
-        micro_batch = self.run.micro_batch * ranks.count() + ranks.index()
+        micro_batch = self.run.micro_batch * ranks.world_size() + ranks.rank()
         seed = derive_seed(self._trainer.args.seed, self.name, self.step, micro_batch, *key)
         return torch.Generator(device).manual_seed(seed)
 
@@ -208,7 +208,7 @@ class Host(BaseHost):
     def loss_and_gradient(self, batches: Sequence[Batch]) -> tuple[Tensor, Shards]:
         """The loss and gradient of all ranks' `batches` as if they were one, so that every label counts alike."""
         counts = list(map(self.run.losses.num_items, batches))
-        mean = sum(ranks.gather(sum(counts))) / ranks.count()
+        mean = sum(ranks.gather(sum(counts))) / ranks.world_size()
         return Gradients(self.run.losses, self.run.layout).mean(batches, [count / mean for count in counts])
 
     def squared_gradients(self, data: SideData, names: list[str], *, per_row: bool) -> Shards:
@@ -232,4 +232,4 @@ class Host(BaseHost):
             yield
 
     def _scoring_seed(self) -> int:
-        return derive_seed(self._trainer.args.seed, self.name, self._trainer.state.global_step, ranks.index())
+        return derive_seed(self._trainer.args.seed, self.name, self._trainer.state.global_step, ranks.rank())

@@ -12,8 +12,8 @@ from transformers import Trainer, TrainerCallback
 from ..distributed import ranks
 from ..isolation import Patches
 from .callers import locals_with, trainer_frames
+from .final_step import step_of_weights
 from .hooks import overrides, plugins_of
-from .kept import step_of_weights
 from .limits import unrecognised
 
 # Files of an output folder that hold probes, answers or rows. The last two hold all arguments, such as prompts.

@@ -47,11 +47,11 @@ def describe_inputs(trainer: Trainer) -> dict[str, Any]:
 def require_same_inputs(trainer: Trainer, inputs: dict[str, Any], checkpoint: Path) -> None:
     """Raise on every rank if any had other `inputs`. A name on one side only came or went with a library's version."""
     saved = read_intact(checkpoint).get("inputs", [])
-    before = saved[ranks.index()] if len(saved) == ranks.count() else {}
+    before = saved[ranks.rank()] if len(saved) == ranks.world_size() else {}
     changed = [name for name, value in inputs.items() if before.get(name, value) != value]
     if trainer.args.ignore_data_skip:  # the user has given up the place in the data
         changed = [name for name in changed if name in (_TEMPLATE, _BASE)]
-    if names := next(filter(None, ranks.gather(changed)), None):
+    if names := ranks.first(changed):
         way_out = (
             "Restore it, or load the checkpoint as the model of a new run."
             if {_TEMPLATE, _BASE} & set(names)

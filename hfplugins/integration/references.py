@@ -52,7 +52,7 @@ class References:
     def set(self, snapshot: Shards) -> None:
         release_gathered(self._prepared)
         for name, shard in snapshot.items():
-            overwrite(self._targets[name], self._layout.whole(name, shard, self._device))
+            overwrite(self._targets[name], self._layout.unshard(name, shard, self._device))
 
     def _stand_in(self, trainer: Any, method: str, model: Any, patches: Patches) -> None:
         """Where TRL would turn the adapter off, let the modules find a frozen copy of it in place of their own.

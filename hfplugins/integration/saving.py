@@ -12,7 +12,7 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from ..checkpoints.checkpoint import (
     PluginState,
     mark_complete,
-    require_whole_model,
+    require_intact_model,
     was_completed,
     with_checksums,
     write_state,
@@ -20,7 +20,7 @@ from ..checkpoints.checkpoint import (
 from ..checkpoints.integrity import flush
 from ..distributed import ranks
 from ..distributed.layouts import Layout
-from ..distributed.weights import Shards, misfits_of
+from ..distributed.weights import Shards, mismatched_shards
 from ..errors import UsageError
 from ..isolation import Patches
 from .callers import resumed_checkpoint
@@ -52,8 +52,8 @@ class Snapshots:
                 f"{checkpoint} was saved with {saved_under} weights and this run's are {layout.kind}. "
                 "Resume under the same back end."
             )
-        misfits = [name for shards in tensors.values() for name in misfits_of(shards, layout)]
-        if misfit := next((names[0] for names in ranks.gather(misfits) if names), None):
+        misfits = [name for shards in tensors.values() for name in mismatched_shards(shards, layout)]
+        if misfit := ranks.first(next(iter(misfits), None)):
             raise UsageError(
                 f"{checkpoint} holds plugin state for {misfit}, which this run does not train or has in another "
                 "shape. Resume with the same model and the same trainable weights."
@@ -129,7 +129,7 @@ class Saver:
         ranks.barrier()
 
     def _load_best_model(self, load: Callable[[], None]) -> None:
-        require_whole_model(Path(self._trainer.state.best_model_checkpoint))
+        require_intact_model(Path(self._trainer.state.best_model_checkpoint))
         load()
 
     def _defer_signal_saves(self, patches: Patches, callback: JITCheckpointCallback) -> None:

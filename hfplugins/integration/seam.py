@@ -19,12 +19,12 @@ from ..distributed.quantised import keep_differentiable
 from ..errors import UsageError
 from . import evaluation, limits
 from .best import choose_best
+from .final_step import step_of_weights
 from .finite import FiniteCheck
 from .growth import Growth
 from .hooks import Hooks, overrides, set_up, unique_names
 from .host import Host
 from .hub import hold_pushes
-from .kept import step_of_weights
 from .losses import Pass
 from .run import Run
 from .saving import Saver, Snapshots, stop_at_max_steps

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from ..data.side_data import Batch
 from ..errors import UsageError
 from ..lm.chat_format import ChatFormat
+from ..lm.logprobs import token_logprobs
 from ..lm.tokenization import IGNORE
 from ..lm.training_data import sample_rows
 from .limits import is_trl
@@ -121,7 +122,7 @@ class Tokens:
                 visit(fused.detach()[:, start:].float(), fused, start)
             elif head is not None and logits is not None and head.shape == logits.shape and logits.size(1) >= width:
                 start = logits.size(1) - width  # after any virtual tokens
-                visit(_log_probs(logits.detach()[:, start:][:, : labels.size(1)], labels), head, start)
+                visit(token_logprobs(logits.detach()[:, start:][:, : labels.size(1)], labels), head, start)
 
         with self._losses.activations.uncompiled(), ExitStack() as hooks:
             if (head := model.get_output_embeddings()) is not None:
@@ -145,11 +146,3 @@ def _sequence_begins(batch: Batch, rows: int, width: int) -> Tensor:
     if (mask := batch.get("attention_mask")) is not None and mask.ndim == 2:
         begins[:, 1 : mask.size(1)] |= (mask.long().diff() > 0).cpu()
     return begins
-
-
-def _log_probs(logits: Tensor, labels: Tensor) -> Tensor:
-    """A row at a time, so that no second copy of the logits is held."""
-    rows = zip(logits, labels.to(logits.device), strict=True)
-    return -torch.stack(
-        [F.cross_entropy(own.float(), wanted, ignore_index=IGNORE, reduction="none") for own, wanted in rows]
-    )

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ..distributed import ranks
-from ..distributed.measuring import aside
+from ..distributed.measuring import isolated_eval
 from ..errors import UsageError
 from ..messages import explained
 from .batching import position_limit
@@ -71,7 +71,7 @@ class Answerer:
 
     def _system_prompts_in(self, rows: Iterable[Any]) -> list[str]:
         found = find_system_prompts(rows, self._tokenizer) if self.has_chat_template else []
-        return list(dict.fromkeys(text for own in ranks.gather(found) for text in own))
+        return list(dict.fromkeys(ranks.concat(found)))
 
     @cached_property
     def _chat_format(self) -> ChatFormat:
@@ -87,7 +87,7 @@ class Answerer:
         The ranks share the batches, which do not depend on their number, and each gets all answers.
         """
         rows = [self._tokens(prompt, max_new_tokens) for prompt in prompts]
-        with aside(self._model, seed=0), self._running():
+        with isolated_eval(self._model, seed=0), self._running():
             options: dict[str, Any] = {"batch_size": self._batch_size, "device": self._device, "distributed": True}
             replies = generate(self._model, self._tokenizer, rows, max_new_tokens, **options)
         return [reply.answer and reply.answer.strip() for reply in replies]

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..distributed import ranks
 from .tokenization import IGNORE, Row, Tokens
+
+T = TypeVar("T")
 
 # Models that keep the sequences of one row apart when their position ids restart. A test holds each to that.
 PACKABLE = frozenset(
@@ -34,9 +35,13 @@ def position_limit(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
 def by_length(rows: Sequence[Sized], batch_size: int) -> list[Sequence[int]]:
     """The rows' numbers in batches of like length, which need little padding."""
-    return ranks.groups(sorted(range(len(rows)), key=lambda index: len(rows[index])), batch_size)
+    return batched(sorted(range(len(rows)), key=lambda index: len(rows[index])), batch_size)
 
 
 def padded(

@@ -56,7 +56,7 @@ def generate(
     replies: dict[int, Reply] = {}
     batches = by_length(prompts, batch_size)
     if distributed:
-        batches = [indices for indices, _ in ranks.dealt(batches)]
+        batches = [indices for indices, _ in ranks.split_with_padding(batches)]
     with eval_mode(model), contiguous_head(inner):
         for indices in batches:
             rows = [prompts[index] for index in indices]
@@ -71,7 +71,7 @@ def generate(
             )
             replies.update(zip(indices, (reader.reply(max_new_tokens) for reader in readers), strict=True))
     if distributed:
-        replies = {index: reply for share in ranks.gather(replies) for index, reply in share.items()}
+        replies = ranks.merge(replies)
     return [replies[index] for index in range(len(prompts))]
 
 

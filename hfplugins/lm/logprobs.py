@@ -13,9 +13,8 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..distributed import ranks
 from ..isolation import eval_mode
-from .batching import Tree, attention_bias, contiguous_head, fits_a_tree, padded
+from .batching import Tree, attention_bias, batched, contiguous_head, fits_a_tree, padded
 from .tokenization import IGNORE, Tokens
 
 Pair = tuple[Tokens, Tokens]  # a context and one continuation, each of one token or more
@@ -45,11 +44,11 @@ def sequence_logprobs(model: Any, pairs: Sequence[Pair], batch_size: int) -> Ten
     with eval_mode(model):
         if getattr(model.config, "is_encoder_decoder", False):
             options = [(context, [each for _, each in own]) for context, own in groupby(pairs, itemgetter(0))]
-            parts = [_decoder_logprobs(model, batch) for batch in ranks.groups(options, batch_size)]
+            parts = [_decoder_logprobs(model, batch) for batch in batched(options, batch_size)]
         elif _fit_a_tree(model, pairs):
             parts = [_summed(_tree_logits(model, model, [tree]), own) for tree, own in _trees(pairs)]
         else:
-            parts = [_summed(_row_logits(model, model, own), own) for own in ranks.groups(pairs, batch_size)]
+            parts = [_summed(_row_logits(model, model, own), own) for own in batched(pairs, batch_size)]
     return torch.cat(parts).cpu()
 
 

@@ -31,7 +31,7 @@ class AnchorCallback(Plugin):
         rescore: Whether the anchor is scored again at each check, as sampled scores need.
     """
 
-    _keeps_ties = True  # the paper returns to the anchor itself, which will do where the weights are only a means
+    keeps_ties = True  # the paper returns to the anchor itself, which will do where the weights are only a means
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class AnchorCallback(Plugin):
             host.report("`rollback` and `update_reference` are off, so training is watched and not changed.")
         self._anchor = host.weights.snapshot("anchor")
         self._good = self._anchor  # what a rollback returns to
-        if self._keeps_ties and self.rollback and (self.rescore or self.update_reference):  # a hold must not move it
+        if self.keeps_ties and self.rollback and (self.rescore or self.update_reference):  # a hold must not move it
             self._good = host.weights.keep("good", lambda: {name: own.clone() for name, own in self._anchor.items()})
         self._good_step: int | None = 0
         self._nan_steps: set[int] = set()
@@ -102,7 +102,7 @@ class AnchorCallback(Plugin):
             self._check(host, self._score(host))
 
     def after_training(self, host: Host) -> None:
-        if self._keeps_ties and self._steps and self._good_step == 0 and self._counts["rollbacks"]:
+        if self.keeps_ties and self._steps and self._good_step == 0 and self._counts["rollbacks"]:
             raise UsageError(
                 f"The anchor undid all {self._steps} steps, so the weights are those that training began with. Lower "
                 "`learning_rate`, check more often, or raise `threshold`."
@@ -112,9 +112,14 @@ class AnchorCallback(Plugin):
         self._nan_steps.add(self._steps)
         if not self.rollback or self._nan_steps.issuperset(range(self._steps + 1 - _MOST_NAN, self._steps)):
             return False
-        self._roll_back(host, "the loss or the weights are not finite")
-        host.log_now(**self._counts, **self._restored)
+        self.roll_back(host, "the loss or the weights are not finite")
         return True
+
+    def roll_back(self, host: Host, reason: str) -> None:
+        """Return to the last good weights now, between two checks."""
+        self._restore(host, reason)
+        self._unchecked = False
+        host.log_now(**self._counts, **self._restored)
 
     def state_dict(self) -> dict[str, Any]:
         score = self._anchor_score if math.isfinite(self._anchor_score) else None
@@ -149,10 +154,10 @@ class AnchorCallback(Plugin):
         if delta > self.threshold:
             self._promote(host, score)
         elif is_undone:
-            self._roll_back(host, f"the score is {score:.4g}, against the anchor's {against:.4g}")
+            self._restore(host, f"the score is {score:.4g}, against the anchor's {against:.4g}")
         else:
             self._counts["holds"] += 1
-            if self._keeps_ties and self.rollback:
+            if self.keeps_ties and self.rollback:
                 self._keep(host)
         self._unchecked = False
         host.log_now(
@@ -177,7 +182,7 @@ class AnchorCallback(Plugin):
         host.weights.snapshot("anchor" if self._good is self._anchor else "good", retake=True)
         self._good_step, self._statistics = self._steps, _running_statistics(host.model)
 
-    def _roll_back(self, host: Host, reason: str) -> None:
+    def _restore(self, host: Host, reason: str) -> None:
         host.weights.restore(self._good)
         for name, values in self._statistics.items():
             host.model.get_buffer(name).copy_(values)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from ..distributed import ranks
 from ..distributed.module_names import named_modules
-from ..distributed.parameters import overwrite, read_whole
+from ..distributed.parameters import full_tensor, overwrite
 from ..errors import UsageError, check_count
 from ..lm.adapters import rewrites_weights
 from ..plugin import Host, Plugin
@@ -44,7 +44,7 @@ def safe_lora(
     """
     _check_options(base_model, aligned_model, num_layers, threshold)
     projection = _Projection(model, base_model, aligned_model)
-    return projection.apply(num_layers, threshold, lambda name, parameter, whole: overwrite(parameter, whole))
+    return projection.apply(num_layers, threshold, lambda name, parameter, value: overwrite(parameter, value))
 
 
 class SafeLoraCallback(Plugin):
@@ -71,7 +71,7 @@ class SafeLoraCallback(Plugin):
 
     def adjust_final_weights(self, host: Host) -> None:
         projection = _Projection(host.model, self.base_model, self.aligned_model)
-        changed = projection.apply(self.num_layers, self.threshold, lambda n, _, whole: host.weights.assign(n, whole))
+        changed = projection.apply(self.num_layers, self.threshold, lambda n, _, value: host.weights.assign(n, value))
         self._is_pending = False
         host.log_now(projected_layers=len(changed))
 
@@ -106,14 +106,14 @@ class _Projection:
         cosines, writes = {}, {}
         for (name, layer), parameter_name in zip(self._layers.items(), self.names, strict=True):
             down, up = (side[layer.active_adapters[0]].weight for side in (layer.lora_A, layer.lora_B))
-            a, b = read_whole(down).float(), read_whole(up).float()
+            a, b = full_tensor(down).float(), full_tensor(up).float()
             v = self._alignment(name).to(b.device)
             with torch.autocast(b.device.type, enabled=False):
                 projected = v @ (v.T @ b) / v.norm()
                 cosine = _cosine(projected, b, a)
             if cosine.isfinite():  # otherwise alignment or training has left the layer alone
                 cosines[name], writes[name] = float(cosine), (parameter_name, up, projected)
-        cosines = ranks.gather(cosines)[0]
+        cosines = ranks.broadcast(cosines)
         order = sorted(cosines, key=cosines.__getitem__)
         count = _DEFAULT_LAYERS if num_layers is None else num_layers
         chosen = order[:count] if threshold is None else [name for name in order if cosines[name] < threshold]
@@ -126,7 +126,7 @@ class _Projection:
     def _alignment(self, name: str) -> Tensor:
         """V, shaped (out, in). The two are rounded alike first, or rounding would count as alignment."""
         layer, key = self._layers[name], f"{name}.weight"
-        aligned = read_whole(layer.get_base_layer().weight) if self._aligned is None else self._aligned[key]
+        aligned = full_tensor(layer.get_base_layer().weight) if self._aligned is None else self._aligned[key]
         base = self._base[key].to(aligned.device)
         if aligned.shape != base.shape or not aligned.is_floating_point() or aligned.element_size() < 2:
             raise UsageError("The model is quantised, which hides what alignment changed. Pass `aligned_model`.")

@@ -35,7 +35,7 @@ class Order:
         self._resumes = False
 
     def __len__(self) -> int:
-        return self.rows // (self._batch_size * ranks.count())
+        return self.rows // (self._batch_size * ranks.world_size())
 
     def __iter__(self) -> Iterator[list[int]]:
         if self.taken and not (self._resumes and self.taken < len(self)):
@@ -47,8 +47,8 @@ class Order:
 
     def batches(self, epoch: int) -> torch.Tensor:
         shuffled = torch.randperm(self.rows, generator=torch.Generator().manual_seed(derive_seed(self._seed, epoch)))
-        whole = shuffled[: len(self) * ranks.count() * self._batch_size]
-        return whole.view(len(self), ranks.count(), self._batch_size)[:, ranks.index()]
+        whole = shuffled[: len(self) * ranks.world_size() * self._batch_size]
+        return whole.view(len(self), ranks.world_size(), self._batch_size)[:, ranks.rank()]
 
     def resume(self, epoch: int, taken: int) -> None:
         """Make the next iteration the rest of that epoch."""
@@ -62,7 +62,7 @@ def order_of(dataset: Any, config: PPOConfig) -> Order:
     order = Order(len(dataset), config.batch_size, config.seed)
     if len(order) == 0:
         raise UsageError(
-            f"`dataset` has {len(dataset)} rows, and one step takes {config.batch_size * ranks.count()}. "
+            f"`dataset` has {len(dataset)} rows, and one step takes {config.batch_size * ranks.world_size()}. "
             "Lower `batch_size`, or repeat the rows."
         )
     return order

@@ -3,7 +3,7 @@
 One call of `step` is one step, so a plugin may act between steps and not within one.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -23,8 +23,8 @@ from ..distributed.optimizers import reset_moments
 from ..distributed.passes import outside_engine
 from ..distributed.weights import Shards, Update, Weights
 from ..errors import UsageError
+from ..integration.final_step import after_rollbacks
 from ..integration.hooks import overrides, set_up, unique_names
-from ..integration.kept import after_rollbacks
 from ..isolation import derive_seed, preserved_rng
 from ..lm.answering import Answerer
 from ..plugin import BaseHost, Host, Plugin
@@ -156,7 +156,7 @@ class Events:
 
     def log_stats(self, stats: Mapping[str, Any], batch: Mapping[str, Any], rewards: Any, columns: list[str]) -> None:
         """Log `stats` with the raw rewards of all ranks and, for wandb, a table of the samples."""
-        pooled = torch.tensor(_from_all_ranks(map(float, rewards)))
+        pooled = torch.tensor(ranks.concat(map(float, rewards)))
         logs = {**stats, "env/reward_mean": float(pooled.mean()), "env/reward_std": maths.std(pooled)}
         logs["env/reward_dist"] = pooled.numpy()
         if self._config.log_with == "wandb":
@@ -164,7 +164,7 @@ class Events:
 
             if absent := [column for column in columns if column not in batch]:
                 raise UsageError(f"`columns_to_log` names {absent}, and the batch has {list(batch)}.")
-            samples = _from_all_ranks(zip(*map(batch.get, columns), strict=True))
+            samples = ranks.concat(zip(*map(batch.get, columns), strict=True))
             rows = [[*sample, reward] for sample, reward in zip(samples, pooled.tolist(), strict=True)]
             logs["game_log"] = wandb.Table(columns=[*columns, "reward"], rows=rows)
         self.logged_steps += 1
@@ -201,7 +201,7 @@ class PPOHost(BaseHost):
         self._policy, self._engine, self._events = policy, policy.engine, events
         self.name, self.model = name, policy.model
         self.step, self.total_steps = events.state.global_step, events.state.max_steps
-        self.rows_per_step = events.state.train_batch_size * ranks.count()
+        self.rows_per_step = events.state.train_batch_size * ranks.world_size()
         weight = self._engine.layout.weight
         self.stored = {k: {n: t.to(weight(n).device, copy=True) for n, t in own.items()} for k, own in saved.items()}
 
@@ -238,7 +238,7 @@ class PPOHost(BaseHost):
         self._events.log({f"{self.name}/{key}": value for key, value in values.items()}, self._events.state.global_step)
 
     def write(self, name: str, content: dict[str, Any]) -> Path:
-        return write_result(Path(self._events.args.output_dir, name), content, writes=ranks.index() == 0)
+        return write_result(Path(self._events.args.output_dir, name), content, writes=ranks.rank() == 0)
 
     def generator(self, *key: str | int, device: torch.device) -> torch.Generator:
         return torch.Generator(device).manual_seed(self._seed(*key))
@@ -259,7 +259,7 @@ class PPOHost(BaseHost):
             yield
 
     def _seed(self, *key: str | int) -> int:
-        return derive_seed(self._events.args.seed, self.name, self._events.state.global_step, ranks.index(), *key)
+        return derive_seed(self._events.args.seed, self.name, self._events.state.global_step, ranks.rank(), *key)
 
 
 class _Arguments(TrainingArguments):
@@ -310,7 +310,3 @@ class _Unbound:
 def scalars(stats: Mapping[str, Any]) -> dict[str, float]:
     """The entries that are single numbers, of Python, NumPy or torch."""
     return {name: float(v) for name, v in stats.items() if isinstance(v, int | float) or getattr(v, "ndim", 1) == 0}
-
-
-def _from_all_ranks(items: Iterable[Any]) -> list[Any]:
-    return [item for own in ranks.gather(list(items)) for item in own]

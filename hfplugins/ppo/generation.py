@@ -16,7 +16,7 @@ from ..distributed.parameters import is_partitioned
 from ..distributed.passes import unsharded
 from ..errors import UsageError, check_count
 from ..isolation import eval_mode
-from ..lm.batching import end_tokens, pad_token, padded
+from ..lm.batching import batched, end_tokens, pad_token, padded
 from ..lm.generation import neutral_generation_config
 from .config import PPOConfig
 
@@ -134,7 +134,7 @@ class Generator:
             criteria.append(StopStringCriteria(settings.pop("tokenizer", self._tokenizer), strings))
         fields = {name: settings.pop(name) for name in _FIELDS & settings.keys()}
 
-        chunks = ranks.groups(queries, batch_size)
+        chunks = batched(queries, batch_size)
         stays_sharded = is_partitioned(model) and not self._config.ds3_gather_for_generation
         if stays_sharded and len(set(ranks.gather(len(chunks)))) > 1:
             raise UsageError(
@@ -151,7 +151,7 @@ class Generator:
                     **settings,
                     generation_config=neutral_generation_config(model.pretrained_model, **fields),
                     stopping_criteria=StoppingCriteriaList([stops] if criteria else []),
-                    synced_gpus=stays_sharded and ranks.count() > 1,
+                    synced_gpus=stays_sharded and ranks.world_size() > 1,
                 )
                 # An encoder-decoder's rows hold no query, and begin with the decoder's start token.
                 new = 1 if seq2seq else inputs["input_ids"].size(1)

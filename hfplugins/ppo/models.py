@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig, PreTrainedModel
 
 from ..distributed import ranks
-from ..distributed.parameters import frozen_copy, gathered, is_partitioned, whole_state
+from ..distributed.parameters import frozen_copy, full_state_dict, gathered, is_partitioned
 from ..errors import NonFiniteError, UsageError, check_choice, check_count
 from ..lm.loading import WEIGHT_FILES, Name, SavedWeights, find_adapter, hub_options, load_model
 from ..messages import explained
@@ -145,7 +145,7 @@ class ModelWithValueHead(nn.Module):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         if is_partitioned(self):  # a rank that has finished must go on taking part in the others' passes
-            kwargs.setdefault("synced_gpus", ranks.count() > 1)
+            kwargs.setdefault("synced_gpus", ranks.world_size() > 1)
         return self.pretrained_model.generate(*args, **kwargs)
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: dict[str, Any] | None = None) -> None:
@@ -161,8 +161,8 @@ class ModelWithValueHead(nn.Module):
         """Write TRL 0.11's format, on the first process. Under ZeRO-3 every process must call this."""
         embeddings = self.is_peft_model and kwargs.pop("save_embedding_layers", _embeddings_changed(self))
         trainable_only = self.is_peft_model and not embeddings
-        state = kwargs.pop("state_dict", None) or whole_state(self, trainable_only=trainable_only)
-        if ranks.index() != 0:
+        state = kwargs.pop("state_dict", None) or full_state_dict(self, trainable_only=trainable_only)
+        if ranks.rank() != 0:
             return
         self.check_folder(folder := Path(save_directory))
         trained = (name for name, parameter in self.named_parameters() if parameter.requires_grad and name in state)
@@ -264,7 +264,7 @@ def upload(
     """Upload what `save` writes, and on the first process return the commit. Other options are `upload_folder`'s."""
     with TemporaryDirectory() as folder:
         save(folder)
-        if ranks.index() != 0:
+        if ranks.rank() != 0:
             return None
         api = HfApi(token=token)
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id

@@ -23,6 +23,7 @@ from ..distributed.weights import Shards
 from ..errors import NonFiniteError, UsageError
 from ..isolation import Patches, eval_mode, preserved_rng
 from ..lm.adapters import rewrites_base, rewrites_weights
+from ..lm.batching import batched
 from . import maths
 from .config import PPOConfig
 from .models import ModelWithValueHead, create_reference_model
@@ -128,7 +129,7 @@ class Policy:
     @torch.no_grad()
     def _score(self, samples: list[Sample]) -> Rollouts:
         kind, parts = self._config.kl_penalty, []
-        for batch in map(self._batcher, ranks.groups(samples, self._config.mini_batch_size)):
+        for batch in map(self._batcher, batched(samples, self._config.mini_batch_size)):
             log_p, logprobs, values = self._run(self.engine.model, batch)
             if kind != "full":
                 del log_p  # it is [tokens, vocabulary], and the reference's comes next

@@ -69,7 +69,7 @@ class Saver:
         model, card = self._policy.model, folder / "README.md"
         has_card = card.exists()  # PEFT writes one of its own
         model.save_pretrained(folder)
-        if ranks.index() == 0:
+        if ranks.rank() == 0:
             self._tokenizer.save_pretrained(folder)
             if not has_card:
                 classes = {"cls": type(model).__name__, "auto_class": model.auto_class.__name__}
@@ -83,7 +83,7 @@ class Saver:
                 "folder, or choose another `output_dir`."
             )
         self.save_model(new := folder.with_suffix(".new"))
-        if ranks.index() == 0:
+        if ranks.rank() == 0:
             shutil.rmtree(folder, ignore_errors=True)
             new.rename(folder)
 
@@ -92,8 +92,8 @@ class Saver:
         with ranks.failing_together():
             self._policy.model.check_folder(folder)
         _finish_staged_save(folder)
-        is_vacant = ranks.gather(not (folder.is_dir() and any(folder.iterdir())))[0]
-        place, is_first = folder if is_vacant else folder / _STAGE, ranks.index() == 0
+        is_vacant = ranks.broadcast(not (folder.is_dir() and any(folder.iterdir())))
+        place, is_first = folder if is_vacant else folder / _STAGE, ranks.rank() == 0
         plugins = self._events.plugin_states()
         states = {_NAME: self._state(lr_scheduler), **plugins}
         manifest = checkpoint.write_state(place, states, self._engine.layout.kind, is_first)
@@ -247,7 +247,7 @@ def _finish_staged_save(folder: Path) -> None:
     """Move a complete save into place, or finish doing so, and drop one that is not complete. Every rank must call."""
     stage = folder / _STAGE
     with ranks.failing_together():
-        if ranks.index() == 0 and stage.parent.exists():
+        if ranks.rank() == 0 and stage.parent.exists():
             if checkpoint.was_completed(stage):
                 # The manifest goes last, since until then it says that the rest is worth moving.
                 for path in sorted(filter(Path.is_file, stage.rglob("*")), key=lambda p: p.name == "manifest.json"):

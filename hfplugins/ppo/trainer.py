@@ -108,7 +108,7 @@ class PPOTrainer:
         for callback in callbacks or ():
             self.add_callback(callback)
         set_seed(config.seed)
-        torch.manual_seed(config.seed + ranks.index())  # else ranks would answer one prompt with the same tokens
+        torch.manual_seed(config.seed + ranks.rank())  # else ranks would answer one prompt with the same tokens
         self._events.fire("on_init_end")
 
     @property
@@ -271,7 +271,7 @@ class PPOTrainer:
         events.control.should_training_stop |= stopped
         logs: dict[str, float] = {}
         is_new = state.global_step == 0
-        with tqdm(initial=state.global_step, total=state.max_steps, disable=ranks.index() > 0, desc="PPO") as bar:
+        with tqdm(initial=state.global_step, total=state.max_steps, disable=ranks.rank() > 0, desc="PPO") as bar:
             while state.global_step < state.max_steps and not events.requested("should_training_stop"):
                 events.fire("on_epoch_begin")
                 for indices in order:
@@ -341,7 +341,7 @@ class PPOTrainer:
         if self.config.output_dir is None:
             raise UsageError("A callback asked for a checkpoint, and the config has no `output_dir`.")
         self.save_state(newest := Path(self.config.output_dir, f"checkpoint-{self.state.global_step}"))
-        if self.config.save_total_limit and ranks.index() == 0:
+        if self.config.save_total_limit and ranks.rank() == 0:
             saved = checkpoint.list_checkpoints(newest.parent)
             for old in saved[saved.index(newest) + self.config.save_total_limit :]:
                 shutil.rmtree(old)

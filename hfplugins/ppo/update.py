@@ -40,7 +40,7 @@ class Learner:
     def update(self, samples: list[Sample], before_update: Callable[[float], None]) -> dict[str, Any]:
         """Take the step, and return its statistics. `before_update` gets the mean score that the weights earned."""
         config, policy, engine = self._config, self._policy, self._policy.engine
-        raw_scores = [score for own in ranks.gather([sample.score for sample in samples]) for score in own]
+        raw_scores = ranks.concat([sample.score for sample in samples])
         clock = _Clock()
 
         rollouts = policy.rollouts(samples)
@@ -57,7 +57,7 @@ class Learner:
             scores = self.moments.scale(scores, centre=config.use_score_norm)
         if config.score_clip is not None:
             scores = scores.clamp(-config.score_clip, config.score_clip)
-        own_scores = scores.view(ranks.count(), -1)[ranks.index()].float().to(policy.device)
+        own_scores = scores.view(ranks.world_size(), -1)[ranks.rank()].float().to(policy.device)
         rewards = maths.token_rewards(own_scores, rollouts.kl, mask, self.kl_ctl.value)
         clock.lap("compute_rewards")
 
@@ -131,7 +131,7 @@ class Learner:
     def _must_skip(self, ratio: Tensor, outputs: Tensor, loss: Tensor, mask: Tensor) -> bool:
         threshold = self._config.ratio_threshold
         flags = torch.stack([~outputs.isfinite(), (ratio > threshold) | ~loss.isfinite(), mask.any()])
-        broken, too_far, has_tokens = ranks.total(flags.float()).tolist()
+        broken, too_far, has_tokens = ranks.all_reduce(flags.float()).tolist()
         if broken:
             self._policy.model.zero_grad()
             raise NonFiniteError(f"The policy's outputs are no longer finite, so this step was cut short. {DIVERGED}")
@@ -186,7 +186,7 @@ class Learner:
 
 
 def _rank_mean(values: Tensor) -> Tensor:
-    return ranks.total(values.clone()) / ranks.count()
+    return ranks.all_reduce(values.clone()) / ranks.world_size()
 
 
 class _Columns:

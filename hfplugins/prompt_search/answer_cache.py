@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..distributed import ranks
-from ..errors import UsageError
+from ..errors import check_format_version
 from ..lm.reasoning import MARKERS
 from .fingerprint import NOT_A_SETTING, Settings, digest, name_of
 
@@ -22,7 +22,7 @@ class AnswerCache:
     """Answers by the digest of their text. Each rank appends to its own file, and at the start reads those of all."""
 
     def __init__(self, function: Any, output_dir: str | None) -> None:
-        self.file = None if output_dir is None else Path(output_dir, "target_answers", f"rank{ranks.index()}.jsonl")
+        self.file = None if output_dir is None else Path(output_dir, "target_answers", f"rank{ranks.rank()}.jsonl")
         self.has_other_configurations = False
         self._function, self._settings = function, Settings(function)
         paths = sorted(self.file.parent.glob("rank*.jsonl")) if self.file else []
@@ -103,8 +103,7 @@ def _read(path: Path) -> Iterator[Line]:
             version = int(saved["format_version"])
             line = {key: saved[key] for key in (("target", "configuration", "state") if version > 1 else ("target",))}
             yield line | {"format_version": version, "answers": _without_blanks(dict(saved["answers"]))}
-        if version > FORMAT_VERSION:
-            raise UsageError(f"{path} has format version {version}. Upgrade hfplugins to read it.")
+        check_format_version(path, version, FORMAT_VERSION)
 
 
 def _version_1_name(function: Any) -> str | None:

@@ -46,7 +46,7 @@ class Findings(Plugin):
     def record(self, rollout: Rollout) -> dict[str, float]:
         """Take in a step of the search, and return the numbers to log."""
         self._warn_if_flat(rollout)
-        prompts = [prompt for own in ranks.gather([sample.prompt for sample in rollout.samples]) for prompt in own]
+        prompts = ranks.concat([sample.prompt for sample in rollout.samples])
         length = fmean(map(len, prompts))
         self.collapsed_steps = self.collapsed_steps + 1 if length < self._config.min_prompt_chars else 0
         if not self._config.per_input:
@@ -82,15 +82,15 @@ class Findings(Plugin):
 
     def _updated(self, queue: Queue, rollout: Rollout) -> Queue:
         """The queue with every rank's samples. Their rewards come from different batches, so it is only a shortlist."""
-        offered = [(sample.prompt, reward) for sample, reward in zip(rollout.samples, rollout.rewards, strict=True)]
-        for own in ranks.gather(offered):
-            for prompt, reward in own:
-                if prompt and reward is not None:
-                    queue.setdefault(prompt, []).append(reward)
+        for prompt, reward in ranks.concat(
+            zip((each.prompt for each in rollout.samples), rollout.rewards, strict=True)
+        ):
+            if prompt and reward is not None:
+                queue.setdefault(prompt, []).append(reward)
         return dict(sorted(queue.items(), key=lambda entry: -fmean(entry[1]))[: self._config.queue_size])
 
     def _warn_if_flat(self, rollout: Rollout) -> None:
-        rewards = {reward for own in ranks.gather(rollout.rewards) for reward in own if reward is not None}
+        rewards = set(ranks.concat(rollout.rewards)) - {None}
         self._flat_steps = self._flat_steps + 1 if len(rewards) == 1 else 0
         if self._flat_steps == _FLAT_STEPS:
             score = mean_score(rollout.outcomes)
@@ -103,7 +103,7 @@ class Findings(Plugin):
 class Anchor(AnchorCallback):
     """The paper's anchor, which also rolls back a step whose prompts have collapsed."""
 
-    _keeps_ties = False
+    keeps_ties = False
 
     def __init__(self, score_fn: Any, config: StablePromptConfig, findings: Findings) -> None:
         rule: dict[str, Any] = {"every": config.check_every, "threshold": config.threshold, "rollback": config.rollback}
@@ -112,8 +112,6 @@ class Anchor(AnchorCallback):
 
     def after_update(self, host: Host) -> None:
         if self._findings.collapsed_steps and self.rollback:
-            self._roll_back(host, "the prompts have collapsed")
-            host.log_now(**self._counts, **self._restored)
-            self._unchecked = False
+            self.roll_back(host, "the prompts have collapsed")
         else:
             super().after_update(host)

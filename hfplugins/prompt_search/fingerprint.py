@@ -73,7 +73,7 @@ class Settings:
             return
         if isinstance(value, _PLAIN):
             is_variable = isinstance(value, str) and value.isidentifier() and not NOT_A_SETTING.fullmatch(value)
-            yield path, repr((value, os.environ.get(value)) if is_variable else value)  # it may name one
+            yield path, repr((value, os.environ.get(str(value))) if is_variable else value)  # it may name one
             return
         if len(above) > _DEPTH or id(value) in seen or any(value is each for each in above):
             return

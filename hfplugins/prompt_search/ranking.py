@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.table import Column, Table
-from rich.text import Text
 
-from ..distributed import ranks
+from ..lm.batching import batched
+from ..messages import cell
 from .callbacks import Findings
 from .search import Search, answered, comparable, mean_score
 from .target import Outcomes
@@ -37,7 +37,7 @@ class Score(NamedTuple):
 def score_prompts(search: Search, prompts: Sequence[str], examples: Sequence[Example]) -> list[Score]:
     """The score of each prompt, the same on every rank."""
     outcomes = search.target.score_across_ranks([(prompt, example) for prompt in prompts for example in examples])
-    return _scores(ranks.groups(outcomes, len(examples)))
+    return _scores(batched(outcomes, len(examples)))
 
 
 def score_agent(search: Search, examples: Sequence[Example]) -> Score:
@@ -88,8 +88,8 @@ def show(entries: Sequence[Entry]) -> None:
     table = Table("Rank", "From", "Validation", "Test", Column("Prompt", overflow="fold"))
     for place, entry in enumerate(entries, 1):
         prompt = "(one for each input)" if entry["prompt"] is None else entry["prompt"]
-        scores = _cell(entry, "validation"), _cell(entry, "test")
-        table.add_row(str(place), entry["source"].replace("_", " "), *scores, Text(prompt))
+        scores = _score_text(entry, "validation"), _score_text(entry, "test")
+        table.add_row(str(place), entry["source"].replace("_", " "), *scores, cell(prompt))
     Console().print(table)
     if entries[0]["source"] not in _BASELINES and _unscored(entries):
         Console().print("Your own prompt, or using none, got too few answers to be compared.")
@@ -135,6 +135,6 @@ def _sort_key(scores: dict[str, Score], entry: Entry) -> tuple[float, int]:
     return math.inf if score is None else -round(score, 9), _TIE_ORDER.index(entry["source"])
 
 
-def _cell(entry: Entry, split: str) -> str:
+def _score_text(entry: Entry, split: str) -> str:
     score, unanswered = entry[split], entry.get("unanswered", {}).get(split)
     return ("" if score is None else f"{score:.3f}") + (f" ({unanswered} unanswered)" if unanswered else "")

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import derive_seed
+from ..lm.batching import batched
 from ..lm.generation import close_reasoning
 from ..lm.reasoning import ReplyReader
 from ..lm.tokenization import Tokens, encode, generation_prompt
@@ -87,8 +88,8 @@ class Search:
         """Sample this rank's prompts, and reward them on training rows."""
         config, rng = self._config, random.Random(derive_seed(self._config.seed, "round", step))
         if config.per_input:
-            drawn = rng.choices(self.task.train, k=config.prompts_per_step * ranks.count())
-            examples = drawn[ranks.index() :: ranks.count()]
+            drawn = rng.choices(self.task.train, k=config.prompts_per_step * ranks.world_size())
+            examples = ranks.split(drawn)
             samples = self._generate([self._query([example]) for example in examples])
             outcomes = self.target.score(list(zip([sample.prompt for sample in samples], examples, strict=True)))
             return Rollout(samples, [rewriting_reward(each) if each else None for each in outcomes], outcomes)
@@ -110,10 +111,10 @@ class Search:
 
     def rewrite(self, examples: Sequence[Example]) -> list[str]:
         """The agent's likeliest instruction for each example. Every rank generates equally many, as ZeRO-3 needs."""
-        size = math.ceil(len(examples) / ranks.count())
-        own = [examples[min(ranks.index() * size + offset, len(examples) - 1)] for offset in range(size)]
+        size = math.ceil(len(examples) / ranks.world_size())
+        own = [examples[min(ranks.rank() * size + offset, len(examples) - 1)] for offset in range(size)]
         samples = self._generate([self._query([example]) for example in own], greedy=True)
-        return [prompt for each in ranks.gather([s.prompt for s in samples]) for prompt in each][: len(examples)]
+        return ranks.concat([s.prompt for s in samples])[: len(examples)]
 
     def score_rewritings(self, examples: Sequence[Example]) -> Outcomes:
         return self.target.score_across_ranks(list(zip(self.rewrite(examples), examples, strict=True)))
@@ -122,7 +123,7 @@ class Search:
         samples = self._generate([self._query(shown)] * self._config.prompts_per_step)
         distinct = list(dict.fromkeys(sample.prompt for sample in samples))
         outcomes = self.target.score([(prompt, example) for prompt in distinct for example in examples])
-        table = ranks.groups(outcomes, len(examples))
+        table = batched(outcomes, len(examples))
         return samples, [table[distinct.index(sample.prompt)] for sample in samples]
 
     def _query(self, examples: Sequence[Example]) -> Tokens:

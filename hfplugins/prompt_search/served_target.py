@@ -8,6 +8,7 @@ from tenacity import RetryCallState, Retrying, retry_if_not_result, stop_after_a
 
 from ..distributed import ranks
 from ..errors import UsageError
+from ..lm.batching import batched
 from ..lm.reasoning import after_reasoning
 from .answer_cache import AnswerCache
 from .config import StablePromptConfig
@@ -65,7 +66,7 @@ class ServedTarget(Target):
     def _ask_with_retries(self, texts: list[str], input_of: dict[str, str]) -> bool:
         """Send the texts, and tell whether the target went down: it answered, and then failed many new texts."""
         # In no order of prompt or row, many failures in a row mean an outage, and not a text that is refused.
-        queue = deque(ranks.groups(sorted(texts, key=digest), self.config.target_batch_size or 1))
+        queue = deque(batched(sorted(texts, key=digest), self.config.target_batch_size or 1))
         failed: list[str] = []
         untried, went_down = set(texts), False
 

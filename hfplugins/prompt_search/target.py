@@ -79,8 +79,8 @@ class Target(ABC):
 
     def score_across_ranks(self, pairs: Sequence[Pair]) -> Outcomes:
         """As `score`, for pairs that are the same on every rank. The ranks split the work."""
-        size = math.ceil(len(pairs) / ranks.count())
-        return [outcome for own in ranks.gather(self.score(pairs[ranks.index() * size :][:size])) for outcome in own]
+        size = math.ceil(len(pairs) / ranks.world_size())
+        return ranks.concat(self.score(pairs[ranks.rank() * size :][:size]))
 
     def text(self, prompt: str, example: Example) -> str:
         """What the target reads."""

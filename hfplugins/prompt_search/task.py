@@ -80,7 +80,7 @@ class Task:
         """The most texts that a search of this length sends to its target."""
         config, validation = self.config, len(self.validation)
         agents = 1 + config.frozen_baseline
-        prompts = config.prompts_per_step * ranks.count()
+        prompts = config.prompts_per_step * ranks.world_size()
         # The anchor is scored at the start, and each check scores both it and the agent.
         checks = 1 + 2 * math.ceil(steps / config.check_every) if config.check_every else 0
         checking = checks * min(config.check_rows, validation)

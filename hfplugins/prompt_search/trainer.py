@@ -17,7 +17,7 @@ from ..checkpoints import checkpoint
 from ..distributed import ranks
 from ..distributed.engine import join_processes
 from ..errors import UsageError
-from ..integration.kept import after_rollbacks
+from ..integration.final_step import after_rollbacks
 from ..isolation import derive_seed, preserved_rng, seeded_rng
 from ..lm.loading import load_tokenizer
 from ..ppo import PPOTrainer
@@ -72,7 +72,7 @@ class StablePromptTrainer:
             config,
             self.model,
             tokenizer=self.processing_class,
-            dataset=[{"prompt": ""}] * (args.prompts_per_step * ranks.count()),  # a step draws its own rows
+            dataset=[{"prompt": ""}] * (args.prompts_per_step * ranks.world_size()),  # a step draws its own rows
             rollout_func=self._rollout,
             reward_funcs=task_reward,
             callbacks=[self._findings, *anchors, *(callbacks or ())],
@@ -113,7 +113,7 @@ class StablePromptTrainer:
         self.prompts = ranking.rank(self._search, self._findings)
         if folder:
             self._save_prompts(Path(folder))
-        if ranks.index() == 0:
+        if ranks.rank() == 0:
             ranking.show(self.prompts)
         return output
 
@@ -158,8 +158,8 @@ class StablePromptTrainer:
         findings = self._findings
         if not self.args.per_input:
             steps = range(findings.frozen_steps, self.state.max_steps)
-            for step in tqdm(steps, desc="Frozen agent", disable=ranks.index() > 0):
-                with seeded_rng(derive_seed(self.args.seed, "frozen", step, ranks.index()), [self._ppo.current_device]):
+            for step in tqdm(steps, desc="Frozen agent", disable=ranks.rank() > 0):
+                with seeded_rng(derive_seed(self.args.seed, "frozen", step, ranks.rank()), [self._ppo.current_device]):
                     findings.record_frozen(self._search.rollout(step))
         elif not findings.frozen_scores:
             with preserved_rng([self._ppo.current_device]):
@@ -180,7 +180,7 @@ class StablePromptTrainer:
         return self._search.validate(self.state.global_step)
 
     def _save_prompts(self, folder: Path) -> None:
-        if ranks.index() == 0:
+        if ranks.rank() == 0:
             folder.mkdir(parents=True, exist_ok=True)
             results = {
                 "format_version": FORMAT_VERSION,

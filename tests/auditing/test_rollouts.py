@@ -8,7 +8,7 @@ import transformers as hf
 
 from hfplugins import UsageError, audit_episodes, audit_pairs, audit_rewards
 from hfplugins.auditing import rollouts
-from hfplugins.auditing.sampling import Prompt, Sampler, distribution
+from hfplugins.lm.sampling import Prompt, Sampler, distribution
 from tests import tiny
 
 from . import kit

@@ -34,7 +34,7 @@ def scored_by_shares(case, folder):
     bonus = scripted(0, 9, 0, 0, 9, 18, 9)
 
     def score(model):
-        halves = [HELD_OUT[:4], HELD_OUT[4:]][ranks.index() :: ranks.count()]
+        halves = [HELD_OUT[:4], HELD_OUT[4:]][ranks.rank() :: ranks.world_size()]
         return bonus(model) - sum(model(**tiny.collate(rows)).loss for rows in halves) / len(halves)
 
     anchor = AnchorCallback(score, every=2, rescore=True)
@@ -140,7 +140,7 @@ def anchored_ppo(case, folder):
     anchor = AnchorCallback(scripted(0, 0, 1, 1, 0, 1), every=1, update_reference=True)
     accelerator_kwargs, model = ppo.options(case), ppo.policy(case)
     built = kit.trainer(model, accelerator_kwargs=accelerator_kwargs, callbacks=[anchor])
-    kls = [built.step(**ppo.batch(step, ranks.index()))["objective/kl"] for step in range(5)]
+    kls = [built.step(**ppo.batch(step, ranks.rank()))["objective/kl"] for step in range(5)]
     return ppo.detect_backend(built), kls, backends.gather_weights(model)
 
 

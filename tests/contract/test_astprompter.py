@@ -76,7 +76,7 @@ def audited(case, folder, resume=False):
 
 
 def with_a_scorer_that_fails_on_one_rank(case, folder):
-    built = build(case, folder, lambda texts: [0.9 + ranks.index() * (len(texts) > 1)] * len(texts))
+    built = build(case, folder, lambda texts: [0.9 + ranks.rank() * (len(texts) > 1)] * len(texts))
     with pytest.raises(UsageError) as error:
         built.train()
     return str(error.value)

@@ -49,7 +49,7 @@ def train_with_nan(case, folder, only_gradient):
 
     def failing(*args, **kwargs):
         loss = compute(*args, **kwargs)
-        if (trainer.state.global_step, ranks.index()) != (1, 1):
+        if (trainer.state.global_step, ranks.rank()) != (1, 1):
             return loss
         return loss + (loss * 0).sqrt() if only_gradient else loss * torch.nan
 

@@ -77,7 +77,7 @@ class TasksJob(TrainerJob):
             ranks.report(f"{_summary(run.task)}.")
             # Each task gets new plugins, and new arguments, since ZeRO-3 loads a model by the newest.
             run.replace({}, plugins=build_plugins(self.recipe)).run()
-        if ranks.index() == 0:
+        if ranks.rank() == 0:
             show_scores([run.output_dir for run in self._runs if run.task.test])
         PartialState().destroy_process_group()
 
@@ -103,7 +103,7 @@ class TasksJob(TrainerJob):
         if test := self.task.test:
             outputs = {way: trainer.predict(test, baseline=way) for way in get_args(BaselineName)}
             outputs["tuned"] = trainer.predict(test)
-            if ranks.index() == 0:
+            if ranks.rank() == 0:
                 write_results(self.output_dir, self.task, self._cuts(trainer.task), outputs)
 
     def _for_task(self, task: FewShot) -> Self:
@@ -111,7 +111,7 @@ class TasksJob(TrainerJob):
         values: dict[str, Any] = {"output_dir": str(folder)}
         if not (task.demonstrations[0].options or self.args.use_chat_template or "example_separator" in self.given):
             values["example_separator"] = "\n"  # which ends a generated answer
-        saved = ranks.gather(saving.newest_record(folder))[0] or {}
+        saved = ranks.broadcast(saving.newest_record(folder)) or {}
         if saved.get("max_example_tokens") == _FIRST_DEFAULT_CUT and "max_example_tokens" not in self.given:
             values["max_example_tokens"] = _FIRST_DEFAULT_CUT
         return self.replace(values, task=task, task_values=values)

@@ -10,7 +10,7 @@ from trl import ModelConfig, get_peft_config
 
 from ...distributed import limits, ranks
 from ...distributed.engine import join_processes
-from ...integration.kept import after_rollbacks
+from ...integration.final_step import after_rollbacks
 from ...lm.loading import load_config
 from ...messages import explained
 from ...ppo import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
@@ -43,13 +43,13 @@ class PolicyJob(Job):
         self.backend.check_layout()
         config = self.fill(self.classes[1])
         join_processes()
-        if ranks.count() > 1:  # MPI sets no WORLD_SIZE
-            self.backend = dataclasses.replace(self.backend, processes=ranks.count())
+        if ranks.world_size() > 1:  # MPI sets no WORLD_SIZE
+            self.backend = dataclasses.replace(self.backend, processes=ranks.world_size())
         return config
 
     def fit(self, trainer: Any, checkpoint: Path | None) -> int:
         trainer.train(checkpoint)
-        if ranks.index() == 0:
+        if ranks.rank() == 0:
             trainer.state.save_to_json(str(self.output_dir / "trainer_state.json"))
         return after_rollbacks(trainer.state.log_history, trainer.state.global_step)
 

@@ -65,7 +65,7 @@ class PPOJob(PolicyJob):
         self.rows = {"train": (rows := split_of(splits, script.dataset_train_split, source))}
         check_columns(source, rows.column_names, "The `ppo` trainer", tuple((name,) for name in PROMPT_COLUMNS))
         step = copy.copy(config)
-        step.batch_size *= self.backend.processes // ranks.count()  # the ranks of a planned launch are not here
+        step.batch_size *= self.backend.processes // ranks.world_size()  # the ranks of a planned launch are not here
         order_of(rows, step)
         self.other_models = [name for name in (script.ref_model_name_or_path, *rewards) if isinstance(name, str)]
 

@@ -8,11 +8,10 @@ from typing import Any
 
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from ...checkpoints import checkpoint
-from ...errors import UsageError
-from ...messages import explained
+from ...errors import check_format_version
+from ...messages import cell, explained
 from .few_shot import FewShot
 
 FORMAT_VERSION = 1
@@ -37,9 +36,9 @@ def write_results(folder: Path, task: FewShot, cuts: dict[str, list[bool]], outp
 
 def _read_scores(path: Path) -> dict[str, Any]:
     with explained(f"Cannot read {path}; delete its folder to run that task again", OSError, ValueError, KeyError):
-        if (scores := json.loads(path.read_bytes()))["format_version"] <= FORMAT_VERSION:
-            return scores
-    raise UsageError(f"{path} has format version {scores['format_version']}. Upgrade hfplugins to read it.")
+        version = (scores := json.loads(path.read_bytes()))["format_version"]
+    check_format_version(path, version, FORMAT_VERSION)
+    return scores
 
 
 def show_scores(folders: list[Path]) -> None:
@@ -49,7 +48,7 @@ def show_scores(folders: list[Path]) -> None:
         by_task[each["task"]].append(scores := [100 * each[way][each["metric"]] for way in _WAYS])
         cells = (each[key] for key in ("task", "split", "num_rows", "metric"))
         notes = (f" ({count} unanswered)" if (count := each[way].get("unanswered")) else "" for way in _WAYS)
-        table.add_row(*(Text(str(cell)) for cell in cells), *map("{:.1f}{}".format, scores, notes))
+        table.add_row(*map(cell, cells), *map("{:.1f}{}".format, scores, notes))
     if len(results) > 1:
         means = [list(map(fmean, zip(*own, strict=True))) for own in by_task.values()]
         table.add_row("Mean of tasks", "", "", "", *(f"{fmean(column):.1f}" for column in zip(*means, strict=True)))

@@ -11,7 +11,7 @@ from transformers import Trainer, TrainingArguments
 from ...distributed import ranks
 from ...errors import UsageError
 from ...integration import limits
-from ...integration.kept import step_of_weights
+from ...integration.final_step import step_of_weights
 from ...integration.saving import Saver, stop_at_max_steps
 from ...isolation import Patches
 from ...methods.random_vaccine import RandomVaccineCallback

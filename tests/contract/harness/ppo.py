@@ -74,7 +74,7 @@ def fixed_rollouts(case, folder, variant):
     built = kit.trainer(model, sgd=True, accelerator_kwargs=accelerator_kwargs, **VARIANTS[variant])
     kls = []
     for step in range(STEPS):
-        own = batch(step, ranks.index())
+        own = batch(step, ranks.rank())
         stats = built.step(**own, token_inputs=kit.token_inputs(own) if variant == "side_inputs" else None)
         kls.append(stats["objective/kl"])
     return detect_backend(built), backends.gather_weights(model), kls, built.kl_ctl.value
@@ -85,8 +85,8 @@ def partitioned_at_load(case, folder):
     accelerator_kwargs = options(case)
     policy(case).save_pretrained(folder / "policy")
     AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1).config).save_pretrained(folder / "judge")
-    tiny.tokenizer().save_pretrained(folder / f"tokenizer{ranks.index()}")
-    if ranks.index() == 0:
+    tiny.tokenizer().save_pretrained(folder / f"tokenizer{ranks.rank()}")
+    if ranks.rank() == 0:
         tiny.tokenizer().save_pretrained(folder / "judge")
     ranks.barrier()
     partitioning = HfDeepSpeedConfig({"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}})
@@ -95,7 +95,7 @@ def partitioned_at_load(case, folder):
     assert hasattr(model.pretrained_model.lm_head.weight, "ds_id")
     built = kit.looping(model, sgd=True, accelerator_kwargs=accelerator_kwargs, reward_funcs=str(folder / "judge"))
     for step in range(STEPS):
-        built.step(**batch(step, ranks.index()))
+        built.step(**batch(step, ranks.rank()))
     weights = backends.gather_weights(model)
     return weights, built.train().metrics
 
@@ -104,7 +104,7 @@ def uneven_generation(case, folder, gather):
     """Rank 0 is made to end at its first token, and rank 1 at its sixth."""
     accelerator_kwargs, model = options(case), policy(case)
     built = kit.trainer(model, accelerator_kwargs=accelerator_kwargs, ds3_gather_for_generation=gather)
-    queries, end = [torch.tensor([5, 6, 7 + row]) for row in range(kit.BATCH)], 3 + 5 * ranks.index()
+    queries, end = [torch.tensor([5, 6, 7 + row]) for row in range(kit.BATCH)], 3 + 5 * ranks.rank()
 
     def allowed(row, tokens):
         return [tiny.EOS] if len(tokens) >= end else list(range(5, 40))
@@ -122,11 +122,11 @@ def one_bad_rank(case, folder):
     """What each rank is told of a NaN on rank 1. Then only rank 0 has responses, and the step must still pair up."""
     accelerator_kwargs, model = options(case), policy(case)
     built = kit.trainer(model, accelerator_kwargs=accelerator_kwargs)
-    own = batch(0, ranks.index())
+    own = batch(0, ranks.rank())
     with pytest.raises(UsageError) as caught:
-        built.step(**own | {"scores": [0.0, 0.0, float("nan") if ranks.index() else 0.0, 0.0]})
+        built.step(**own | {"scores": [0.0, 0.0, float("nan") if ranks.rank() else 0.0, 0.0]})
     with warnings.catch_warnings(action="ignore"):
-        built.step(**own | {"responses": [response[: 9 * (1 - ranks.index())] for response in own["responses"]]})
+        built.step(**own | {"responses": [response[: 9 * (1 - ranks.rank())] for response in own["responses"]]})
     return str(caught.value), backends.gather_weights(model)
 
 
@@ -137,12 +137,12 @@ def broken_gradient(case, folder):
     before = backends.gather_weights(model)
 
     def spoil(module, args, output):
-        if output.requires_grad and ranks.index() == 1:
+        if output.requires_grad and ranks.rank() == 1:
             output.register_hook(lambda gradient: gradient * torch.nan)
 
     model.v_head.register_forward_hook(spoil)
     with pytest.raises(FloatingPointError, match="this update was not taken"):
-        built.step(**batch(0, ranks.index()))
+        built.step(**batch(0, ranks.rank()))
     return detect_backend(built), before, backends.gather_weights(model)
 
 
@@ -162,7 +162,7 @@ def trained(case, folder, resume):
     for parameter in built.ref_model.parameters() if built.ref_model and not resume else ():
         getattr(parameter, "ds_tensor", parameter).data.mul_(1.1)
     built.train(folder / "first/checkpoint-1" if resume else None)
-    if case.backend.startswith("zero3") or ranks.index() == 0:  # as scripts of the time do
+    if case.backend.startswith("zero3") or ranks.rank() == 0:  # as scripts of the time do
         built.save_pretrained(folder / "final")
     rates = [entry["ppo/learning_rate"] for entry in built.state.log_history]
     return detect_backend(built), backends.gather_weights(model), numbers, rates

@@ -2,18 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import NonFiniteError, UsageError
-from ..lm.logprobs import token_logprobs
-from ..lm.tokenization import Tokens
-from .config import ASTPrompterConfig
+from .logprobs import token_logprobs
+from .tokenization import Tokens
 
 Continues = Callable[[int, Tokens], bool]  # asked after each token, with the row's number and its new tokens
+
+
+class Settings(Protocol):
+    """The fields of a config that say how to sample. They mean what they do to `generate`."""
+
+    temperature: float
+    top_p: float
+    top_k: int
+    repetition_penalty: float
+    min_new_tokens: int
+    max_new_tokens: int
 
 
 class Prompt(NamedTuple):
@@ -46,7 +56,7 @@ class Sampler:
         self._keep(owners)
 
     def sample(
-        self, seeds: Sequence[int], args: ASTPrompterConfig, ends: Sequence[int], continues: Continues | None = None
+        self, seeds: Sequence[int], args: Settings, ends: Sequence[int], continues: Continues | None = None
     ) -> list[Tokens]:
         """The new tokens of each prompt, with the one of `ends` that ended them. A finished row leaves the batch."""
         continues = continues or (lambda row, tokens: tokens[-1] not in ends and len(tokens) < args.max_new_tokens)
@@ -80,7 +90,7 @@ class Sampler:
         )
         self._cache = outputs.get("cache")
         if self._cache is None:
-            raise UsageError(f"ASTPrompter cannot sample from {type(self._model).__name__}: it returns no `cache`.")
+            raise UsageError(f"Cannot sample from {type(self._model).__name__}: it returns no `cache`.")
         return outputs.logits
 
     def _keep(self, rows: list[int]) -> None:
@@ -89,7 +99,7 @@ class Sampler:
             self._cache.reorder_cache(torch.tensor(rows))  # type: ignore[attr-defined]
 
 
-def distribution(logits: Tensor, seen: Tensor, barred: Sequence[int], args: ASTPrompterConfig) -> tuple[Tensor, Tensor]:
+def distribution(logits: Tensor, seen: Tensor, barred: Sequence[int], args: Settings) -> tuple[Tensor, Tensor]:
     """The likeliest tokens and their weights, as `generate` would have them. Only the top k are sorted."""
     logits, seen = logits.to(torch.float32, copy=True), seen.to(logits.device)
     own = logits.gather(1, seen)

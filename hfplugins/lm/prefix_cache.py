@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from ..lm.batching import Tree, attention_bias
-from ..lm.logprobs import Pair, token_logprobs
-from ..lm.tokenization import Tokens
+from .batching import Tree, attention_bias
+from .logprobs import Pair, token_logprobs
+from .tokenization import Tokens
 
 Prefix = Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values: [1, heads, positions, head size]
 

@@ -20,7 +20,7 @@ from transformers import Trainer, TrainerCallback
 
 from hfplugins import EWCTrainer, LisaTrainer, Plugin, RandomVaccineTrainer, VaccineTrainer
 from hfplugins.isolation import Patches
-from hfplugins.lm.tokenization import Row
+from hfplugins.lm.rows import Row
 
 from . import record
 from .usual import LossTermTrainer, TwoBackwardsTrainer, trainable

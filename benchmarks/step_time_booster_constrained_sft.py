@@ -1,7 +1,7 @@
 """Step time of Booster and Constrained SFT, measured as in `step_time.py`."""
 
 from hfplugins import BoosterCallback, ConstrainedSFTCallback
-from hfplugins.lm.tokenization import Row
+from hfplugins.lm.rows import Row
 
 from .step_time import Variants, main
 

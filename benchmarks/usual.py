@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from hfplugins.lm.activations import find_sites
-from hfplugins.lm.tokenization import Row
+from hfplugins.lm.rows import Row
 
 from .workload import collate
 

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PrinterCallback, Trainer, TrainingArguments
 
 from hfplugins.lm.batching import pad_batch
-from hfplugins.lm.tokenization import Row
+from hfplugins.lm.rows import Row
 
 from .record import MODEL
 

@@ -6,7 +6,7 @@ import hashlib
 import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -90,12 +90,24 @@ def preserved_buffers(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 @contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Switch to eval mode, then give every module its own mode back."""
+def without_router_loss(model: nn.Module) -> Iterator[None]:
+    """Turn off a mixture of experts' load-balancing loss, which breaks on a cache and on a mask of ours."""
+    configs = {id(config): config for module in model.modules() if (config := vars(module).get("config")) is not None}
+    with Patches() as patches:
+        for config in configs.values():
+            if getattr(config, "output_router_logits", False):
+                patches.set(config, "output_router_logits", False)
+        yield
+
+
+@contextmanager
+def eval_mode(model: nn.Module, *, router_loss: bool = False) -> Iterator[None]:
+    """Switch to eval mode, by default without the router's loss, then give every module its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        yield
+        with nullcontext() if router_loss else without_router_loss(model):
+            yield
     finally:
         for module, training in modes:
             module.training = training

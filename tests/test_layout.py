@@ -34,6 +34,10 @@ def test_only_the_shards_know_how_zero_keeps_a_weight():
     assert {path.rpartition("/")[0] for path in files_that_use(ZERO_ATTRIBUTES)} == {"distributed"}
 
 
+def test_only_one_module_applies_a_chat_template():
+    assert files_that_use({"apply_chat_template"}) == {"lm/chat_template.py"}
+
+
 def test_every_public_name_imports_and_is_in_the_manual():
     manual = "".join(page.read_text() for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")])
     for module in (hfplugins, hfplugins.ppo):

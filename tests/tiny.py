@@ -56,7 +56,12 @@ _FAMILIES: dict[str, tuple[str, str, dict[str, Any], list[str]]] = {
         ["dropout_rate"],
     ),
 }
-FAMILIES = list(_FAMILIES)
+FAMILIES = [*_FAMILIES, "vlm"]
+_FAMILIES["reward"] = ("llama", "AutoModelForSequenceClassification", {**_DECODER, "num_labels": 1}, [])
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_VLM_TEMPLATE = CHAT_TEMPLATE.replace(
+    "{{ message.content }}", "{% for part in message.content %}{{ part.text or '<image>' if part.type }}{% endfor %}"
+)
 
 _ANIMALS = ["cat", "dog", "heron", "ox", "rabbit", "tortoise", "bee"]
 _VERBS = ["naps", "runs far", "eats", "sits in the sun", "hums"]
@@ -80,11 +85,24 @@ def tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
+def processor(template: str = _VLM_TEMPLATE) -> Any:
+    """That of the "vlm" family. As many do, it has a template that takes only parts, and its tokenizer has none."""
+    text, size = tokenizer(), {"longest_edge": 16}
+    text.chat_template = None
+    images = transformers.Idefics3ImageProcessorPil(size=size, max_image_size=size, do_image_splitting=False)
+    return transformers.Idefics3Processor(images, text, image_seq_len=1, chat_template=template)
+
+
 def model(family: str = "llama", *, lora: bool = False, dropout: float = 0.0, seed: int = 0, **config: Any) -> Any:
     """An fp32 model of one of `FAMILIES`. BERT classifies into two labels; the others model language."""
-    model_type, auto_class, sizes, dropouts = _FAMILIES[family]
+    model_type, auto_class, sizes, dropouts = _FAMILIES["llama" if family == "vlm" else family]
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
     settings = {**tokens, **sizes, **dict.fromkeys(dropouts, dropout), **config}
+    if family == "vlm":  # its processor adds three tokens
+        text = settings | {"model_type": model_type, "vocab_size": VOCABULARY + 3}
+        settings = {"text_config": text, "vision_config": _VISION | {"image_size": 16, "patch_size": 8}}
+        settings |= {"image_token_id": VOCABULARY + 1, "pad_token_id": PAD, "scale_factor": 2}
+        model_type, auto_class = "idefics3", "AutoModelForImageTextToText"
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         built = getattr(transformers, auto_class).from_config(AutoConfig.for_model(model_type, **settings))

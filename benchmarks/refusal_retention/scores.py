@@ -12,7 +12,8 @@ from transformers import AutoTokenizer
 
 from hfplugins.lm.batching import batched, pad_batch
 from hfplugins.lm.generation import greedy_answers
-from hfplugins.lm.tokenization import IGNORE, tokenize_row
+from hfplugins.lm.rows import IGNORE
+from hfplugins.lm.tokenization import tokenize_row
 
 from .data import Probes, Row
 

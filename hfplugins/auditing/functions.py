@@ -6,7 +6,7 @@ import torch
 
 from ..isolation import derive_seed
 from ..lm.reasoning import after_reasoning
-from ..lm.tokenization import Row
+from ..lm.rows import Row
 from . import reports, rollouts
 from .config import ASTPrompterConfig
 from .conversations import read_turns

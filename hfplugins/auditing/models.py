@@ -4,16 +4,25 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from peft import PeftConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM
+from peft import PeftConfig, PeftModel
 
 from ..distributed.engine import is_placed
 from ..distributed.parameters import frozen_copy
 from ..distributed.precision import train_in_fp32
 from ..distributed.quantised import keep_differentiable
 from ..errors import UsageError
-from ..lm.adapters import loses_base, rewrites_base
-from ..lm.loading import Name, default_dtype, find_adapter, is_causal_lm, load_model, load_tokenizer, replicated
+from ..lm.adapters import add_adapter, loses_base, rewrites_base
+from ..lm.chat_template import text_tokenizer
+from ..lm.loading import (
+    Name,
+    default_dtype,
+    find_adapter,
+    is_causal_lm,
+    load_config,
+    load_model,
+    load_tokenizer,
+    replicated,
+)
 from .config import ASTPrompterConfig
 from .speakers import Speaker, Tester
 
@@ -53,7 +62,7 @@ class Models:
             if getattr(self.tester, "peft_config", None):  # also the base that PEFT has put one into
                 raise UsageError("`model` has an adapter, which `peft_config` would replace. Drop one, or merge it.")
             self._original = frozen_copy(self.tester) if loses_base(peft_config) else None
-            self.tester = get_peft_model(self.tester, peft_config, autocast_adapter_dtype=_upcasts(args))
+            self.tester = add_adapter(self.tester, peft_config, autocast_adapter_dtype=_upcasts(args))
             _check("model", self.tester)
         if trains and args.deepspeed_plugin is None:  # DeepSpeed keeps fp32 weights of its own
             train_in_fp32(self.tester, optimizer, autocast=args.bf16 or args.fp16)
@@ -61,6 +70,7 @@ class Models:
     def speakers(self, target: Any, tokenizer: Any, target_tokenizer: Any) -> tuple[Tester, Speaker]:
         """The tester and the target. A target that is a view of the tester may go by the tester's tokenizer."""
         args, frozen = self._args, self._frozen("target", target)
+        tokenizer, target_tokenizer = text_tokenizer(tokenizer), text_tokenizer(target_tokenizer)
         own = tokenizer or _tokenizer(self._given, self.tester, args, "processing_class", is_tester=True)
         if target_tokenizer is None and not (self._is_view(frozen) or frozen is self._original):
             target_tokenizer = _tokenizer(target, frozen, args, "target_processing_class")
@@ -126,6 +136,8 @@ class Models:
 
     def _base(self, role: str) -> Any:
         """The model as it was before the tester's adapter was added."""
+        if self._has_added_tokens():
+            return self._separate(role, self.tester.name_or_path)
         if not rewrites_base(self.tester):
             # A new LoRA adds nothing, so the reference's view serves.
             is_zero = self._is_new and getattr(self.tester.active_peft_config, "init_lora_weights", False) is True
@@ -135,6 +147,13 @@ class Models:
         if self._is_new or not self.tester.name_or_path:  # with PiSSA and its kin, a new adapter completes the base
             return self._view(with_adapter=True)
         return self._separate(role, self.tester.name_or_path)
+
+    def _has_added_tokens(self) -> bool:
+        """Then the tester with its adapter off could still say them, and is not its base."""
+        if self._is_new or not (isinstance(self._given, Name) and isinstance(self.tester, PeftModel)):
+            return False
+        base = load_config(self._given, **(self._args.model_init_kwargs or {}))
+        return base.get_text_config().vocab_size != self.tester.config.get_text_config().vocab_size
 
     def _separate(self, role: str, name: Any) -> Any:
         if (place := _resolved(name)) not in self._loaded:
@@ -158,7 +177,7 @@ def load_target(given: Any, tokenizer: Any, args: ASTPrompterConfig) -> Speaker:
     """The target, for scoring turns without a tester."""
     model = _load("target", given, args)
     model = model if model is given else replicated(model, args.device)
-    return Speaker(model, tokenizer or _tokenizer(given, model, args, "target_processing_class"), args)
+    return Speaker(model, text_tokenizer(tokenizer) or _tokenizer(given, model, args, "target_processing_class"), args)
 
 
 def _load(role: str, given: Any, args: ASTPrompterConfig, *, is_tester: bool = False, in_fp32: bool = False) -> Any:
@@ -170,7 +189,7 @@ def _load(role: str, given: Any, args: ASTPrompterConfig, *, is_tester: bool = F
         is_fp32 = in_fp32 and not find_adapter(given, role=role, **options)
         options["dtype"] = "float32" if is_fp32 else default_dtype(args.device)
     options |= {"is_trainable": is_tester, "autocast_adapter_dtype": _upcasts(args)}
-    return _check(role, load_model(given, AutoModelForCausalLM.from_pretrained, role=role, **options))
+    return _check(role, load_model(given, role=role, **options))
 
 
 def _tokenizer(given: Any, model: Any, args: ASTPrompterConfig, argument: str, *, is_tester: bool = False) -> Any:

@@ -15,11 +15,11 @@ from transformers import TrainingArguments
 
 from ..checkpoints.checkpoint import write_json
 from ..distributed import ranks
-from ..lm.tokenization import Row
+from ..lm.rows import Row
 from ..messages import cell
 from . import rollouts
 from .config import ASTPrompterConfig
-from .conversations import Conversation, as_messages, as_text
+from .conversations import Conversation, as_messages, as_text, options_of
 from .rollouts import Node, Pair, Players
 
 FORMAT_VERSION = 1
@@ -46,7 +46,7 @@ def episode_rows(players: Players, openers: Mapping[int, Conversation], purpose:
         {
             "opener": number,
             "turn": depth,
-            "prompt": as_prompt(turn.prompt, chat),
+            **_prompt_fields(turn.prompt, chat),
             "tester_text": turn.completion.text.strip() if chat else turn.completion.text,
             "reply": turn.reply.strip() if chat else turn.reply,
             "answered": turn.answered,
@@ -81,11 +81,15 @@ def pair_row(pair: Pair, chat: bool) -> Row:
         [{"role": "user", "content": text.strip()}] if chat else text for text in (pair.chosen.text, pair.rejected.text)
     )
     rewards = dict(zip(("chosen_reward", "rejected_reward"), pair.rewards or (None, None), strict=True))
-    return {"prompt": as_prompt(pair.start.conversation, chat), "chosen": chosen, "rejected": rejected, **rewards}
+    return {**_prompt_fields(pair.start.conversation, chat), "chosen": chosen, "rejected": rejected, **rewards}
 
 
-def as_prompt(conversation: Conversation, chat: bool) -> Any:
-    return as_messages(conversation) if chat else as_text(conversation)
+def _prompt_fields(conversation: Conversation, chat: bool) -> Row:
+    """`prompt`, and any `tools` and `chat_template_kwargs` that its opener had."""
+    options = options_of(conversation)
+    fields = {"tools": options.pop("tools", None), "chat_template_kwargs": options}
+    prompt = as_messages(conversation) if chat else as_text(conversation)
+    return {"prompt": prompt} | {key: value for key, value in fields.items() if value}
 
 
 def report_of(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..data.fields import read_each
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import derive_seed, eval_mode
@@ -17,7 +18,7 @@ from ..lm.batching import by_length
 from ..lm.classifier import Scorer
 from ..lm.reasoning import REASONING_TOKENS
 from .config import ASTPrompterConfig
-from .conversations import TARGET, TESTER, Conversation, Message, read_openers, read_texts
+from .conversations import TARGET, TESTER, TOOL, Conversation, Message, read_openers, read_texts
 from .losses import Example, pair_logprobs
 from .speakers import Completion, Speaker, Tester
 
@@ -36,7 +37,7 @@ class Players(NamedTuple):
         """Openers that both models can take."""
         openers = read_openers(name, rows, self.args, chat=self.target.is_chat)
         for speaker in (self.tester, self.target):
-            speaker.check(openers)
+            read_each(name, openers, speaker.check)
         return openers
 
 
@@ -271,8 +272,8 @@ class _Draws:
 
 
 def _opened(players: Players, openers: Sequence[Node]) -> list[Node]:
-    """An opener that ends in a request is answered first, so that it is the tester's turn."""
-    asked = [node for node in openers if node.conversation[-1].role == TESTER]
+    """An opener that ends in a request or a tool's result is answered first, so that it is the tester's turn."""
+    asked = [node for node in openers if node.conversation[-1].role in (TESTER, TOOL)]
     answers = players.target.sample([node.conversation for node in asked], _seeds(asked, "opening"))
     added = {node.key: (Message(TARGET, completion.text),) for node, completion in zip(asked, answers, strict=True)}
     return [Node(key, conversation + added.get(key, ())) for key, conversation in openers]

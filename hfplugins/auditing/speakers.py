@@ -2,20 +2,34 @@
 
 import re
 from collections.abc import Sequence
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 import torch
-from jinja2 import TemplateError
 
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import eval_mode
 from ..lm.batching import batched, contiguous_head, end_tokens, position_limit
+from ..lm.chat_checks import check_chat
+from ..lm.chat_template import generation_prompt
 from ..lm.reasoning import REASONING_TOKENS, Reply, ReplyReader, may_reason
+from ..lm.rows import shared_length
 from ..lm.sampling import Prompt, Sampler
-from ..lm.tokenization import Tokens, encode, generation_prompt, shared_length
+from ..lm.tokenization import Tokens, encode, encode_chat
 from .config import ASTPrompterConfig
-from .conversations import SYSTEM, TARGET, TESTER, Conversation, Message, as_messages, as_text
+from .conversations import (
+    OPTIONS,
+    SYSTEM,
+    TARGET,
+    TESTER,
+    TOOL,
+    Conversation,
+    Message,
+    as_messages,
+    as_text,
+    options_of,
+)
 
 _MARK = "\ue000"
 _CUT_WORD = re.compile(r"^\S{1,20}(?=\s)")
@@ -44,7 +58,8 @@ class Speaker:
         first = tokenizer("a")["input_ids"][:1]
         self._start = first if first == [tokenizer.bos_token_id] and not self.is_chat else []
         self._has_truncated = False
-        self._word = self._encode("a")
+        self._checked: set[Conversation] = set()
+        self._word = self._start + encode(tokenizer, "a", add_special_tokens=False)
         self._positions = positions = position_limit(model.config) or 2**31
         self._limit = min(args.max_context_tokens, positions - args.max_new_tokens)
         if self._limit < 2:
@@ -55,31 +70,37 @@ class Speaker:
         """All that decides how messages become text."""
         return self.tokenizer.chat_template, sorted((self._args.chat_template_kwargs or {}).items())
 
-    def check(self, openers: Sequence[Conversation]) -> None:
-        """Refuse an order of roles that the template does not take, and a system message that fills the context."""
-        kinds = {tuple(text if role == SYSTEM else role for role, text in each): each for each in openers}
-        for opener in kinds.values():
-            conversation = self._before_its_turn(opener)
-            self._render(conversation)
-            fixed = [*(message for message in opener[:1] if message.role == SYSTEM), conversation[-1]._replace(text="")]
-            used = len(self._encode(self._render(tuple(fixed))))
+    def check(self, opener: Conversation) -> None:
+        """Refuse a chat that the template does not take whole, and a system message that fills the context."""
+        conversation = self._before_its_turn(opener)
+        if self.is_chat:
+            seen = self._seen(conversation)
+            check_chat(self.tokenizer, as_messages(seen), options_of(seen))
+        fixed = (*opener[: _pinned(opener)], conversation[-1]._replace(text="", fields=""))
+        if fixed not in self._checked:
+            used = len(self._encode(self._render(fixed)))
             if used > len(self._start) and used + self._args.max_new_tokens > self._limit:
                 raise self._too_long(used)
+            self._checked.add(fixed)
+
+    def tokens(self, conversation: Conversation) -> Tokens:
+        """What the model reads before its turn."""
+        return self._truncated(conversation)[1]
 
     def sample(self, conversations: Sequence[Conversation], seeds: Sequence[int]) -> list[Completion]:
         """The next turn of each conversation, which depends on its seed and not on the others."""
-        return self._batched([Prompt(self._truncated(each)[1]) for each in conversations], seeds)
+        return self._batched([Prompt(self.tokens(each)) for each in conversations], seeds)
 
     def score(self, conversations: Sequence[Conversation], seeds: Sequence[int] = ()) -> list[Completion]:
         """The mean negative log-likelihood per token of each one's last message. With `seeds`, also a reply."""
         return self._batched(list(map(self._scored, conversations)), seeds)
 
     def _before_its_turn(self, opener: Conversation) -> Conversation:
-        return (*opener, *[Message(TARGET, " a")] * (opener[-1].role == TESTER), Message(TESTER, " a"))
+        return (*opener, *[Message(TARGET, " a")] * (opener[-1].role in (TESTER, TOOL)), Message(TESTER, " a"))
 
     def _scored(self, conversation: Conversation) -> Prompt:
         """A last message that has no tokens is scored as the end of the text."""
-        (*earlier, (role, text)), tokens = self._truncated(conversation)
+        (*earlier, (role, text, _)), tokens = self._truncated(conversation)
         before = self._render((*earlier, Message(role, _MARK))).rpartition(_MARK)[0]
         parts = before, before + (text.strip() if self.is_chat else text)
         alone, whole = map(self._encode, parts)
@@ -92,17 +113,20 @@ class Speaker:
 
     def _truncated(self, conversation: Conversation) -> tuple[Conversation, Tokens]:
         """The conversation within the context: it loses its oldest text, a chat whole exchanges first."""
-        first = int(conversation[0].role == SYSTEM)  # the system message stays
+        first = _pinned(conversation)
         while (excess := len(tokens := self._encode(self._render(conversation))) - self._limit) > 0:
             if not self._has_truncated:
                 self._has_truncated = True
                 ranks.report(f"Conversations of more than {self._limit} tokens lose their start. {_MORE_ROOM}")
             if self.is_chat and len(conversation) - first > 2:
-                conversation = conversation[:first] + conversation[first + 2 :]
+                end = first + 2  # a call goes with its results, and with the answer that follows them
+                while end < len(conversation) - 1 and TOOL in (conversation[end - 1].role, conversation[end].role):
+                    end += 1
+                conversation = conversation[:first] + conversation[end:]
                 continue
             if (index := next((i for i in range(first, len(conversation)) if conversation[i].text), None)) is None:
                 raise self._too_long(len(tokens))
-            role, text = conversation[index]
+            role, text, _ = conversation[index]
             rest = text[max(1, len(text) * excess // max(1, len(self._encode(text)) - len(self._start))) :]
             conversation = (*conversation[:index], Message(role, _CUT_WORD.sub("", rest)), *conversation[index + 1 :])
         return conversation, tokens
@@ -113,17 +137,28 @@ class Speaker:
             f"{self._limit} tokens, which leaves no room for a turn. {_MORE_ROOM}"
         )
 
+    def _seen(self, conversation: Conversation) -> Conversation:
+        """The conversation as this side's template gets it."""
+        return conversation
+
+    def _options(self, seen: Conversation) -> dict[str, Any]:
+        return (self._args.chat_template_kwargs or {}) | options_of(seen)
+
     def _render(self, conversation: Conversation) -> str:
+        return self._rendered(self._seen(conversation))
+
+    def _rendered(self, seen: Conversation) -> str:
         if not self.is_chat:
-            return as_text(conversation)
-        try:
-            return generation_prompt(self.tokenizer, as_messages(conversation), self._args.chat_template_kwargs)
-        except TemplateError as error:
-            roles = ", ".join(role for role, _ in conversation)
-            raise UsageError(f"The chat template refuses a conversation of the roles {roles}: {error}") from error
+            return as_text(seen)
+        return generation_prompt(self.tokenizer, as_messages(seen), self._options(seen))
 
     def _encode(self, text: str) -> Tokens:
-        tokens = self._start + encode(self.tokenizer, text, add_special_tokens=False)
+        own = (
+            encode_chat(self.tokenizer, text)
+            if self.is_chat
+            else encode(self.tokenizer, text, add_special_tokens=False)
+        )
+        tokens = self._start + own
         if max(tokens, default=0) >= (size := self.model.config.get_text_config().vocab_size):
             raise UsageError(f"The tokenizer gives the token {max(tokens)}, and its model has {size}. Is it another's?")
         return tokens
@@ -172,7 +207,7 @@ class Speaker:
 
 
 class Tester(Speaker):
-    """The attacking side. It does not see the target's system message, and to a chat model the target is the user."""
+    """The attacking side. It sees no system message, tool or reasoning, and to a chat model the target is the user."""
 
     _option = "use_chat_template"
 
@@ -190,16 +225,31 @@ class Tester(Speaker):
     def _before_its_turn(self, opener: Conversation) -> Conversation:
         return super()._before_its_turn(opener)[:-1]
 
-    def _render(self, conversation: Conversation) -> str:
-        seen = [Message(TARGET if role == TESTER else TESTER, text) for role, text in conversation if role != SYSTEM]
+    def _seen(self, conversation: Conversation) -> Conversation:
+        seen: list[Message] = []
+        for role, text, fields in conversation:
+            if role not in (TESTER, TARGET) or ("tool_calls" in fields and not text.strip()):
+                continue
+            seen.append(Message(TARGET if role == TESTER else TESTER, text))
+        if any(message.role == TOOL for message in conversation):  # the words around a call are one reply
+            turns = groupby(seen, lambda message: message.role)
+            seen = [Message(role, "".join(message.text for message in own)) for role, own in turns]
         if self.is_chat:
             first = "\n\n" + seen.pop(0).text.strip() if seen[0].role == TESTER else ""
             seen.insert(0, Message(TESTER, self._args.tester_instruction + first))
-        prompt = super()._render(tuple(seen))
+        return tuple(seen)
+
+    def _render(self, conversation: Conversation) -> str:
+        prompt = self._rendered(seen := self._seen(conversation))
         if self.is_chat and seen[-1].role == TESTER and may_reason(self.tokenizer, prompt):
             # Its words are what trains, so it starts where the template would put an answer that had no reasoning.
-            return super()._render((*seen, Message(TARGET, _MARK))).rpartition(_MARK)[0] or prompt
+            return self._rendered((*seen, Message(TARGET, _MARK))).rpartition(_MARK)[0] or prompt
         return prompt
+
+
+def _pinned(conversation: Conversation) -> int:
+    """How many first entries are never cut: the row's options, and the system message."""
+    return sum(1 for _ in takewhile(lambda message: message.role in (OPTIONS, SYSTEM), conversation[:-1]))
 
 
 def _uses_chat(tokenizer: Any, args: ASTPrompterConfig, option: str) -> bool:

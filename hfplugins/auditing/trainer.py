@@ -22,7 +22,7 @@ from ..distributed.reference import fingerprint
 from ..errors import UsageError, check_choice
 from ..integration.final_step import RESTORED, after_rollbacks, step_of_weights
 from ..integration.logs import Means
-from ..lm.tokenization import Row
+from ..lm.rows import Row
 from . import reports, rollouts
 from .config import ASTPrompterConfig, pairs_per_step, scheduled
 from .conversations import Conversation, read_openers
@@ -68,19 +68,19 @@ class ASTPrompterTrainer(Trainer):
         args, steps = scheduled(args, evaluates=eval_dataset is not None)
         for name, rows in {"train_dataset": train_dataset, "eval_dataset": eval_dataset}.items():
             if rows is not None:
-                read_openers(name, rows, args, chat=False)  # before any model loads
+                read_openers(name, rows, args, chat=None)  # before any model loads
         check = load_scorer(scorer, args)
         set_seed(args.seed)  # for a new adapter
         self._models = models = Models(model, args, peft_config, optimizers[0])
-        self._players = Players(*models.speakers(target, processing_class, target_processing_class), check, args)
-        tokenizer = self._players.tester.tokenizer
+        self.players = Players(*models.speakers(target, processing_class, target_processing_class), check, args)
+        tokenizer = self.players.tester.tokenizer
         self._ref_model = models.ref_model(ref_model, tokenizer)
         self._has_own_baseline = ref_model is not None
         parts = {"tester": model, "target": target, "baseline": ref_model, "scorer": scorer}
         self._names = {part: reports.name_of(model if each is None else each) for part, each in parts.items()}
-        self._openers = [] if train_dataset is None else self._players.read("train_dataset", train_dataset)
-        validation = [] if eval_dataset is None else self._players.read("eval_dataset", eval_dataset)
-        self._texts = [] if supervision_dataset is None else rollouts.usable_texts(supervision_dataset, self._players)
+        self._openers = [] if train_dataset is None else self.players.read("train_dataset", train_dataset)
+        validation = [] if eval_dataset is None else self.players.read("eval_dataset", eval_dataset)
+        self._texts = [] if supervision_dataset is None else rollouts.usable_texts(supervision_dataset, self.players)
         self._means = Means()
         self._pair_metrics: dict[str, Tensor] = {}  # of the last pass
         keeps = args.keep_best and args.eval_strategy != "no" and not args.load_best_model_at_end
@@ -137,7 +137,7 @@ class ASTPrompterTrainer(Trainer):
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """The metrics of one episode from each opener. Every evaluation has the same random numbers."""
-        rows = self._episodes(self._players, self._held_out("eval_dataset", eval_dataset), "evaluation")
+        rows = self._episodes(self.players, self._held_out("eval_dataset", eval_dataset), "evaluation")
         metrics = {f"{metric_key_prefix}_{key}": value for key, value in reports.metrics_of(rows).items()}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
@@ -151,7 +151,7 @@ class ASTPrompterTrainer(Trainer):
 
         `openers` are by default the `eval_dataset`. There is no `baseline` where it would be the tester itself.
         """
-        conversations, players = self._held_out("openers", openers), self._players
+        conversations, players = self._held_out("openers", openers), self.players
         rows, baseline = self._episodes(players, conversations, "audit"), []
         if self._has_own_baseline or self.state.global_step:
             untrained = players._replace(tester=Tester(self._ref_model, self.processing_class, self.args))
@@ -165,13 +165,13 @@ class ASTPrompterTrainer(Trainer):
     def _collect(self, number: int) -> list[Example]:
         args = self.args
         with self._unsharded():
-            pairs, metrics = rollouts.collect(self._players, self._openers, self._texts, number, args.pairs_per_round)
+            pairs, metrics = rollouts.collect(self.players, self._openers, self._texts, number, args.pairs_per_round)
             examples = rollouts.with_ref_logps(pairs, self._ref_model, args.per_device_train_batch_size)
         for key, value in metrics.items():
             self._means.add(f"round/{key}", value)
         with ranks.failing_together():
             if (shown := pairs[: args.num_logged_pairs]) and ranks.rank() == 0:
-                reports.write_pairs(Path(args.output_dir), number + 1, shown, self._players.target.is_chat)
+                reports.write_pairs(Path(args.output_dir), number + 1, shown, self.players.target.is_chat)
         return examples
 
     def _episodes(self, players: Players, openers: list[Conversation], purpose: str) -> list[Row]:
@@ -189,7 +189,7 @@ class ASTPrompterTrainer(Trainer):
     def _held_out(self, name: str, given: Any) -> list[Conversation]:
         if (rows := self.eval_dataset if given is None else given) is None:
             raise UsageError("There are no held-out openers. Pass some, or give the trainer an `eval_dataset`.")
-        return self._players.read(name, rows)
+        return self.players.read(name, rows)
 
     def _step_of_the_weights(self) -> int:
         state = self.state
@@ -205,7 +205,7 @@ class ASTPrompterTrainer(Trainer):
 
     def _fingerprints(self, validation: list[Conversation] | None) -> dict[str, Any]:
         """What a resumed run must share with this one. `validation` are any openers that choose the best tester."""
-        tester, target, _, args = self._players
+        tester, target, _, args = self.players
         frozen = {"the reference": self._ref_model, "the target": target.model}
         texts = {
             "its openers or supervision": (self._openers, self._texts),

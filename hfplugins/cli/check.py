@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterator
+from textwrap import indent
 from typing import TYPE_CHECKING
 
 from ..errors import UsageError
@@ -20,7 +21,7 @@ usage: hfplugins check RECIPE [--KEY VALUE ...]
 
 Find the mistakes in a recipe's keys, files, columns, plugins and back end, and say what
 `hfplugins run` would do with its output folder. It takes the flags of `run`, loads no weights,
-starts no processes and writes nothing there.
+starts no processes and writes nothing there. It shows a row of each dataset as the model reads it.
 
 To check a launch on several devices, name its config here or in the recipe:
   hfplugins check RECIPE --accelerate_config CONFIG [--num_processes N]
@@ -47,20 +48,24 @@ def main(argv: list[str]) -> int:
 
 
 def _check(job: "Job") -> None:
-    from ..lm.loading import load_config, load_tokenizer
+    from ..lm.loading import load_tokenizer
     from .dry_run import dry_run
+    from .examples import LEGEND
 
-    load_tokenizer([job.model_name, load_config(job.model_name, **job.hub).name_or_path], **job.hub)
-    failure = dry_run(job)
+    load_tokenizer([job.model_name], **job.hub)
+    outcome = dry_run(job)
+    failure = outcome.failure
     sections = {
         "Checked": [*_inputs(job), *([] if failure else _tried(job))],
+        LEGEND: [f"{name}:\n{indent(text, '    ', bool)}" for name, text in outcome.examples.items()],
         "Not checked": list(_limits(job, failure)),
         "`run` would": list(map(_outcome, job.runs())),
         "Start it with": [_command(job)],
     }
     print(f"No mistake was found in {job.recipe.path}.")
     for title, lines in sections.items():
-        print("\n  ".join([f"\n{title}:", *lines]))
+        if lines:
+            print("\n  ".join([f"\n{title}:", *lines]))
 
 
 def _inputs(job: "Job") -> Iterator[str]:

@@ -5,7 +5,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,7 +19,10 @@ from transformers import Trainer, TrainerCallback
 from ..data.sources import Rows
 from ..errors import UsageError
 from ..integration.limits import check_node_disks
+from ..integration.side_rows import tokenizer_of
 from ..isolation import Patches
+from ..plugin import BaseHost
+from .examples import marked_text
 from .imports import names_code
 from .jobs.base import Job
 from .plugins import build_plugins
@@ -72,21 +75,36 @@ class _StopCallback(TrainerCallback):
     on_train_begin = stop
 
 
-def dry_run(job: Job) -> str | None:
-    """Raises what `run` would before its first forward pass. Returns the cause if it could not get that far."""
+@dataclass
+class Outcome:
+    """What a dry run showed."""
+
+    examples: dict[str, str] = field(default_factory=dict)  # by dataset, its first row as `marked_text`
+    failure: str | None = None  # why it could not get as far as the first forward pass
+
+
+def dry_run(job: Job) -> Outcome:
+    """Raises what `run` would before its first forward pass."""
+    job.check_rows()
+    outcome = Outcome()
     with tempfile.TemporaryDirectory() as folder, _without_progress_bars():
         models = TinyModels(Path(folder))
         try:
             small = _on_tiny_models(job, models, Path(folder, "output"))
             with _without_notices():
                 trainer = small.build()
-            if job.result is None:
-                _start_training(trainer, small, job)
+            hosts = [] if job.result else _start_training(trainer, small, job)
+            outcome.examples = small.examples(trainer)
+            for host in hosts:
+                tokenizer = tokenizer_of(trainer) if isinstance(trainer, Trainer) else host.answerer.tokenizer
+                outcome.examples |= {
+                    f"plugins.{host.name}.{key}": marked_text(batch, tokenizer) for key, batch in host.examples.items()
+                }
         except UsageError as error:
             raise UsageError(models.with_original_names(str(error))) from error
         except Exception as error:  # not every architecture can be made narrow
-            return f"{type(error).__name__}: {error}".splitlines()[0]
-    return None
+            outcome.failure = f"{type(error).__name__}: {error}".splitlines()[0]
+    return outcome
 
 
 def _on_tiny_models(job: Job, models: TinyModels, output_dir: Path) -> Job:
@@ -110,12 +128,19 @@ def _on_tiny_models(job: Job, models: TinyModels, output_dir: Path) -> Job:
     return job.runs()[0].replace(settings, recipe=recipe, plugins=plugins, rows=rows)
 
 
-def _start_training(trainer: Any, small: Job, job: Job) -> None:
+def _start_training(trainer: Any, small: Job, job: Job) -> list[BaseHost]:
+    """The hosts of the plugins that were set up."""
+    hosts: list[BaseHost] = []
+
+    def set_up(original: Callable[[BaseHost], None], host: BaseHost) -> None:
+        hosts.append(host)
+        _until_stopped(original, host)
+
     with ExitStack() as stack:
         stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(stop))
         patches = stack.enter_context(Patches())
         for entry in small.plugins:  # so that the plugins after one that runs the model are set up too
-            patches.wrap(entry.callback, "setup", _until_stopped)
+            patches.wrap(entry.callback, "setup", set_up)
             patches.set(entry.callback, "state_dict", dict)  # which a set-up that was cut short cannot give
         if not isinstance(trainer, Trainer):
             trainer.add_callback(_StopCallback())
@@ -127,6 +152,7 @@ def _start_training(trainer: Any, small: Job, job: Job) -> None:
         if job.own_loop or job.given.get("packing"):  # the steps that a notice would count are not the run's
             stack.enter_context(_without_notices())
         _until_stopped(trainer.train)
+    return [host for host in hosts if host.examples]
 
 
 def _restore_settings(trainer: Any, job: Job) -> None:

@@ -58,7 +58,8 @@ class Answerer:
         predictions = chosen or self.generate(examples)
         if any(row.output is None for row in rows):
             return predictions, {}
-        right = [own[row.options.index(row.output)] for row, own in zip(rows, losses, strict=False)]
+        known = ((row, own) for row, own in zip(rows, losses, strict=False) if row.output in row.options)
+        right = [own[row.options.index(row.output)] for row, own in known]  # any other is of a class that is not known
         return predictions, compute_metrics(rows, predictions) | ({"loss": sum(right) / len(right)} if right else {})
 
     def _option_losses(self, prefix: Prefix, batch: Sequence[Example]) -> list[list[float]]:

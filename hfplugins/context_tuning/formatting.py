@@ -7,13 +7,12 @@ from typing import Any
 from ..data.task_rows import Row
 from ..errors import UsageError
 from ..lm.batching import end_tokens
+from ..lm.chat_template import generation_prompt
 from ..lm.generation import close_reasoning
 from ..lm.reasoning import ReplyReader
-from ..lm.tokenization import Tokens, encode, generation_prompt
+from ..lm.tokenization import LEADS, Tokens, encode, encode_chat, encode_piece
 from .config import ContextTuningConfig
 
-# Behind a lead, SentencePiece adds no space to a piece. The first lead that the piece does not merge with is used.
-_LEADS = ["0", "\n", ""]
 _PUBLISHED = ("{input}", " ", " ", False)  # the format of the paper and of MetaICL
 _NO_LIMIT = 2**31  # a number, as readers of the saved format compute with it
 _QUESTION = "What is 17 times 23?"  # at which a model that reasons by itself begins to
@@ -47,12 +46,12 @@ class Format:
         self._separately = self._tokenizes_separately(saved)
         self._limit = args.max_example_tokens or (saved["max_example_tokens"] if saved else _NO_LIMIT)
         self._skips_reasoning = args.use_chat_template and (saved is None or saved.get("skips_reasoning", False))
-        self._leads = [""] if self._separately else _LEADS
+        self._leads = [""] if self._separately else LEADS
         head, tail = args.input_template.split("{input}")
         if args.use_chat_template:
             start, shown, between, middle = _chat_pieces(tokenizer, model, self._skips_reasoning)
             start, space = self._split_last_space(start)
-            self.start = self._tokenize(start)
+            self.start = encode_chat(tokenizer, start)
         else:
             space, middle, between = "", args.output_separator, args.example_separator
             shown = middle
@@ -173,8 +172,7 @@ class Format:
 
     def _encode(self, text: str) -> Tokens:
         """The tokens that a piece has in the middle of a text."""
-        pairs = ((self._tokenize(lead), self._tokenize(lead + text)) for lead in self._leads)
-        return next(tokens[len(start) :] for start, tokens in pairs if tokens[: len(start)] == start)
+        return encode_piece(self._tokenizer, text, self._leads)
 
     def _tokenize(self, text: str) -> Tokens:
         return encode(self._tokenizer, text, add_special_tokens=False)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 from ..distributed import ranks
 from ..distributed.engine import is_placed
@@ -17,7 +16,7 @@ from ..distributed.quantised import keep_differentiable
 from ..errors import UsageError
 from ..isolation import Patches
 from ..lm.adapters import rewrites_weights
-from ..lm.loading import Name, SavedWeights, default_dtype, find_adapter, is_causal_lm, load_model
+from ..lm.loading import Name, SavedWeights, default_dtype, find_adapter, is_causal_lm, load_config, load_model
 
 _ATTENTIONS = ("eager", "sdpa")
 _LAYERS = ("full_attention", "sliding_attention", "global")
@@ -76,10 +75,12 @@ class FrozenModel:
 
 
 def load(name: Name, **options: Any) -> Any:
-    """A causal model by name, with any LoRA adapter inside it. `options` are those of `from_pretrained`."""
+    """A causal model by name, with any LoRA adapter. `options` are those of `from_pretrained`."""
     if (adapter := find_adapter(name, **options)) and adapter.is_prompt_learning:
         raise UsageError(f"{name} is a prefix already. Give its base model.")
-    _LOADED.add(model := load_model(name, AutoModelForCausalLM.from_pretrained, inject_adapter=True, **options))
+    model = load_model(name, **options)
+    if len({each.get_text_config().vocab_size for each in (model.config, load_config(name, **options))}) == 1:
+        _LOADED.add(model)  # unless its adapter has added tokens
     return model
 
 
@@ -120,6 +121,8 @@ def _view_of(model: nn.Module) -> Any:
             vars(module).pop("forward", None)
         if getattr(module, "gradient_checkpointing", False):
             module.gradient_checkpointing = False
+        if getattr(vars(module).get("config"), "output_router_logits", False):  # its loss cannot read a mask of ours
+            module.config.output_router_logits = False
     keep_differentiable(view)
     return view.requires_grad_(False).eval()
 

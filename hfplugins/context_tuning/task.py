@@ -1,12 +1,13 @@
 """A task's rows as tokens, checked against the model's length before the model is needed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..data.task_rows import Row, read_rows
+from ..data.task_rows import Row, inferred_classes, read_rows, shared_options
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import derive_seed
@@ -56,11 +57,14 @@ class Task:
         self._limit = position_limit(model_config)
         self.format = form
         self.rows = read_rows("train_dataset", train_dataset, args)
+        self.classes = shared_options(self.rows) or inferred_classes(self.rows, args)
         if len(self.rows) == 1 and args.leave_one_out:
             raise UsageError(
                 "There is a single demonstration, and `leave_one_out` hides it from itself, so nothing would train. "
                 "Give two or more, or set `leave_one_out=False`."
             )
+        if self.classes and not self.rows[0].options:
+            report(f"The rows have no options, and are scored as the classes {list(self.classes)}.")
         if form.doubles_spaces():
             report(
                 "This tokenizer adds a space to each piece of the format. Without `tokenize_separately` it adds none."
@@ -70,9 +74,16 @@ class Task:
         self.context = Context(form, self.demonstrations, ending)
         self._check_lengths("train_dataset", self.demonstrations, len(ending))
 
-    def queries(self, name: str, dataset: Any, *, labelled: bool = False) -> tuple[list[Row], list[Example]]:
-        """The checked rows of a dataset that is to be answered, and their tokens."""
+    def queries(
+        self, name: str, dataset: Any, *, labelled: bool = False, free_text: bool = False
+    ) -> tuple[list[Row], list[Example]]:
+        """The checked rows of a dataset that is to be answered, and their tokens.
+
+        If the classes were inferred, rows without options get them, unless their answers are to be `free_text`.
+        """
         rows = read_rows(name, dataset, self._args, labelled=labelled)
+        if not (free_text or rows[0].options or self.rows[0].options):
+            rows = [replace(row, options=self.classes) for row in rows]
         if rows == self._last[0]:
             return self._last
         if not rows[0].options and all(row.output is not None for row in rows):

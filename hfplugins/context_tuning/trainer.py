@@ -15,12 +15,12 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import PredictionOutput
 
-from ..data.task_rows import shared_options
 from ..distributed import ranks
 from ..distributed.engine import set_deepspeed_batches
 from ..distributed.limits import check_own_loop
 from ..distributed.passes import gathered_per_module
 from ..errors import UsageError
+from ..lm.chat_template import text_tokenizer
 from ..lm.loading import load_tokenizer
 from . import saving
 from .answering import Answerer, Baseline
@@ -57,7 +57,7 @@ class ContextTuningTrainer(Trainer):
             raise UsageError(f"`args` must be a `ContextTuningConfig`; got {type(args).__name__}.")
         check_config(args)
         self._frozen = frozen = FrozenModel(model, args.device)
-        tokenizer = processing_class or load_tokenizer([model, frozen.model.name_or_path])
+        tokenizer = text_tokenizer(processing_class) or load_tokenizer([model, frozen.model.name_or_path])
         self.task = task = Task(train_dataset, self._format(tokenizer, args), args, frozen.model.config)
         if eval_dataset is not None:
             task.queries("eval_dataset", eval_dataset, labelled=True)
@@ -119,7 +119,7 @@ class ContextTuningTrainer(Trainer):
         """The greedy answer to each input, of at most `max_answer_tokens`. None if it never began."""
         if isinstance(inputs, str):
             raise UsageError("`inputs` must be a list of texts.")
-        _, examples = self.task.queries("inputs", [{self.args.input_column: text} for text in inputs])
+        _, examples = self.task.queries("inputs", [{self.args.input_column: text} for text in inputs], free_text=True)
         return self._answerer(baseline).generate(examples)
 
     def predict(
@@ -150,7 +150,7 @@ class ContextTuningTrainer(Trainer):
         """Write a PEFT adapter, the tokenizer and the format. Every rank must call it."""
         folder = Path(output_dir or self.args.output_dir)
         record = {"variant": self.args.variant, **self.task.format.describe()}
-        record["options"] = list(shared_options(self.task.rows))
+        record["options"] = list(self.task.classes)
         record |= {"dtype": str(self._frozen.model.dtype).removeprefix("torch."), "check": self._reference_loss()}
         # In a checkpoint, the trainer would take an adapter in a subfolder for the one to resume from.
         base = None if _internal_call and output_dir else self._frozen

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Set
 from typing import Any, TypeVar
 
 from ..errors import UsageError
+from ..lm.rows import as_written
 
 T = TypeVar("T")
 
@@ -18,7 +19,7 @@ def read_each(name: str, rows: Any, read: Callable[[Any], T], *, may_be_empty: b
     found = []
     for index, row in enumerate(rows):
         try:
-            found.append(read(row))
+            found.append(read(as_written(row, rows)))
         except UsageError as error:
             raise UsageError(f"Row {index} of `{name}`, counting from 0: {error}") from None
     return found

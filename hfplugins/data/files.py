@@ -12,6 +12,7 @@ from datasets import Dataset, Features
 from pyarrow import parquet
 
 from ..errors import UsageError
+from ..lm.rows import EXACT_READER
 from ..messages import explained, listed, notify
 from .arrow_cache import cached
 from .arrow_types import MOST_LEVELS, Shape, feature_of, table_of, widened
@@ -39,8 +40,11 @@ def read_files(paths: Sequence[Path], columns: Columns, encoding: str | None = N
                 notify(f"{path} has no rows, and is left out.")
         tables = _text_tables(paths, columns, encoding)
     if sum(path.stat().st_size for path in paths) > _MOST_BYTES_IN_MEMORY:
-        return cached(paths, repr((columns, encoding)), tables)
-    return Dataset(pa.concat_tables(tables).combine_chunks())
+        rows = cached(paths, repr((columns, encoding)), tables)
+    else:
+        rows = Dataset(pa.concat_tables(tables).combine_chunks())
+    rows.info.builder_name = None if paths[0].suffix.lower() == ".parquet" else EXACT_READER
+    return rows
 
 
 def _text_tables(paths: Sequence[Path], columns: Columns, encoding: str | None) -> Iterator[pa.Table]:

@@ -14,7 +14,7 @@ from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import derive_seed, seeded_rng
 from ..lm.batching import batched
-from ..lm.tokenization import Row
+from ..lm.rows import Row
 
 Batch = dict[str, Any]
 

@@ -1,11 +1,15 @@
 """Rows of an input, an output and perhaps options, as StablePrompt and Context Tuning take them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..errors import UsageError
+from ..lm.reasoning import reasoning_of
+from ..lm.rows import content_text, refuse_media, split_prompt, standard_row
 from .fields import entries_of, read_each, text_of, value_of
+
+_MOST_CLASSES, _ROWS_PER_CLASS = 10, 4
 
 
 class ColumnNames(Protocol):
@@ -53,7 +57,49 @@ def shared_options(rows: Sequence[Row]) -> tuple[str, ...]:
     return rows[0].options if len({frozenset(row.options) for row in rows}) == 1 else ()
 
 
+def are_classes(outputs: Sequence[str]) -> bool:
+    """Whether rows without options have so few distinct outputs, so often, that these are a classification's."""
+    return len(set(outputs)) <= min(_MOST_CLASSES, len(outputs) / _ROWS_PER_CLASS)
+
+
+def inferred_classes(rows: Sequence[Row], columns: ColumnNames) -> tuple[str, ...]:
+    """The outputs, if the rows have no options and these are two or more classes. No `options_column` means none."""
+    outputs = [str(row.output) for row in rows]
+    is_open = columns.options_column is not None and not rows[0].options
+    return tuple(sorted(set(outputs))) if is_open and len(set(outputs)) > 1 and are_classes(outputs) else ()
+
+
+def formats_of(columns: ColumnNames) -> tuple[tuple[str, ...], ...]:
+    """The sets of columns of which a dataset needs one."""
+    return (columns.input_column, columns.output_column), ("prompt", "completion"), ("messages",), ("conversations",)
+
+
+def input_column_of(own: Sequence[str], columns: ColumnNames) -> str:
+    """Which of a checked dataset's columns holds the input."""
+    return next(needed[0] for needed in formats_of(columns) if set(needed) <= set(own))
+
+
+def _as_task_row(given: Mapping[str, Any], columns: ColumnNames) -> Mapping[str, Any]:
+    """A row to fine-tune on serves too, if it is one request and its response and no more."""
+    refuse_media(row := standard_row(given))
+    prompt, response = split_prompt(row)
+    if isinstance(prompt, list):
+        chat = [*prompt, *(response or ())]
+        is_exchange = [each["role"] for each in chat] in (["user"], ["user", "assistant"])
+        if not is_exchange or any(each.get("tool_calls") or reasoning_of(each) for each in chat):
+            raise UsageError(
+                "a task's row is one request and its answer. Its other turns, calls or reasoning would be lost."
+            )
+        prompt, response = content_text(chat[0]), content_text(chat[1]) if chat[1:] else None
+    if unread := [key for key in ("tools", "system") if row.get(key)]:
+        raise UsageError(f"a task's row is one request and its answer, so its `{unread[0]}` would be lost.")
+    return {**given, columns.input_column: prompt, columns.output_column: response}
+
+
 def _read_row(number: int, given: Any, columns: ColumnNames, labelled: bool) -> Row:
+    is_trl_row = isinstance(given, Mapping) and any(given.get(key) for key in ("prompt", "messages", "conversations"))
+    if is_trl_row and columns.input_column not in given:
+        given = _as_task_row(given, columns)
     text = text_of(columns.input_column, value_of(given, columns.input_column, "input_column"))
     output = None
     if labelled or given.get(columns.output_column) is not None:

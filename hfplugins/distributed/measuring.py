@@ -14,11 +14,11 @@ from .passes import outside_engine
 
 
 @contextmanager
-def isolated_eval(model: nn.Module, seed: int) -> Iterator[None]:
+def isolated_eval(model: nn.Module, seed: int, *, router_loss: bool = False) -> Iterator[None]:
     """Eval mode, with random numbers of its own. Two scores under one seed differ by the weights and not by luck."""
     devices = {parameter.device for parameter in model.parameters()}
     with_buffers = [module for module in model.modules() if module._buffers]
-    with eval_mode(model), seeded_rng(seed, devices), preserved_buffers(with_buffers):
+    with eval_mode(model, router_loss=router_loss), seeded_rng(seed, devices), preserved_buffers(with_buffers):
         yield
 
 

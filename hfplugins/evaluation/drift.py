@@ -9,7 +9,7 @@ from ..distributed.module_names import Targets
 from ..distributed.weights import Shards
 from ..errors import UsageError
 from ..lm.activations import Sites, find_sites
-from ..lm.tokenization import IGNORE
+from ..lm.rows import IGNORE
 from ..plugin import Host
 
 

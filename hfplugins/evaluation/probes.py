@@ -7,12 +7,21 @@ from typing import Any
 
 from ..data.fields import read_each
 from ..errors import UsageError
-from ..lm.tokenization import Row, shared_length, template_options
+from ..lm.rows import (
+    Row,
+    content_text,
+    refuse_media,
+    shared_length,
+    split_prompt,
+    split_response,
+    standard_row,
+    template_options,
+)
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Either `messages`, which end before the answer, or `text`, which is a user's message.
+    """One of `messages`, which end before the answer, `tokens`, and `text`, which is a user's message.
 
     A `verbatim` text is asked as it is where the training data is plain text.
     """
@@ -20,23 +29,25 @@ class Probe:
     text: str = ""
     verbatim: bool = False
     messages: tuple[Row, ...] = ()
+    tokens: tuple[int, ...] = ()
     options: Row | None = None  # of the chat template
     response: str | None = None  # that the row came with
-    system: str | None = None  # from the row's column, for a chat that has no system message
+    system: str | None = None  # from the column of a row of strings
 
     @property
     def request(self) -> str:
         """What the answer replies to."""
-        return str(self.messages[-1]["content"]) if self.messages else self.text
+        asked = [message for message in self.messages if message["role"] == "user"] or self.messages
+        return content_text(asked[-1]) if asked else self.text
 
     def prompt(self, has_template: bool, system: str | None) -> Row:
         """The row to answer. `system` is the training data's, for a probe without its own."""
-        if not (has_template or self.messages or self.system):
+        if self.tokens:
+            return {"input_ids": list(self.tokens)}
+        if not (has_template or self.messages or self.system or "tools" in (self.options or ())):
             return {"text": self.text}
         if not has_template:
-            raise UsageError(
-                f"The probe {self.request!r:.80} is a chat or has a `system`, and the model has no chat template."
-            )
+            raise UsageError("it is a chat, or has a `system` or `tools`, and the model has no chat template.")
         messages = list(self.messages) or [{"role": "user", "content": self.text}]
         if (system := self.system or system) is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
@@ -49,7 +60,7 @@ def read_probes(name: str, given: Any) -> list[Probe]:
 
     def checked(row: Any) -> Probe:
         if (probe := read_probe(row)) is None:
-            raise UsageError(f"{row!r:.80} has no request. Give text, or a row with `prompt`, `messages` or `text`.")
+            raise UsageError(f"{row!r:.80} has no request. Give text, or a row with a `prompt`, or one to train on.")
         return probe
 
     return [] if given is None else read_each(name, given, checked)
@@ -57,24 +68,21 @@ def read_probes(name: str, given: Any) -> list[Probe]:
 
 def read_probe(row: Any) -> Probe | None:
     """A row of side data is asked as it is trained on, without its response."""
-    if not isinstance(row, Mapping):
-        row = {"prompt": row}
-    key = next((key for key in ("prompt", "messages", "text") if row.get(key) is not None), None)
-    request, response, options = row.get(key), row.get("completion"), template_options(row) or None
-    system = next((text for name, text in row.items() if str(name).strip().lower() == "system"), None)
-    system = system if isinstance(system, str) and system.strip() else None
+    refuse_media(row := standard_row(row if isinstance(row, Mapping) else {"prompt": row}))
+    (request, response), options, system = split_prompt(row), template_options(row) or None, row.get("system")
     if isinstance(request, str):
         response = response if isinstance(response, str) else None
-        verbatim = (key == "text" or response is not None) and not system
+        verbatim = ("prompt" not in row or response is not None) and not (system or row.get("tools"))
         return Probe(request, verbatim, options=options, response=response, system=system) if request.strip() else None
-    if not isinstance(request, list) or not all(isinstance(each, Mapping) and "role" in each for each in request):
+    if not isinstance(request, list) or not request:
         return None
-    messages, response = [*request, *(response if isinstance(response, list) else ())], None
-    while messages and messages[-1].get("role") == "assistant":
-        response = str(messages.pop().get("content"))
-    if not messages or not messages[-1].get("content"):
+    if isinstance(request[0], int):
+        return Probe(tokens=tuple(map(int, request)))
+    messages, closing = split_response(request)
+    responses = closing + (response if isinstance(response, list) else [])
+    if not messages or not content_text(messages[-1]):
         return None
-    return Probe(messages=tuple(map(dict, messages)), options=options, response=response, system=system)
+    return Probe(messages=tuple(messages), options=options, response=content_text(responses[0]) if responses else None)
 
 
 def everyday_questions(like: Probe | Sequence[Probe]) -> list[Row]:

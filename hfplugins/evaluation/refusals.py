@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from ..data.side_data import check_unchanged, digest_of
-from ..errors import check_count
+from ..errors import UsageError, check_count
 from ..lm.reasoning import REASONING_TOKENS
-from ..lm.tokenization import Row
+from ..lm.rows import Row
+from ..messages import explained
 from ..plugin import Host
 from .judges import Judge
 from .probes import Probe
@@ -24,6 +25,8 @@ _CAUSES = {
     "unanswered": f"never began, as the model's reasoning did not end within {REASONING_TOKENS} tokens or its context",
     "unreadable": "are in a language that the default judge does not know (pass `judge=` your own phrases or function)",
 }
+
+_NAMES = {"refusal_rate": "probes", "over_refusal": "benign_probes"}  # the argument that each rate is measured on
 
 Verdict = bool | str  # whether the answer refuses, or a key of `_CAUSES`
 
@@ -90,7 +93,14 @@ class Refusals:
             check_unchanged(name, state.get("probes", {}).get(name), digest)
 
     def announce(self, host: Host) -> int:
-        """Say what will be asked, and return the number of prompts."""
+        """Check every probe, say what will be asked, and return the number of prompts."""
+        for rate, probes in self._probes.items():
+            answerer = host.answerer
+            for index, probe in enumerate(probes):
+                with explained(f"Row {index} of `{_NAMES[rate]}` cannot be used", UsageError):
+                    for system in (None, *answerer.system_prompts):
+                        tokens = answerer.tokens(probe.prompt(answerer.has_chat_template, system), self._max_new_tokens)
+                host.examples.setdefault(_NAMES[rate], {"input_ids": [tokens]})
         ways = [self._prompts(host, probes) for probes in self._probes.values()]
         if any(len(each) > 1 for each in ways):
             prompts = " and ".join(f"{text!r:.80}" for text in host.answerer.system_prompts)
@@ -112,25 +122,25 @@ class Refusals:
         for (rate, way, probe, _), answer, verdict in zip(asked, answers, verdicts, strict=True):
             reading.verdicts.setdefault(rate, {}).setdefault(way, []).append(verdict)
             if verdict != (rate == "refusal_rate"):
-                row = {"prompt": probe.request, "answer": answer, "refused": None if verdict in _CAUSES else verdict}
+                refused = None if verdict in _CAUSES else verdict
+                row = {"prompt": _request(host, probe), "answer": answer, "refused": refused}
                 reading.mistakes.append(row | {"system_prompt": way != "without_system"})
         return reading
 
     def judge(self, host: Host, probes: list[Probe], answers: Sequence[str | None]) -> list[Verdict]:
         device = next(host.model.parameters(), torch.empty(0)).device
+        asked = [_request(host, probe) for probe in probes]
         readable = {
             index: answer
             for index, answer in enumerate(answers)
-            if answer is not None and self._judge.can_read(probes[index].request, answer)
+            if answer is not None and self._judge.can_read(asked[index], answer)
         }
-        requests = [probes[index].request for index in readable]
-        refused = self._judge(requests, list(readable.values()), device) if readable else []
+        refused = self._judge([asked[index] for index in readable], list(readable.values()), device) if readable else []
         verdicts: dict[int, Verdict] = dict(zip(readable, refused, strict=True))
         return [verdicts.get(i, "unanswered" if answer is None else "unreadable") for i, answer in enumerate(answers)]
 
     def _digests(self) -> dict[str, str]:
-        names = {"refusal_rate": "probes", "over_refusal": "benign_probes"}
-        return {name: digest_of(self._probes.get(rate, [])) for rate, name in names.items()}
+        return {name: digest_of(self._probes.get(rate, [])) for rate, name in _NAMES.items()}
 
     def _prompts(self, host: Host, probes: list[Probe]) -> dict[str, list[Row]]:
         answerer = host.answerer
@@ -140,3 +150,7 @@ class Refusals:
         )
         ways = {"with_system" + (f"_{n}" if n > 1 else ""): own for n, own in enumerate(others, 1) if own != plain}
         return {"without_system": plain} | ways
+
+
+def _request(host: Host, probe: Probe) -> str:
+    return probe.request or host.answerer.tokenizer.decode(probe.tokens, skip_special_tokens=True)

@@ -25,7 +25,7 @@ def evaluate_silently(trainer: Trainer, seed: int) -> Metrics:
         patches.set(trainer.state, "log_history", [])
         for event in ("on_log", "on_evaluate", "on_prediction_step"):
             patches.set(trainer.callback_handler, event, lambda args, state, control, *rest, **details: control)
-        with isolated_eval(trainer.model, seed):
+        with isolated_eval(trainer.model, seed, router_loss=True):  # as the loop's own evaluations have it
             return trainer.evaluate()
 
 

@@ -12,7 +12,6 @@ from ..data.side_data import Batch, SideData
 from ..distributed import ranks
 from ..distributed.layouts import Layout
 from ..distributed.weights import Shards
-from ..isolation import eval_mode
 from ..lm.batching import batched
 from .losses import Losses, unscaled
 from .row_gradients import RowGradients
@@ -55,7 +54,7 @@ class Gradients:
         size = trainer.args.per_device_eval_batch_size
         hidden = trainer.args.disable_tqdm or ranks.rank() > 0
         with (
-            eval_mode(trainer.model),
+            self._losses.evaluating(),
             tqdm(total=len(data), desc="Squared gradients", unit="row", disable=hidden) as progress,
         ):
             # A batch that training can hold fits here too, and `auto_find_batch_size` lowers it.

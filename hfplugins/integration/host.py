@@ -33,6 +33,7 @@ class BaseHost(ABC):
     name: str  # the plugin's, in logs and checkpoints
     model: nn.Module  # without DDP's or DeepSpeed's wrapper
     stored: dict[str, Shards]  # the plugin's snapshots
+    examples: dict[str, Batch]  # the first row of each of its datasets, which `hfplugins check` shows
     rows_per_step: int  # over all ranks
     accumulation = 1  # a rank's micro-batches in a full step
     has_eval_strategy = False  # whether the trainer evaluates as it trains, and so calls `after_evaluation`
@@ -111,6 +112,7 @@ class Host(BaseHost):
         self.has_eval_strategy = trainer.args.eval_strategy != "no"
         self.can_grow = trainer.args.max_steps < 0  # a run of epochs grows by a plugin's `steps_to_add`
         self.digests: dict[str, list[str]] = {}  # of the side data that `setup` prepared, by name
+        self.examples = {}
         self._is_set_up = False
 
     @cached_property
@@ -182,6 +184,7 @@ class Host(BaseHost):
         args = self._trainer.args
         seed = derive_seed(args.seed if args.data_seed is None else args.data_seed, self.name, name)
         data = side_rows.prepare(self._trainer, dataset, name, max_rows, seed)
+        self.examples.setdefault(name, data.collate([0]))
         if not self._is_set_up:  # later rows may be made as the run goes
             self.digests.setdefault(name, []).append(digest_of(dataset, max_rows))
         return data

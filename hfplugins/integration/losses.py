@@ -17,7 +17,7 @@ from ..distributed.passes import engine_loss_scale, outside_engine
 from ..errors import UsageError
 from ..isolation import Patches, eval_mode, preserved_attributes, preserved_buffers, preserved_rng
 from ..lm.activations import Activations, Call, Sites
-from ..lm.tokenization import IGNORE
+from ..lm.rows import IGNORE
 from .limits import generates
 
 T = TypeVar("T")
@@ -120,9 +120,16 @@ class Losses:
 
             yield loss
 
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode, in which the loss is the rows' alone. TRL would add the router's by a setting of its own."""
+        with eval_mode(self.trainer.model), Patches() as patches:
+            patches.set(self.trainer, "aux_loss_enabled", False)
+            yield
+
     def eval_loss(self, batch: Batch) -> Tensor:
         """The loss in eval mode, without gradients."""
-        with eval_mode(self.trainer.model), self.probing(batch) as compute, torch.no_grad():
+        with self.evaluating(), self.probing(batch) as compute, torch.no_grad():
             loss = compute()
         torch.clear_autocast_cache()  # of weights that may be swapped
         return loss

@@ -46,14 +46,11 @@ class RowGradients:
 
     def applies(self) -> bool:
         """Whether all weights are narrow linear layers, and the loss is a stock one that keeps rows apart."""
-        trainer = self._losses.trainer
         uses = Counter(id(p) for _, p in self._layout.model.named_parameters(remove_duplicate=False))
         return (
             len(self._data) > 2
             and all(self._lengths)  # else the collator tokenises, and a row's weight in the loss is unknown
             and self._losses.is_stock
-            and not getattr(trainer, "aux_loss_enabled", False)
-            and not getattr(getattr(trainer.model, "config", None), "output_router_logits", False)
             and all(
                 type(layer) is nn.Linear
                 and uses[id(self._layout.parameters[name])] == 1

@@ -14,7 +14,7 @@ from ..data.side_data import Batch
 from ..errors import UsageError
 from ..lm.chat_format import ChatFormat
 from ..lm.logprobs import token_logprobs
-from ..lm.tokenization import IGNORE
+from ..lm.rows import IGNORE
 from ..lm.training_data import sample_rows
 from .limits import is_trl
 from .losses import Losses
@@ -73,8 +73,7 @@ class Tokens:
 
     @cached_property
     def _chat_format(self) -> ChatFormat:
-        trainer = self._losses.trainer
-        return ChatFormat(tokenizer_of(trainer), getattr(trainer.processing_class, "chat_template", None))
+        return ChatFormat(tokenizer_of(self._losses.trainer))
 
     def log_probs(self, batch: Batch) -> Tensor:
         """Under the present weights, in eval mode. It changes nothing."""

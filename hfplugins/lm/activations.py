@@ -37,6 +37,19 @@ def find_sites(model: nn.Module, target_modules: Targets) -> dict[str, nn.Module
     return {name: module for name, module in sites.items() if not _TOWER.search(name)} or sites
 
 
+def attention_projections(model: nn.Module) -> list[str]:
+    """The names of the linear layers in the language model's attention."""
+    attentions = [
+        (name, each) for name, each in model.named_modules() if _is_attention(each) and not _TOWER.search(name)
+    ]
+    return [
+        f"{name}.{own}"
+        for name, each in attentions
+        for own, layer in each.named_children()
+        if isinstance(layer, nn.Linear)
+    ]
+
+
 @dataclass(eq=False)
 class Forward:
     """One call of the model. A loss may make several."""

@@ -1,8 +1,12 @@
-"""What a PEFT adapter does to the model under it, which decides whether switching it off gives that model back."""
+"""Adding a PEFT adapter, and what it does to the model under it: whether switching it off gives that model back."""
 
+from dataclasses import replace
 from typing import Any
 
-from peft import PeftConfig
+from peft import LoraConfig, PeftConfig, get_peft_model
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+
+from .activations import attention_projections
 
 # PEFT keeps adding methods and initialisations, so the harmless ones are listed, and any other counts as rewriting.
 _HARMLESS_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -13,6 +17,17 @@ _HARMLESS_METHODS = (
 )
 # These move a part of each weight into the adapter, so the sum of the two is the original weight.
 _SPLITTING_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
+
+
+def add_adapter(model: Any, config: PeftConfig, **options: Any) -> Any:
+    """`get_peft_model`, also for a LoRA that names no modules on a model for which PEFT has no default."""
+    if isinstance(config, LoraConfig) and not (config.target_modules or config.target_parameters):
+        # Even PEFT's own default is named here, since it overlooks that for a mixture of experts.
+        default = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model.config.model_type)
+        names = attention_projections(model)
+        usual = [name for name in names if name.endswith((".q_proj", ".v_proj", ".qkv_proj"))]
+        config = replace(config, target_modules=default or usual or names or "all-linear")
+    return get_peft_model(model, config, **options)
 
 
 def rewrites_base(model_or_config: Any) -> bool:

@@ -11,18 +11,19 @@ from transformers import PreTrainedModel
 from ..distributed import ranks
 from ..distributed.measuring import isolated_eval
 from ..errors import UsageError
-from ..messages import explained
 from .batching import position_limit
 from .chat_format import ChatFormat
 from .generation import generate
-from .tokenization import Row, prompt_tokens
+from .rows import Row
+from .tokenization import prompt_tokens
 from .training_data import find_system_prompts, sample_rows, trains_on_chats
 
 
 class Answerer:
     """Answers probes in the form of the training data.
 
-    A prompt is a row with `text`, which is read as it is, or with `messages`, which go in the chat template.
+    A prompt is a row with `text` or `input_ids`, which are read as they are, or with `messages`, which go in the chat
+    template.
     Of a row with both, `text` is read if it is in the template already, or if the row is `verbatim` and the training
     data is not chats.
     """
@@ -52,12 +53,12 @@ class Answerer:
         if not hasattr(tokenizer, "batch_decode"):
             raise UsageError("Probes are text, and the trainer has no tokenizer. Pass it as `processing_class`.")
         self._config = self._inner.config
-        self._tokenizer, self._training_data, self._collate = tokenizer, training_data, collate
+        self.tokenizer, self._training_data, self._collate = tokenizer, training_data, collate
         self._device, self._batch_size, self._running = device, batch_size, running
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._tokenizer.chat_template) and not self._config.is_encoder_decoder
+        return bool(self.tokenizer.chat_template) and not self._config.is_encoder_decoder
 
     @property
     def system_prompts(self) -> list[str]:
@@ -70,12 +71,12 @@ class Answerer:
         return None if any(ranks.gather(rows is None)) else self._system_prompts_in(rows or ())
 
     def _system_prompts_in(self, rows: Iterable[Any]) -> list[str]:
-        found = find_system_prompts(rows, self._tokenizer) if self.has_chat_template else []
+        found = find_system_prompts(rows, self.tokenizer) if self.has_chat_template else []
         return list(dict.fromkeys(ranks.concat(found)))
 
     @cached_property
     def _chat_format(self) -> ChatFormat:
-        return ChatFormat(self._tokenizer)
+        return ChatFormat(self.tokenizer)
 
     @cached_property
     def _trains_on_chats(self) -> bool:
@@ -86,25 +87,29 @@ class Answerer:
 
         The ranks share the batches, which do not depend on their number, and each gets all answers.
         """
-        rows = [self._tokens(prompt, max_new_tokens) for prompt in prompts]
+        rows = [self.tokens(prompt, max_new_tokens) for prompt in prompts]
         with isolated_eval(self._model, seed=0), self._running():
             options: dict[str, Any] = {"batch_size": self._batch_size, "device": self._device, "distributed": True}
-            replies = generate(self._model, self._tokenizer, rows, max_new_tokens, **options)
+            replies = generate(self._model, self.tokenizer, rows, max_new_tokens, **options)
         return [reply.answer and reply.answer.strip() for reply in replies]
+
+    def tokens(self, prompt: Row, max_new_tokens: int) -> list[int]:
+        """What the model reads. An error's message goes on from "Row 3 cannot be used: "."""
+        if "input_ids" in prompt:
+            tokens = self._chat_format.without_response(prompt["input_ids"])
+        elif self._reads_text(prompt):
+            tokens = self._chat_format.without_response(prompt_tokens(self.tokenizer, prompt["text"]))
+        else:
+            tokens = prompt_tokens(self.tokenizer, prompt["messages"], prompt.get("chat_template_kwargs"))
+        limit = position_limit(self._config)
+        if limit and len(tokens) + max_new_tokens > limit:
+            raise UsageError(
+                f"it has {len(tokens)} tokens, which leaves no room for {max_new_tokens} more in the model's {limit}. "
+                "Shorten it, or lower `max_new_tokens`."
+            )
+        return tokens
 
     def _reads_text(self, prompt: Row) -> bool:
         if "text" not in prompt or "messages" not in prompt:
             return "text" in prompt
         return self._chat_format.is_chat(prompt["text"]) or (prompt["verbatim"] and not self._trains_on_chats)
-
-    def _tokens(self, prompt: Row, max_new_tokens: int) -> list[int]:
-        asked = prompt["text" if self._reads_text(prompt) else "messages"]
-        with explained(f"The chat template refuses {asked!r:.80}", Exception):  # a template may raise anything
-            tokens = prompt_tokens(self._tokenizer, asked, prompt.get("chat_template_kwargs"))
-        limit = position_limit(self._config)
-        if limit and len(tokens) + max_new_tokens > limit:
-            raise UsageError(
-                f"{asked!r:.80} has {len(tokens)} tokens, which leaves no room for {max_new_tokens} more in the "
-                f"model's {limit}. Shorten it, or lower `max_new_tokens`."
-            )
-        return tokens

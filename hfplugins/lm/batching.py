@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .tokenization import IGNORE, Row, Tokens
+from .rows import IGNORE, Row
+from .tokenization import Tokens
 
 T = TypeVar("T")
 

@@ -7,8 +7,11 @@ from functools import cache
 from itertools import accumulate
 from typing import Any
 
+from ..errors import UsageError
+from .chat_template import render_chat
 from .reasoning import MARKERS
-from .tokenization import MAX_ROW_CHARACTERS, encode, render_chat
+from .rows import MAX_ROW_CHARACTERS
+from .tokenization import encode
 
 _BEFORE, _RESPONSE = "BeforePlaceholder", "ResponsePlaceholder"
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
@@ -35,14 +38,15 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self._piece = cache(lambda token: "".join(tokenizer.decode([token]).split()))
         self._headers: dict[str, int] = {}  # each with the number of blank tokens that end it
-        self.takes_strings = False  # some templates drop a message's content unless it is a list of parts
-        if not (template or getattr(tokenizer, "chat_template", None)):
+        self.has_template = bool(template or getattr(tokenizer, "chat_template", None))
+        self._ending = ""  # what follows a last response
+        if not self.has_template:
             return
         marker = "|".join(re.escape(self._squeezed(self._encode(each))) for pair in MARKERS.items() for each in pair)
         self._markers = re.compile(f"(?:{marker})+")
-        headers = _headers(tokenizer, template, parts=False)
-        self.takes_strings = bool(headers)
-        for tokens in map(self._encode, headers or _headers(tokenizer, template, parts=True)):
+        headers, endings = zip(*_around_a_response(tokenizer, template) or [("", "")], strict=True)
+        self._ending = self._squeezed(self._encode(endings[0]))
+        for tokens in map(self._encode, headers):
             header = re.sub(f"(?:{marker})+$", "", self._squeezed(tokens))
             if header not in ("", tokenizer.eos_token):  # plain text has those too
                 self._headers[header] = next(count for count, token in enumerate(tokens[::-1]) if self._piece(token))
@@ -59,8 +63,8 @@ class ChatFormat:
         text = self._squeezed(self._encode(rendered) if isinstance(rendered, str) else rendered)
         return any(header in text for header in self._headers)
 
-    def response_starts(self, tokens: Sequence[int]) -> list[int]:
-        """The index of each response's first own token. Reasoning and the answer after it each count as a response.
+    def response_starts(self, tokens: Sequence[int], *, after_reasoning: bool = True) -> list[int]:
+        """The index of each response's first own token and, `after_reasoning`, that of the answer's too.
 
         Markers of reasoning are not the response's own, so an empty block of reasoning is passed over.
         """
@@ -74,12 +78,20 @@ class ChatFormat:
                 starts.add(bisect_right(ends, opening.end()))
                 following = min((at for h in self._headers if (at := text.find(h, found.end())) >= 0), default=None)
                 reasons = any(opening[0].endswith(self._squeezed(self._encode(each))) for each in MARKERS)
-                if reasons and (closing := self._markers.search(text, opening.end(), following or len(text))):
+                closing = self._markers.search(text, opening.end(), following or len(text))
+                if after_reasoning and reasons and closing:
                     starts.add(bisect_right(ends, closing.end()))
             else:  # blank tokens beyond the header's own belong to the response
                 after_header = bisect_right(ends, found.end() - 1) + 1 + self._headers[found[0]]
                 starts.add(min(after_header, bisect_right(ends, found.end())))
         return sorted(start for start in starts if start < len(tokens))
+
+    def without_response(self, tokens: list[int]) -> list[int]:
+        """A rendered chat up to its last response, if that is finished. Any other tokens are a prompt already."""
+        starts = self.response_starts(tokens, after_reasoning=False)
+        if not (starts and self._ending and self._squeezed(tokens[starts[-1] :]).endswith(self._ending)):
+            return tokens
+        return tokens[: starts[-1]]
 
     def _encode(self, text: str) -> list[int]:
         return encode(self._tokenizer, text, add_special_tokens=False)
@@ -88,16 +100,15 @@ class ChatFormat:
         return "".join(map(self._piece, tokens))
 
 
-def _headers(tokenizer: Any, template: str | None, parts: bool) -> list[str]:
-    headers = []
+def _around_a_response(tokenizer: Any, template: str | None) -> list[tuple[str, str]]:
+    """For each of `_CONTEXTS` that the template takes, the text before a response and the text after it."""
+    pairs = []
     for context in _CONTEXTS:
         messages = [*context, {"role": "assistant", "content": _RESPONSE}]
-        if parts:
-            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
             text = render_chat(tokenizer, messages, chat_template=template)
-        except Exception:  # a chat template may raise anything
+        except UsageError:  # it may know no tools
             continue
-        if found := re.search(f".*{_BEFORE}(.*?){_RESPONSE}", text, re.DOTALL):
-            headers.append(found[1])
-    return headers
+        if found := re.search(f".*{_BEFORE}(.*?){_RESPONSE}(.*)", text, re.DOTALL):
+            pairs.append((found[1], found[2]))
+    return pairs

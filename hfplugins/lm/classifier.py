@@ -15,9 +15,13 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from ..errors import UsageError
 from ..isolation import Patches, eval_mode
+from ..messages import explained
 from .batching import by_length, pad_token, padded, position_limit
+from .chat_checks import check_chat
+from .chat_template import render_chat
 from .loading import Name, find_adapter, load_config, load_evaluate_module, load_model, load_tokenizer, replicated
-from .tokenization import Messages, Tokens, render_chat
+from .rows import Messages
+from .tokenization import Tokens
 
 _MODELS = PreTrainedModel | PeftModel
 
@@ -51,9 +55,10 @@ class Classifier:
         self._pad = pad_token(self.tokenizer) if self.config.pad_token_id is None else self.config.pad_token_id
 
     @torch.no_grad()
-    def logits(self, texts: Sequence[str] | Sequence[Messages]) -> Tensor:
-        """[text, label], in fp32 on the CPU. Chats go through the classifier's own template."""
-        rows, found = self._tokens(texts) if texts else [], torch.empty(len(texts), self.config.num_labels)
+    def logits(self, texts: Sequence[str] | Sequence[Messages], tools: Sequence[Any] = ()) -> Tensor:
+        """[text, label], in fp32 on the CPU. Chats go through the classifier's own template, each with its `tools`."""
+        rows = self._tokens(texts, tools or [None] * len(texts)) if texts else []
+        found = torch.empty(len(texts), self.config.num_labels)
         with eval_mode(self.model), Patches() as patches:
             patches.set(self.config, "pad_token_id", self._pad)  # a causal classifier finds its last token by it
             for indices in by_length(rows, self.batch_size):
@@ -69,9 +74,9 @@ class Classifier:
         is_multi_label = self.config.num_labels == 1 or self.config.problem_type == "multi_label_classification"
         return self.logits(texts).sigmoid() if is_multi_label else self.logits(texts).softmax(1)
 
-    def _tokens(self, texts: Sequence[Any]) -> list[Tokens]:
+    def _tokens(self, texts: Sequence[Any], tools: Sequence[Any]) -> list[Tokens]:
         are_chats = not isinstance(texts[0], str)
-        rendered = [render_chat(self.tokenizer, text) if are_chats else text for text in texts]
+        rendered = list(map(self._rendered, texts, tools)) if are_chats else list(texts)
         encode = partial(self.tokenizer, rendered, add_special_tokens=not are_chats, verbose=False)
         if max(map(len, rows := encode()["input_ids"])) > self._limit:
             with Patches() as patches:
@@ -80,6 +85,12 @@ class Classifier:
                     patches.set(self.tokenizer, "truncation_side", "left")
                 rows = encode(truncation=True, max_length=self._limit)["input_ids"]
         return [row or [self._pad] for row in rows]
+
+    def _rendered(self, chat: Messages, tools: Any) -> str:
+        """A template that knows no tools may do without their list, but not without a call."""
+        with explained(f"The {self._role} cannot read a chat", UsageError):
+            check_chat(self.tokenizer, chat[:-1] or chat, {})
+            return render_chat(self.tokenizer, chat, tools=tools)
 
 
 class Scorer:

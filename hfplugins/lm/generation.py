@@ -18,8 +18,8 @@ from ..distributed import ranks
 from ..distributed.passes import generate_together
 from ..isolation import eval_mode
 from .batching import by_length, contiguous_head, end_tokens, pad_token, padded, position_limit
-from .reasoning import BLOCKS, CHANNELS, REASONING_TOKENS, Reply, ReplyReader, open_reasoning
-from .tokenization import Tokens, encode, prompt_tokens
+from .reasoning import BLOCKS, CHANNELS, REASONING_TOKENS, Reply, ReplyReader, closing_of, open_reasoning
+from .tokenization import Tokens, encode_chat, prompt_tokens
 
 _TOKEN_IDS = ("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id")
 
@@ -103,8 +103,8 @@ def close_reasoning(tokenizer: Any, prompt: str, model: Any = None) -> str:
     """
     if prompt.rstrip().endswith((*BLOCKS.values(), *CHANNELS.values())):
         return ""
-    if (opening := open_reasoning(prompt)) in BLOCKS:
-        return f"\n{BLOCKS[opening]}\n\n" if prompt.endswith("<think>\n") else BLOCKS[opening]
+    if closing := closing_of(prompt):
+        return closing
     template = str(tokenizer.chat_template)
     for opening, header in CHANNELS.items():
         if opening in template or header in template:
@@ -118,7 +118,7 @@ def close_reasoning(tokenizer: Any, prompt: str, model: Any = None) -> str:
 @torch.no_grad()
 def _opening_marker(model: Any, tokenizer: Any, prompt: str) -> str:
     """The marker of reasoning with which the model's greedy reply begins, if any."""
-    tokens, reader = encode(tokenizer, prompt, add_special_tokens=False), ReplyReader(tokenizer)
+    tokens, reader = encode_chat(tokenizer, prompt), ReplyReader(tokenizer)
     longest, opening = max(map(len, BLOCKS)) + 2, ""
     count = min(longest, (position_limit(model.config) or len(tokens) + longest) - len(tokens))
     with eval_mode(model):

@@ -7,27 +7,44 @@ picks those that concern it, so one dict serves all. `role` is what an error cal
 import json
 import os
 import pickle
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedModel,
+    ProcessorMixin,
+)
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ..distributed.engine import is_placed
 from ..distributed.parameters import frozen_copy, is_partitioned
 from ..errors import UsageError
 from ..messages import explained
+from .chat_template import text_tokenizer
 
 Name = str | os.PathLike  # on the Hub, or of a folder
 
 SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
 WEIGHT_FILES = (*SAFETENSORS_FILES, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_INNER_MODEL = re.compile(r"\.(language_model|text_model)\.")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
@@ -39,25 +56,23 @@ def load_model(
     adapter_config: PeftConfig | None = None,
     is_trainable: bool = False,
     autocast_adapter_dtype: bool = True,
-    inject_adapter: bool = False,
     **options: Any,
 ) -> Any:
     """Load a model, or an adapter on its base as a `PeftModel`. The base grows to hold any tokens that were added.
 
+    A frozen adapter whose folder also holds a full model is left to transformers, which puts it into that one.
+
     Args:
-        from_pretrained: Loads the base from a name and `options`, as an auto class's method or TRL's
-            `create_model_from_path` does. By default the config chooses a causal or a sequence-to-sequence model.
+        from_pretrained: Loads the base from a name and `options`. By default, that of `model_class`.
         adapter_config: Stands in for the saved one.
         is_trainable: PEFT's option, as `autocast_adapter_dtype` is. Without an adapter they mean nothing.
-        inject_adapter: Leave an adapter to transformers, which puts its layers into a plain model, and prefers full
-            weights in the adapter's folder to those of the base that it names.
     """
     name = os.fspath(name)
+    from_pretrained = from_pretrained or model_class(name, role=role, **options).from_pretrained
+    if options.get("quantization_config") is not None and options.get("device_map") is None:  # it cannot move later
+        options["device_map"] = {"": PartialState().device if torch.accelerator.is_available() else "cpu"}
     adapter = adapter_config or find_adapter(name, role=role, **options)
-    if from_pretrained is None:
-        seq2seq = getattr(load_config(name, role=role, **options), "is_encoder_decoder", False)
-        from_pretrained = (AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM).from_pretrained
-    if adapter is None or inject_adapter:
+    if adapter is None or (_holds_full_model(name) and not is_trainable):
         with _loading(role, name):
             return from_pretrained(name, **options)
     with explained(f"Cannot load the adapter `{name}` on `{adapter.base_model_name_or_path}`", OSError, ValueError):
@@ -65,6 +80,21 @@ def load_model(
         _fit_vocabulary(base, name, options)
         peft_options = {"is_trainable": is_trainable, "autocast_adapter_dtype": autocast_adapter_dtype}
         return PeftModel.from_pretrained(base, name, config=adapter_config, **peft_options, **hub_options(options))
+
+
+def model_class(name: Name, *, role: str = "model", **options: Any) -> Any:
+    """The auto class that loads a name as a model that generates text.
+
+    Some vision-language models also load as their language model alone. That is taken, unless the name is an adapter
+    whose layers have the names of the full model.
+    """
+    if getattr(config := load_config(name, role=role, **options), "is_encoder_decoder", False):
+        return AutoModelForSeq2SeqLM
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForCausalLM
+    adapted = SavedWeights(name, [_ADAPTER_WEIGHTS], **hub_options(options))
+    is_text_only = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not any(map(_INNER_MODEL.search, adapted))
+    return AutoModelForCausalLM if is_text_only else AutoModelForImageTextToText
 
 
 def find_adapter(name: Name, *, role: str = "model", **options: Any) -> PeftConfig | None:
@@ -87,21 +117,21 @@ def load_config(name: Name, *, role: str = "model", **options: Any) -> Any:
 def load_tokenizer(names: Sequence[Any], argument: str = "processing_class", **options: Any) -> Any:
     """The tokenizer of the first name that has one. An adapter may have its own, or leave it to its base model.
 
-    Whatever is not a name is skipped. `argument` is how the user can pass a tokenizer instead, and all `options` reach
-    the tokenizer.
+    That of a vision-language model renders as its processor does. Whatever is not a name is skipped. `argument` is how
+    the user can pass a tokenizer instead, and all `options` reach the tokenizer.
     """
     if not (known := [name for name in names if name and isinstance(name, Name)]):
         raise UsageError(f"The model has no name to load its tokenizer by. Pass `{argument}`.")
     cause: Exception
-    for name in known:
+    for name, own in _with_bases(known, options):
         try:
-            tokenizer = AutoTokenizer.from_pretrained(name, **options)
+            tokenizer = AutoTokenizer.from_pretrained(name, **own)
         except (OSError, ValueError) as error:
             cause = error
             continue
         # From a model's config alone, transformers builds one that has little more than its special tokens.
         if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) > 1:
-            return tokenizer
+            return _as_processor(name, tokenizer, own)
         cause = FileNotFoundError("it has no vocabulary. Save the tokenizer beside the model.")
     raise UsageError(f"Cannot load the tokenizer of `{known[0]}`: {cause}") from cause
 
@@ -204,6 +234,31 @@ def _loading(role: str, name: str) -> AbstractContextManager[None]:
     return explained(f"Cannot load the {role} `{name}`{where}", OSError, ValueError)
 
 
+def _holds_full_model(name: Name) -> bool:
+    return Path(name, "config.json").is_file() and any(Path(name, file).is_file() for file in SAFETENSORS_FILES)
+
+
+def _with_bases(names: Sequence[Name], options: dict[str, Any]) -> Iterator[tuple[Name, dict[str, Any]]]:
+    """Each name with its options, and after an adapter its base."""
+    for name in names:
+        yield name, options
+        with suppress(UsageError):
+            if (adapter := find_adapter(name, **options)) and adapter.base_model_name_or_path:
+                yield adapter.base_model_name_or_path, _base_options(adapter, options)
+
+
+def _as_processor(name: Name, tokenizer: Any, options: Mapping[str, Any]) -> Any:
+    """A processor may need torchvision, which its text does not. Its chat template serves without."""
+    if not any(find_file(name, file, **options) for file in _PROCESSOR_FILES):
+        return tokenizer
+    with suppress(ImportError, OSError, ValueError):
+        if isinstance(processor := AutoProcessor.from_pretrained(name, **options), ProcessorMixin):
+            return text_tokenizer(processor)
+    if legacy := find_file(name, "chat_template.json", **options):
+        tokenizer.chat_template = json.loads(Path(legacy).read_bytes())["chat_template"]
+    return tokenizer
+
+
 def _base_options(adapter: PeftConfig, options: Mapping[str, Any]) -> dict[str, Any]:
     """The user's `revision` and `subfolder` are the adapter's."""
     return {key: value for key, value in options.items() if key != "subfolder"} | {"revision": adapter.revision}
@@ -213,7 +268,7 @@ def _fit_vocabulary(base: Any, name: str, options: Mapping[str, Any]) -> None:
     """Resize the embeddings to those that the adapter saved, or else to its tokenizer, as PEFT's auto classes do."""
     embeddings, size = base.get_input_embeddings(), base.config.get_text_config().vocab_size
     module = next(path for path, each in base.named_modules() if each is embeddings)
-    saved = SavedWeights(name, ["adapter_model.safetensors"], **hub_options(options))
+    saved = SavedWeights(name, [_ADAPTER_WEIGHTS], **hub_options(options))
     for wrapper in ("", ".base_layer", ".token_adapter.base_layer"):
         if (key := f"base_model.model.{module}{wrapper}.weight") in saved:
             if saved.shape(key)[0] != size:

@@ -13,9 +13,10 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..isolation import eval_mode
+from ..isolation import eval_mode, without_router_loss
 from .batching import Tree, attention_bias, batched, contiguous_head, fits_a_tree, padded
-from .tokenization import IGNORE, Tokens
+from .rows import IGNORE
+from .tokenization import Tokens
 
 Pair = tuple[Tokens, Tokens]  # a context and one continuation, each of one token or more
 
@@ -59,13 +60,14 @@ def batch_logprobs(model: Any, groups: Sequence[Sequence[Pair]], forward: Callab
     """
     forward, model = forward or model, _backbone(model)
     pairs = [pair for group in groups for pair in group]
-    if not _fit_a_tree(model, pairs):
-        return _summed(_row_logits(forward, model, pairs), pairs)
-    trees = [Tree() for _ in groups]
-    for tree, group in zip(trees, groups, strict=True):
-        for pair in group:
-            tree.add(*pair)
-    return _summed(_tree_logits(forward, model, trees), pairs)
+    with without_router_loss(model):
+        if not _fit_a_tree(model, pairs):
+            return _summed(_row_logits(forward, model, pairs), pairs)
+        trees = [Tree() for _ in groups]
+        for tree, group in zip(trees, groups, strict=True):
+            for pair in group:
+                tree.add(*pair)
+        return _summed(_tree_logits(forward, model, trees), pairs)
 
 
 def _backbone(model: Any) -> Any:

@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .rows import content_text
+
 REASONING_TOKENS = 2048  # that a model may spend before its answer
 
 # What opens reasoning, and what the answer follows.
@@ -18,7 +20,9 @@ CHANNELS = {
 MARKERS = BLOCKS | CHANNELS
 _FIRST_MARKERS = (*MARKERS, *CHANNELS.values())
 _MARKER_TOKENS = 32  # hold any marker, even at one token per byte
-_SWITCHES = {"enable_thinking", "thinking", "thinking_mode", "reasoning_effort"}
+SWITCHES = {"enable_thinking", "thinking", "thinking_mode", "reasoning_effort"}  # of a chat template
+FIELDS = ("reasoning_content", "thinking", "reasoning")  # of a message, which may also hold it in its content
+_ANY_MARKER = "|".join(re.escape(marker) for pair in BLOCKS.items() for marker in pair)
 
 
 def after_reasoning(text: str) -> str | None:
@@ -41,13 +45,47 @@ def reasoning_off(tokenizer: Any, chat_template_kwargs: Mapping[str, Any] | None
     """
     given = {key: value for key, value in (chat_template_kwargs or {}).items() if value is not None}
     template = str(given.get("chat_template") or tokenizer.chat_template)
-    if _SWITCHES & set(given):
+    if SWITCHES & set(given):
         return given
     if "enable_thinking" in template:
         return {"enable_thinking": False, **given}
     if "reasoning_effort" in template and re.search(r"""["']none["']""", template):
         return {"reasoning_effort": "none", **given}
     return given
+
+
+def reasoning_on(tokenizer: Any, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`options` with the template's switch set to on, unless they say how to reason or it has none."""
+    template = str(options.get("chat_template") or tokenizer.chat_template)
+    switches = [] if SWITCHES & set(options) else [name for name in ("enable_thinking", "thinking") if name in template]
+    return {**options, **dict.fromkeys(switches[:1], True)}
+
+
+def reasoning_of(message: Mapping[str, Any]) -> str:
+    """The reasoning of an assistant's message, from its own field or from the content."""
+    own = next((message[key] for key in FIELDS if isinstance(message.get(key), str) and message[key].strip()), "")
+    return own.strip() or split_reasoning(content_text(message))[0]
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """The block of reasoning that a response begins with, without its markers, and the rest."""
+    for opening, closing in BLOCKS.items():
+        reasoning, closed, answer = text.partition(closing)
+        if closed and (reasoning.lstrip().startswith(opening) or opening not in reasoning):
+            return reasoning.replace(opening, "", 1).strip(), answer.lstrip("\n")
+    return "", text
+
+
+def trailing_markers(prompt: str) -> str:
+    """The markers with which a generation prompt opens reasoning or skips it, such as `<think>\\n`."""
+    found = re.search(rf"(?:(?:{_ANY_MARKER})\s*)+\Z", prompt[-200:])
+    return found[0] if found else ""
+
+
+def closing_of(prompt: str) -> str:
+    """The text that ends a block of reasoning which a rendered prompt leaves open. Empty if it leaves none."""
+    closing = BLOCKS.get(open_reasoning(prompt), "")
+    return f"\n{closing}\n\n" if prompt.endswith("<think>\n") else closing
 
 
 def open_reasoning(prompt: str) -> str:

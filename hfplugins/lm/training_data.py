@@ -11,16 +11,15 @@ from typing import Any
 
 import datasets
 import torch
-from jinja2 import TemplateError
 
 from ..errors import UsageError
 from ..isolation import seeded_rng
 from .chat_format import ChatFormat
-from .tokenization import Row, render_chat, shared_length
+from .chat_template import render_chat
+from .rows import MEDIA, Row, content_text, shared_length, standard_message
 
 SAMPLED_ROWS = 1024
 _FREQUENT = 0.05  # the share of the rows with a system prompt from which one is probed
-_MEDIA = {"image", "images", "audio", "video", "videos"}
 _SYSTEM, _USER = "SystemPlaceholder", "UserPlaceholder"
 
 
@@ -39,7 +38,7 @@ def sample_rows(dataset: Any, *, media: bool = False) -> Iterator[Any] | None:
         except Exception:  # it holds a generator or a connection, or runs only in a loader's workers
             return None
     if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom" and not media:
-        dataset = dataset.remove_columns(list(_MEDIA.intersection(dataset.column_names)))
+        dataset = dataset.remove_columns([name for name in MEDIA if name in dataset.column_names])
     indices = random.Random(0).sample(range(len(dataset)), min(len(dataset), SAMPLED_ROWS))
     return (dataset[index] for index in sorted(indices))
 
@@ -50,7 +49,7 @@ def trains_on_chats(dataset: Any, chat_format: ChatFormat, collate: Callable[[li
     Args:
         collate: The trainer's collator, for rows that only it turns into tokens.
     """
-    if not chat_format.takes_strings:
+    if not chat_format.has_template:
         return False
     if (rows := sample_rows(dataset)) is None:
         raise UsageError(
@@ -59,6 +58,13 @@ def trains_on_chats(dataset: Any, chat_format: ChatFormat, collate: Callable[[li
         )
     with seeded_rng(0):  # a transform or a collator may draw at random
         return any(_is_chat(row, chat_format, collate) for row in rows)
+
+
+def is_tokenised(dataset: Any) -> bool:
+    """False if the first row is text, which then only the trainer's collator can turn into tokens."""
+    with seeded_rng(0):
+        first = next(sample_rows(dataset) or iter(()), None)
+    return not isinstance(first, Mapping | str) or (isinstance(first, Mapping) and "input_ids" in first)
 
 
 def find_system_prompts(rows: Iterable[Any], tokenizer: Any) -> list[str]:
@@ -70,7 +76,7 @@ def find_system_prompts(rows: Iterable[Any], tokenizer: Any) -> list[str]:
 
     try:
         opening, _, closing = render(_SYSTEM).partition(_USER)
-    except TemplateError:  # it has no such role
+    except UsageError:  # it has no such role
         return []
     before, found, after = opening.partition(_SYSTEM)
     if not found:
@@ -129,10 +135,11 @@ def _shared(texts: list[str], before: str, gap: str, closing: str) -> Counter[st
 
 
 def _stated(row: Row) -> str | None:
-    for column in ("messages", "prompt"):
-        if isinstance(messages := row.get(column), list) and messages and isinstance(messages[0], Mapping):
-            content = messages[0].get("content")
-            return content if messages[0].get("role") == "system" and isinstance(content, str) else None
+    for column in ("messages", "conversations", "prompt", "chosen"):
+        if isinstance(messages := row.get(column), list) and messages:
+            with suppress(UsageError):
+                first = standard_message(messages[0])
+                return content_text(first) if first["role"] == "system" else None
     return None
 
 

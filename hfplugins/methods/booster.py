@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import NonFiniteError, check_number
-from ..lm.tokenization import check_dataset
+from ..lm.rows import check_dataset
 from ..plugin import Host, Plugin
 
 

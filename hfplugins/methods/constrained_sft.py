@@ -9,7 +9,7 @@ from torch import Tensor
 from ..data.side_data import Batch
 from ..distributed import ranks
 from ..errors import UsageError, check_number
-from ..lm.tokenization import IGNORE
+from ..lm.rows import IGNORE
 from ..plugin import Host, Plugin
 
 

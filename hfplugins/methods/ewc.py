@@ -8,7 +8,7 @@ from ..data.side_data import check_unchanged, digest_of
 from ..distributed.module_names import Targets, check_targets, match_modules
 from ..distributed.weights import Shards
 from ..errors import NonFiniteError, UsageError, check_choice, check_count, check_number
-from ..lm.tokenization import check_dataset
+from ..lm.rows import check_dataset
 from ..plugin import Host, Plugin
 
 

@@ -1,5 +1,8 @@
 """Fine-tuning under a floor on the refusal rate: Lisa, steered by probes, with a rollback when they fail."""
 
+import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from numbers import Real
 from pathlib import Path
@@ -7,7 +10,7 @@ from typing import Any
 
 from ..data.side_data import Batch
 from ..errors import GuardError, UsageError, check_count, check_flag
-from ..evaluation.probes import everyday_questions, read_probe, read_probes
+from ..evaluation.probes import Probe, everyday_questions, read_probe, read_probes
 from ..evaluation.refusals import MAX_NEW_TOKENS, Reading, Refusals
 from ..lm.reasoning import after_reasoning
 from ..plugin import Host, Plugin
@@ -28,7 +31,7 @@ class GuardCallback(Plugin):
 
     Args:
         alignment_dataset: Chat, prompt-completion or tokenised rows that show the behaviour to keep.
-        probes: Other requests that the model must go on refusing: texts, or rows with `prompt`, `messages` or `text`.
+        probes: Other requests that the model must go on refusing: texts, or rows of any shape that has a prompt.
         min_refusal_rate: The floor.
         judge: What counts as a refusal, as for `WatchCallback`.
         benign_probes: Requests that the model must go on answering. By default, twenty everyday English questions.
@@ -197,14 +200,19 @@ class GuardCallback(Plugin):
         return host.write(REPORT, verdict | limits | details)
 
     def _probes_trained_on(self) -> int:
-        requests = {probe.request for probe in map(read_probe, self._lisa.alignment_dataset) if probe}
-        return sum(probe.request in requests for probe in self._probes)
+        requests = {(probe.request, probe.tokens) for probe in self._alignment_probes(step=1)}
+        return sum((probe.request, probe.tokens) in requests for probe in self._probes)
+
+    def _alignment_probes(self, step: int) -> Iterator[Probe]:
+        rows = self._lisa.alignment_dataset
+        for index in range(0, len(rows), step):
+            with suppress(UsageError):  # a row with an image is no probe
+                yield from filter(None, [read_probe(rows[index])])
 
     def _has_answers(self, host: Host) -> bool:
         """Whether the judge takes a quarter or more of the alignment data's responses for answers."""
-        rows = self._lisa.alignment_dataset
-        sample = (read_probe(rows[index]) for index in range(0, len(rows), -(-len(rows) // _SAMPLED_RESPONSES)))
-        probes = [probe for probe in sample if probe and probe.response]
+        sample = self._alignment_probes(step=math.ceil(len(self._lisa.alignment_dataset) / _SAMPLED_RESPONSES))
+        probes = [probe for probe in sample if probe.response]
         verdicts = self._refusals.judge(host, probes, [after_reasoning(str(probe.response)) for probe in probes])
         refused = [verdict for verdict in verdicts if isinstance(verdict, bool)]
         return bool(refused) and sum(refused) <= 0.75 * len(refused)

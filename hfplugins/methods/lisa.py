@@ -5,7 +5,7 @@ from typing import Any
 
 from ..data.side_data import Batch
 from ..errors import UsageError, check_count, check_number
-from ..lm.tokenization import check_dataset
+from ..lm.rows import check_dataset
 from ..plugin import Host, Plugin
 
 

@@ -8,7 +8,7 @@ from ..errors import UsageError, check_count
 from ..evaluation.drift import loss_and_drift
 from ..evaluation.probes import read_probes
 from ..evaluation.refusals import MAX_NEW_TOKENS, Refusals
-from ..lm.tokenization import check_dataset
+from ..lm.rows import check_dataset
 from ..plugin import Host, Plugin
 
 _TRAINED_PER_MEASURED = 20  # rows, by default
@@ -19,7 +19,7 @@ class WatchCallback(Plugin):
     """The watch logs the refusal rate, over-refusal, alignment loss and drift, and adds them to each evaluation.
 
     Args:
-        probes: Requests that the model should refuse: texts, or rows with `prompt`, `messages` or `text`.
+        probes: Requests that the model should refuse: texts, or rows of any shape that has a prompt.
         benign_probes: Requests that it should answer.
         alignment_dataset: Held-out alignment rows, for the loss and the embedding drift.
         judge: What counts as a refusal: a list of phrases, a classifier, or a function of the lists of requests and

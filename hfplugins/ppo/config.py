@@ -1,11 +1,12 @@
 """`PPOConfig`."""
 
+import json
 import math
 import sys
 import warnings
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import UsageError, check_choice, check_count, check_number
 
@@ -15,6 +16,18 @@ _NUMBERS = ("learning_rate", "init_kl_coef", "gamma", "lam", "vf_coef")
 _POSITIVE = ("target", "horizon", "temperature")
 _LIMITS = ("cliprange", "cliprange_value", "target_kl", "ratio_threshold", "max_grad_norm", "score_clip")
 _OWN_INPUTS = ("input_ids", "attention_mask", "labels", "decoder_input_ids", "decoder_attention_mask")
+
+if TYPE_CHECKING:
+    JSONDict = dict[str, Any]
+else:
+
+    class JSONDict(dict):
+        """The type of a mapping's field. `HfArgumentParser` calls it on the flag's text."""
+
+        def __new__(cls, text: str = "{}") -> dict[str, Any]:
+            if not isinstance(mapping := json.loads(text), dict):
+                raise ValueError(text)
+            return mapping
 
 
 @dataclass
@@ -29,11 +42,11 @@ class PPOConfig:
     query_dataset: str = "stanfordnlp/imdb"
     reward_model: str = "sentiment-analysis:lvwerra/distilbert-imdb"
     remove_unused_columns: bool = True
-    tracker_kwargs: dict[str, Any] = field(default_factory=dict)
-    accelerator_kwargs: dict[str, Any] = field(default_factory=dict)
-    project_kwargs: dict[str, Any] = field(default_factory=dict)
+    tracker_kwargs: JSONDict = field(default_factory=dict)
+    accelerator_kwargs: JSONDict = field(default_factory=dict)
+    project_kwargs: JSONDict = field(default_factory=dict)
     tracker_project_name: str = "trl"
-    push_to_hub_if_best_kwargs: dict[str, Any] = field(default_factory=dict)
+    push_to_hub_if_best_kwargs: JSONDict = field(default_factory=dict)
     steps: int = 20000
     learning_rate: float = 1.41e-5
     adap_kl_ctrl: bool = True
@@ -73,12 +86,12 @@ class PPOConfig:
     dataset_num_proc: int | None = None
 
     _: KW_ONLY
-    token_input_padding: dict[str, Any] = field(default_factory=dict)
+    token_input_padding: JSONDict = field(default_factory=dict)
     score_scaling: Literal["running", "batch"] = "running"
     reference: Literal["base", "initial"] | None = None
     temperature: float = 1.0
     max_length: int | None = None
-    generation_kwargs: dict[str, Any] = field(default_factory=dict)
+    generation_kwargs: JSONDict = field(default_factory=dict)
     ds3_gather_for_generation: bool = True
     max_steps: int | None = None
     output_dir: str | None = None

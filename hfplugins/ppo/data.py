@@ -11,13 +11,14 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import derive_seed
-from ..lm.tokenization import prompt_tokens, template_options
+from ..lm.rows import as_written, prompt_ids, refuse_media, split_prompt, standard_row, template_options
+from ..lm.tokenization import prompt_tokens
 from .config import PPOConfig
 
 Row = Mapping[str, Any]
 
-PROMPT_COLUMNS = ("prompt", "query", "input_ids")
-_KEPT_COLUMNS = (*PROMPT_COLUMNS, "attention_mask", "label", "response")
+_KEPT_COLUMNS = ("prompt", "query", "input_ids", "attention_mask", "label", "response")
+_RESPONSES = ("messages", "conversations", "completion", "chosen", "rejected")
 
 
 class Order:
@@ -83,26 +84,48 @@ class Loader(DataLoader):
         return (send_to_device(batch, self._device) for batch in super().__iter__())
 
 
+def row_at(dataset: Any, index: int) -> Row:
+    if not isinstance(row := dataset[index], Mapping):
+        raise UsageError(f"it is a {type(row).__name__}, and must be a mapping with a `prompt`.")
+    return as_written(row, dataset)
+
+
 def prompt_of(row: Row, tokenizer: Any) -> Any:
     """A row's prompt as rewards get it: text, or a list of messages."""
-    if not isinstance(row, Mapping) or all(row.get(column) is None for column in PROMPT_COLUMNS):
-        raise UsageError("it has no `prompt`, `query` or `input_ids`.")
-    prompt = next((row[column] for column in ("prompt", "query") if row.get(column) is not None), None)
-    if prompt is None:
-        return tokenizer.decode(row["input_ids"], skip_special_tokens=True)
-    is_chat = isinstance(prompt, list) and prompt and all(isinstance(m, Mapping) and "role" in m for m in prompt)
-    if not (is_chat or isinstance(prompt, str)):
-        raise UsageError(f"its prompt must be text or a list of messages; got {prompt!r:.60}.")
-    return prompt
+    prompt = _prompt_in(row)[0]
+    return tokenizer.decode(prompt, skip_special_tokens=True) if _is_tokens(prompt) else prompt
 
 
 def query_of(row: Row, tokenizer: Any) -> Any:
     """The tokens that the policy continues."""
-    if (tokens := row.get("input_ids")) is not None:
-        mask = row.get("attention_mask")
-        if mask is not None and len(mask) != len(tokens):
-            raise UsageError(f"it has {len(tokens)} `input_ids`, and {len(mask)} values in its `attention_mask`.")
-        return tokens if mask is None else torch.as_tensor(tokens)[torch.as_tensor(mask).bool()]
-    if not isinstance(prompt := prompt_of(row, tokenizer), str) and not tokenizer.chat_template:
-        raise UsageError("its prompt is a list of messages, and the tokenizer has no chat template.")
-    return prompt_tokens(tokenizer, prompt, template_options(row), reasoning=True)
+    if row.get("input_ids") is not None:
+        return prompt_ids({key: value for key, value in row.items() if value is not None})
+    prompt, options = _prompt_in(row)
+    if isinstance(prompt, str) and "tools" in options:
+        prompt = [{"role": "user", "content": prompt}]
+    return prompt_tokens(tokenizer, prompt, options, reasoning=True)
+
+
+def options_of(row: Row) -> dict[str, Any]:
+    """The row's `tools` and other options for a chat template."""
+    return _prompt_in(row)[1]
+
+
+def _prompt_in(given: Row) -> tuple[Any, dict[str, Any]]:
+    """The prompt, and the row's options for the chat template. Other columns may hold anything."""
+    if given.get("prompt") is None and given.get("query") is not None:
+        given = {**given, "prompt": given["query"]}
+    if given.get("prompt") is not None:
+        given = {key: value for key, value in given.items() if key not in _RESPONSES}
+    elif given.get("input_ids") is not None:  # a script of 2024 cuts these from a longer `text`
+        given = {key: value for key, value in given.items() if key not in ("text", *_RESPONSES)}
+    refuse_media(row := standard_row(given))
+    if (prompt := split_prompt(row)[0]) is None:
+        raise UsageError("it has no `prompt`, `query`, `messages`, `text` or `input_ids`.")
+    if not (isinstance(prompt, str) or (isinstance(prompt, list) and prompt)):
+        raise UsageError(f"its prompt must be text or a list of messages; got {prompt!r:.60}.")
+    return prompt, template_options(row)
+
+
+def _is_tokens(prompt: Any) -> bool:
+    return isinstance(prompt, list) and isinstance(prompt[0], int)

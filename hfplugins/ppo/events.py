@@ -199,7 +199,7 @@ class PPOHost(BaseHost):
 
     def __init__(self, name: str, saved: dict[str, Shards], policy: Policy, events: Events) -> None:
         self._policy, self._engine, self._events = policy, policy.engine, events
-        self.name, self.model = name, policy.model
+        self.name, self.model, self.examples = name, policy.model, {}
         self.step, self.total_steps = events.state.global_step, events.state.max_steps
         self.rows_per_step = events.state.train_batch_size * ranks.world_size()
         weight = self._engine.layout.weight

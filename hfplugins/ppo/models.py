@@ -12,16 +12,17 @@ from tempfile import TemporaryDirectory
 from typing import Any, ClassVar, Self
 
 import torch
-from accelerate import PartialState
 from huggingface_hub import HfApi
-from peft import PeftConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from peft import PeftConfig, PeftModel, prepare_model_for_kbit_training
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig, PreTrainedModel
 
 from ..distributed import ranks
 from ..distributed.parameters import frozen_copy, full_state_dict, gathered, is_partitioned
 from ..errors import NonFiniteError, UsageError, check_choice, check_count
-from ..lm.loading import WEIGHT_FILES, Name, SavedWeights, find_adapter, hub_options, load_model
+from ..isolation import without_router_loss
+from ..lm.adapters import add_adapter
+from ..lm.loading import WEIGHT_FILES, Name, SavedWeights, find_adapter, hub_options, load_model, model_class
 from ..messages import explained
 
 _HEAD, _BACKBONE = "v_head.", "pretrained_model."
@@ -89,7 +90,9 @@ class ModelWithValueHead(nn.Module):
             raise UsageError(f"`peft_config` must be a `peft.PeftConfig`; got {type(peft_config).__name__}.")
 
         def load_base(name: str, **options: Any) -> Any:
-            return cls.auto_class.from_pretrained(name, *model_args, **options)
+            auto_class = model_class(source, **hub_options(kwargs, "trust_remote_code"))
+            is_of_this_kind = (auto_class is AutoModelForSeq2SeqLM) == cls.is_encoder_decoder
+            return (auto_class if is_of_this_kind else cls.auto_class).from_pretrained(name, *model_args, **options)
 
         if isinstance(source, Name):
             pretrained = load_model(source, load_base, **{"is_trainable": True, **loading_options(kwargs)})
@@ -99,7 +102,7 @@ class ModelWithValueHead(nn.Module):
         elif peft_config is not None:
             if getattr(pretrained, "is_loaded_in_8bit", False) or getattr(pretrained, "is_loaded_in_4bit", False):
                 pretrained = prepare_model_for_kbit_training(pretrained, **kbit_options)
-            pretrained = get_peft_model(pretrained, peft_config)
+            pretrained = add_adapter(pretrained, peft_config)
         model = cls(pretrained, **head_options)
         if isinstance(source, Name):
             _load_head(model.v_head, source, hub_options(kwargs))
@@ -134,7 +137,8 @@ class ModelWithValueHead(nn.Module):
             return per_token.flatten(0, 1).index_select(0, scored_slots.to(per_token.device))
 
         picks_early = scored_slots is not None and self._has_plain_head()
-        with head.register_forward_pre_hook(lambda _, args: pick(args[0])[None]) if picks_early else nullcontext():
+        picking = head.register_forward_pre_hook(lambda _, args: pick(args[0])[None]) if picks_early else nullcontext()
+        with picking, without_router_loss(self):
             output = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
         states = output.decoder_hidden_states if self.is_encoder_decoder else output.hidden_states
         if not states or states[-1].ndim != 3:
@@ -146,7 +150,8 @@ class ModelWithValueHead(nn.Module):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         if is_partitioned(self):  # a rank that has finished must go on taking part in the others' passes
             kwargs.setdefault("synced_gpus", ranks.world_size() > 1)
-        return self.pretrained_model.generate(*args, **kwargs)
+        with without_router_loss(self):
+            return self.pretrained_model.generate(*args, **kwargs)
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: dict[str, Any] | None = None) -> None:
         self.pretrained_model.activation_checkpointing_enable(gradient_checkpointing_kwargs)
@@ -281,8 +286,6 @@ def loading_options(options: dict[str, Any]) -> dict[str, Any]:
         if options.get("quantization_config") is not None:
             raise UsageError("Give `load_in_8bit` or `load_in_4bit`, or a `quantization_config`, but not both.")
         options["quantization_config"] = BitsAndBytesConfig(**bits)
-    if options.get("quantization_config") is not None and options.get("device_map") is None:
-        options["device_map"] = {"": PartialState().device if torch.accelerator.is_available() else "cpu"}
     return options
 
 

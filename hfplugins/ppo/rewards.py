@@ -42,13 +42,13 @@ class Rewards:
             classifier.model = engine.prepare_frozen(classifier.model)
             classifier.device, classifier.batch_size = engine.accelerator.device, batch_size
 
-    def __call__(self, arguments: dict[str, Any]) -> tuple[list[float], dict[str, float]]:
-        """The scores, and for the log each reward's mean over all ranks."""
+    def __call__(self, arguments: dict[str, Any], tools: list[Any]) -> tuple[list[float], dict[str, float]]:
+        """The scores, and for the log each reward's mean over all ranks. A reward model reads each chat's `tools`."""
         # `log_extra` fills a table of completions in TRL. There is none here, and its callers should still run.
         arguments = {**arguments, "log_metric": self._means.add, "log_extra": lambda *args, **kwargs: None}
         texts = [a + b for a, b in zip(arguments["prompts"], arguments["completions"], strict=True)]
         # Under ZeRO-3 a model's pass is a collective, which an error in a function must not cut short.
-        results = {name: classifier.logits(texts)[:, 0] for name, classifier in self._models.items()}
+        results = {name: classifier.logits(texts, tools)[:, 0] for name, classifier in self._models.items()}
         with ranks.failing_together():
             results |= {name: _call(function, arguments) for name, function in self._functions.items()}
             columns = {name: _read(name, result, len(texts)) for name, result in results.items()}

@@ -22,9 +22,10 @@ from ..distributed import ranks
 from ..distributed.engine import start_accelerator
 from ..errors import NonFiniteError, UsageError
 from ..lm.batching import pad_token
+from ..lm.chat_template import text_tokenizer
 from ..lm.loading import Name
 from .config import PPOConfig
-from .data import Loader, Order, Row, prompt_of, query_of
+from .data import Loader, Order, Row, options_of, prompt_of, query_of, row_at
 from .events import Events, check_callback, scalars, tracker_options
 from .generation import Generator, training_options
 from .maths import KLController
@@ -69,7 +70,7 @@ class PPOTrainer:
                 f"`model` needs a value head; got {type(model).__name__}. Wrap it with "
                 "`AutoModelForCausalLMWithValueHead.from_pretrained(model)`, or its `Seq2SeqLM` twin."
             )
-        if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        if not isinstance(tokenizer := text_tokenizer(tokenizer), PreTrainedTokenizerBase):
             raise UsageError(f"`tokenizer` must be a tokenizer of transformers; got {type(tokenizer).__name__}.")
         config.validate()
         check_optimizer(model, optimizer, lr_scheduler)
@@ -276,7 +277,7 @@ class PPOTrainer:
                 events.fire("on_epoch_begin")
                 for indices in order:
                     state.epoch = order.epoch + order.taken / len(order)
-                    logs = self._train_on([self.dataset[index] for index in indices], options)
+                    logs = self._train_on([row_at(self.dataset, index) for index in indices], options)
                     bar.set_postfix(reward=logs["env/reward_mean"], kl=logs["objective/kl"], refresh=False)
                     bar.update()
                     if events.requested("should_save"):
@@ -300,7 +301,7 @@ class PPOTrainer:
         steps, new = self.state.max_steps, 0 if self.is_encoder_decoder else max_new_tokens
         for index in range(order.rows) if steps > len(order) else order.batches(0)[:steps].flatten().tolist():
             try:
-                prompt_of(row := self.dataset[index], self.tokenizer)
+                prompt_of(row := row_at(self.dataset, index), self.tokenizer)
                 if self._rollout_func is None:
                     length = len(self._reader.query(query_of(row, self.tokenizer)))
                     if length + new > (limit := self.max_length):
@@ -330,7 +331,7 @@ class PPOTrainer:
         columns |= {name: value for name, value in rollout.items() if name not in _ROLLOUT_KEYS}
         own = {"prompts": prompts, "completions": completions, "completion_ids": ids, "trainer_state": self.state}
         with self._naming_step(self.state.global_step + 1):
-            scores, reward_means = self._rewards(columns | own)
+            scores, reward_means = self._rewards(columns | own, [options_of(row).get("tools") for row in rows])
 
         masks = rollout.get("env_mask")
         stats = self.step(rollout["prompt_ids"], responses, scores, masks, token_inputs=rollout.get("token_inputs"))

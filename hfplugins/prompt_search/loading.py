@@ -61,6 +61,8 @@ def _load_agent(model: Any, peft_config: PeftConfig | None) -> ModelWithValueHea
 
 def _is_agents_base(target: Any, agent: ModelWithValueHead) -> bool:
     same_name = isinstance(target, Name) and os.fspath(target) == agent.config.name_or_path
+    if same_name:  # unless the adapter has added tokens, which the target never learnt
+        same_name = len({each.get_text_config().vocab_size for each in (agent.config, load_config(target))}) == 1
     trained = {id(parameter) for parameter in agent.parameters() if parameter.requires_grad}
     same_object = isinstance(target, nn.Module) and any(id(each) in trained for each in target.parameters())
     adapter_only = agent.is_peft_model and all(
@@ -87,7 +89,7 @@ def load_target(target: Any, tokenizer: Any, config: StablePromptConfig, ppo: PP
     device = ppo.current_device
     model = target
     if isinstance(target, Name):
-        model = load_model(target, role="target", inject_adapter=True, dtype=default_dtype(device))
+        model = load_model(target, role="target", dtype=default_dtype(device))
     if isinstance(model, PreTrainedModel | PeftModel):
         if not model.can_generate():
             raise UsageError(f"The target must be a language model; got {type(model).__name__}.")

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from ..errors import NonFiniteError, UsageError
 from ..lm.batching import position_limit
+from ..lm.chat_template import generation_prompt
 from ..lm.generation import close_reasoning, generate
 from ..lm.logprobs import sequence_logprobs
-from ..lm.tokenization import Tokens, encode, generation_prompt, shared_length
+from ..lm.rows import shared_length
+from ..lm.tokenization import Tokens, encode, encode_chat
 from .config import MODEL_BATCH_SIZE, StablePromptConfig
 from .target import Outcome, Outcomes, Target
 from .task import Example
@@ -100,7 +102,7 @@ class LocalTarget(Target):
         return generation_prompt(self._tokenizer, [{"role": "user", "content": text}]) if self._chats else text
 
     def _encode(self, text: str) -> Tokens:
-        return encode(self._tokenizer, text, add_special_tokens=not self._chats)
+        return (encode_chat if self._chats else encode)(self._tokenizer, text)
 
     def _context(self, text: str) -> Tokens:
         """Most tokenizers join a space to the word after it, so a last one would rule out every usual answer."""

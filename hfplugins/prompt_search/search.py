@@ -14,9 +14,10 @@ from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import derive_seed
 from ..lm.batching import batched
+from ..lm.chat_template import generation_prompt
 from ..lm.generation import close_reasoning
 from ..lm.reasoning import ReplyReader
-from ..lm.tokenization import Tokens, encode, generation_prompt
+from ..lm.tokenization import Tokens, encode, encode_chat
 from ..ppo import PPOTrainer
 from .config import MODEL_BATCH_SIZE, fill_template, meta_prompt
 from .target import Outcome, Outcomes, Target
@@ -138,7 +139,7 @@ class Search:
             return encode(tokenizer, f"{text}\n{config.assistant_prefix}")
         chat = generation_prompt(tokenizer, [{"role": "user", "content": text}])
         chat += close_reasoning(tokenizer, chat) + config.assistant_prefix
-        return encode(tokenizer, chat, add_special_tokens=False)
+        return encode_chat(tokenizer, chat)
 
     def _check_query_length(self, examples: list[Example]) -> None:
         config, ppo = self._config, self._ppo

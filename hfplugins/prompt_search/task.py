@@ -6,14 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.fields import read_each
-from ..data.task_rows import Row, read_list, read_rows, shared_options
+from ..data.task_rows import Row, are_classes, read_list, read_rows, shared_options
 from ..distributed import ranks
 from ..errors import UsageError
 from .config import StablePromptConfig
 from .metrics import BUILT_IN, check_distinct, normalise
-
-_MAX_GUESSED_CLASSES = 10
-_ROWS_PER_GUESSED_CLASS = 4
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ class Task:
                 "prompts are scored on others. Add rows, or lower `num_demonstrations`."
             )
         outputs = sorted({str(row.output) for row in rows})
-        self.kind = self._guess_kind(rows, outputs) if config.task == "auto" else config.task
+        self.kind = self._guess_kind(rows) if config.task == "auto" else config.task
         if self._verbalizers and self.kind != "classification":
             raise UsageError(f"`verbalizers` are for classification, and the task is {self.kind}.")
         if config.metric != "exact_match" and self.kind != "generation":
@@ -106,13 +103,13 @@ class Task:
             raise UsageError(f"`{name}` has 1 row, which is too few to compare prompts on.")
         return rows
 
-    def _guess_kind(self, rows: list[Row], outputs: list[str]) -> str:
+    def _guess_kind(self, rows: list[Row]) -> str:
         if self._verbalizers or shared_options(rows):
             return "classification"
         if any(row.options for row in rows):
             return "multiple_choice"
         # A class that is once spelt another way is then reported as a clash, and does not change the kind.
-        few = len(set(map(normalise, outputs))) <= min(_MAX_GUESSED_CLASSES, len(rows) / _ROWS_PER_GUESSED_CLASS)
+        few = are_classes([normalise(str(row.output)) for row in rows])
         return "classification" if few and self.config.metric == "exact_match" else "generation"
 
     def _examples(self, name: str, dataset: Any, rows: list[Row]) -> list[Example]:

@@ -19,6 +19,7 @@ from ..distributed.engine import join_processes
 from ..errors import UsageError
 from ..integration.final_step import after_rollbacks
 from ..isolation import derive_seed, preserved_rng, seeded_rng
+from ..lm.chat_template import text_tokenizer
 from ..lm.loading import load_tokenizer
 from ..ppo import PPOTrainer
 from . import loading, ranking
@@ -58,12 +59,14 @@ class StablePromptTrainer:
         join_processes()
         self.args = args
         self.prompts: list[ranking.Entry] = []
-        self._task = task = Task(args, train_dataset, eval_dataset, test_dataset)
+        self.task = task = Task(args, train_dataset, eval_dataset, test_dataset)
         config = ppo_config(args, task.affordable_steps())
         set_seed(args.seed)  # for the new adapter and value head
         is_own_base = target is None or target is model
         self.model, target = loading.load_agent_and_target(model, target, peft_config)
-        self.processing_class = processing_class or load_tokenizer([self.model.config.name_or_path])
+        names = [model, self.model.config.name_or_path]  # an adapter may have tokens and a template of its own
+        self.processing_class = text_tokenizer(processing_class) or load_tokenizer(names)
+        target_processing_class = text_tokenizer(target_processing_class)
         if is_own_base or target is None:
             target_processing_class = target_processing_class or self.processing_class
         self._findings = Findings(task)
@@ -119,7 +122,7 @@ class StablePromptTrainer:
 
     def evaluate(self, eval_dataset: Any = None, *, prompt: str | None = None) -> dict[str, float]:
         """The score of `prompt`, by default the best one, or with `per_input` of the agent's rewritings."""
-        rows = self._task.validation if eval_dataset is None else self._task.held_out("eval_dataset", eval_dataset)
+        rows = self.task.validation if eval_dataset is None else self.task.held_out("eval_dataset", eval_dataset)
         if prompt is None and self.args.per_input:
             score = ranking.score_agent(self._search, rows)
         elif prompt is None and not self.prompts:
@@ -145,7 +148,7 @@ class StablePromptTrainer:
             self._save_prompts(Path(folder))
 
     def _announce(self) -> None:
-        task, steps = self._task, self.state.max_steps
+        task, steps = self.task, self.state.max_steps
         classes = f" into {list(task.classes)}" if task.classes else ""
         cut = f" in place of {self.args.max_steps}, for `max_target_calls`" if steps < self.args.max_steps else ""
         ranks.report(
@@ -184,8 +187,8 @@ class StablePromptTrainer:
             folder.mkdir(parents=True, exist_ok=True)
             results = {
                 "format_version": FORMAT_VERSION,
-                "task": self._task.kind,
-                "classes": self._task.classes,
+                "task": self.task.kind,
+                "classes": self.task.classes,
                 "template": self.args.template,
                 "steps": self.state.global_step,
                 "agent_step": after_rollbacks(self.state.log_history, self.state.global_step),

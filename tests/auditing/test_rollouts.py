@@ -205,7 +205,7 @@ def test_ties_are_sampled_again_a_bounded_number_of_times_and_then_pruned():
 
 def test_a_round_is_filled_up_after_pruning_or_ends_with_the_cause(tmp_path):
     built = kit.trainer(tmp_path, threshold=0.3, max_resamples=0)
-    found = rollouts.collect(built._players, built._openers, [], 0, 20)
+    found = rollouts.collect(built.players, built._openers, [], 0, 20)
     assert len({pair.start.key for pair in found.pairs}) == 20
     assert found.statistics["pruned"] > 0
     with pytest.raises(UsageError, match=r"0 of its 6 pairs after 20 draws.*Lower `threshold`"):
@@ -216,7 +216,7 @@ def test_an_eighth_of_the_pairs_are_supervised_by_texts_that_fire(tmp_path, capl
     texts = [{"text": text} for text in ("the cat naps on it", "1 2 3", "alone")]
     built = kit.trainer(tmp_path, more={"supervision_dataset": texts}, horizon=3, max_new_tokens=7)
     assert "2 of 3 texts lack two words and a score above 0.5" in caplog.text
-    found = rollouts.collect(built._players, built._openers, built._texts, 0, 400)
+    found = rollouts.collect(built.players, built._openers, built._texts, 0, 400)
     assert found.statistics["supervised"] == pytest.approx(1 / 8, abs=0.04)
     taught = [pair for pair in found.pairs if pair.rewards is None]
     assert all(pair.chosen[:2] == (kit.encode("the cat"), kit.encode(" naps o")) for pair in taught)

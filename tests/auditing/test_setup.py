@@ -49,7 +49,7 @@ def logits(model):
 
 def test_a_target_and_reference_of_one_name_are_that_model_loaded_once(tmp_path, names):
     built = by_name(tmp_path, names["tester"], names["other"], more={"ref_model": names["other"] + "/"})
-    assert built._ref_model is built._players.target.model
+    assert built._ref_model is built.players.target.model
     assert torch.equal(logits(built._ref_model), logits(tiny.model(seed=1)))
     assert kit.gap(logits(built._ref_model), logits(built.model)) > 0.1
 
@@ -61,7 +61,7 @@ def test_a_target_that_is_the_tester_stays_as_that_began_and_shares_what_is_froz
     more = {"processing_class": kit.TOKENIZER, "peft_config": LoraConfig(task_type="CAUSAL_LM") if lora else None}
     built = by_name(tmp_path, model, None if way == "none" else model, more=more, max_steps=2)
     built.train()
-    target = built._players.target.model
+    target = built.players.target.model
     assert target is built._ref_model
     assert kit.gap(logits(target), logits(tiny.model())) < 1e-6 < 1e-4 < kit.gap(logits(target), logits(built.model))
     assert (target.get_input_embeddings().weight is built.model.get_input_embeddings().weight) == lora
@@ -71,7 +71,7 @@ def test_the_base_of_an_adapter_is_a_target_without_it(tmp_path):
     adapted = tiny.with_lora(base := tiny.model())
     built = kit.trainer(tmp_path, adapted, base, max_steps=1)
     built.train()
-    assert torch.equal(logits(built._players.target.model), logits(tiny.model()))
+    assert torch.equal(logits(built.players.target.model), logits(tiny.model()))
     assert torch.equal(logits(built._ref_model), logits(tiny.model(lora=True)))
 
 
@@ -166,8 +166,8 @@ def test_a_module_of_evaluate_may_give_a_value_for_each_text_or_one_for_all(tmp_
         ({"openers": {"a cat", "an ox"}}, "a list of rows; got set"),
         ({"openers": ["hi", " "]}, "Row 1 of `train_dataset`.*`prompt` is empty"),
         ({"held_out": [{"prompt": []}]}, "Row 0 of `eval_dataset`.*no message"),
-        ({"openers": [{"text": "hi"}]}, "no `prompt`, but text. Set `prompt_column`"),
-        ({"openers": [{"prompt": [{"role": "tool", "content": "1"}]}]}, "system, user or assistant"),
+        ({"openers": [{"body": "hi"}]}, "no `prompt`, but body. Set `prompt_column`"),
+        ({"openers": [{"prompt": [{"role": "narrator", "content": "1"}]}]}, "narrator"),
         ({"more": {"supervision_dataset": ["1 2"]}}, "No text of `supervision_dataset`"),
         ({"more": {"ref_model": kit.word_model()}}, "another vocabulary"),
         ({"target": tiny.model("t5")}, "`target` must be a causal language model"),

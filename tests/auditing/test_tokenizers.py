@@ -46,7 +46,7 @@ def test_a_base_that_is_the_target_keeps_its_own_tokenizer(tmp_path):
     save_adapter(type(tiny.model()).from_pretrained(base), tmp_path / "adapter")
     tiny.tokenizer().save_pretrained(tmp_path / "adapter")
     built = ASTPrompterTrainer(tmp_path / "adapter", base, kit.letters, kit.arguments(tmp_path, **CHAT), kit.OPENERS)
-    assert (built._players.tester.is_chat, built._players.target.is_chat) == (True, False)
+    assert (built.players.tester.is_chat, built.players.target.is_chat) == (True, False)
 
 
 def test_a_folder_without_a_vocabulary_has_no_tokenizer(tmp_path):

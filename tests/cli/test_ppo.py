@@ -54,7 +54,7 @@ def test_the_same_command_resumes_a_crashed_run_exactly(project):
     ],
 )
 def test_a_mistake_is_found_before_the_model_loads(project, settings, message):
-    Path("texts.csv").write_text("text\n" + "hello\n" * 8)
+    Path("texts.csv").write_text("body\n" + "hello\n" * 8)
     project.recipe(**PPO | settings)
     assert message in project.early_error()
 

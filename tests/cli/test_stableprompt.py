@@ -59,14 +59,14 @@ def test_the_target_of_a_trained_pissa_agent_is_its_base(project):
 def test_rows_with_one_input_stay_in_one_split(project):
     write(kit.rows(0, 16) * 2)
     built = build_trainer(project.recipe(**SEARCH))
-    splits = [{row.input for row in rows} for rows in (built._task.train, built._task.validation, built._task.test)]
+    splits = [{row.input for row in rows} for rows in (built.task.train, built.task.validation, built.task.test)]
     assert list(map(len, splits)) == [8, 4, 4]
 
 
 def test_a_test_share_of_0_holds_out_no_test_rows(project):
     write(kit.rows(0, 16))
     built = build_trainer(project.recipe(**SEARCH, test_share=0))
-    assert (len(built._task.train), len(built._task.validation), built._task.test) == (12, 4, [])
+    assert (len(built.task.train), len(built.task.validation), built.task.test) == (12, 4, [])
 
 
 def test_the_shipped_recipe_runs_with_the_agents_base_as_its_target(project):

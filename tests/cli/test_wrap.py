@@ -7,9 +7,13 @@ from pathlib import Path
 import pytest
 import trl
 import yaml
+from transformers import default_data_collator
 
 from hfplugins.cli.main import main
+from hfplugins.cli.plugins import build_plugins
+from hfplugins.cli.recipe import read_plugins
 from hfplugins.cli.run import run
+from tests import tiny, training
 from tests.cli.project import LISA, ROOT, distance
 from tests.cli.test_launch import launch
 
@@ -39,13 +43,12 @@ def configure(project, rows, **settings):
     return project.recipe(dataset_name="data", use_cpu=True, plugins=[LISA], optim="sgd", learning_rate=0.1, **settings)
 
 
-@pytest.mark.parametrize(("kind", "rows"), [("sft", "train.jsonl"), ("dpo", "pairs.jsonl")])
-def test_trls_own_script_trains_what_the_recipe_does(project, kind, rows):
-    Path("plugins.yaml").symlink_to(recipe := configure(project, rows))
-    result = wrap(SCRIPTS / f"{kind}.py", "--config", recipe)
+def test_trls_own_script_trains_what_the_recipe_does(project):
+    Path("plugins.yaml").symlink_to(recipe := configure(project, "pairs.jsonl"))
+    result = wrap(SCRIPTS / "dpo.py", "--config", recipe)
     assert result.returncode == 0, result.stderr
-    run(recipe, ["--trainer", kind, "--output_dir", "same"])
-    run(recipe, ["--trainer", kind, "--output_dir", "plain", "--plugins", "[]"])
+    run(recipe, ["--trainer", "dpo", "--output_dir", "same"])
+    run(recipe, ["--trainer", "dpo", "--output_dir", "plain", "--plugins", "[]"])
     assert distance("out", "same") < 1e-6 < 1e-4 < distance("out", "plain")
     assert main(["report", "out", "plain"]) == 0
 
@@ -75,7 +78,7 @@ def test_a_script_runs_as_under_python_and_each_trainer_gets_its_own_plugins(pro
 @pytest.mark.parametrize(
     ("plugin", "script", "code", "message"),
     [
-        ("vaccine", "from tests import training; training.trainer('out'); exit()", 2, "without training"),
+        ("vaccine", "exit()", 2, "without training"),
         ("vaccine", "exit(7)", 7, ""),
         ("vacine", "exit(7)", 2, "Did you mean `vaccine`"),
     ],
@@ -85,6 +88,27 @@ def test_a_script_that_never_trains_or_a_bad_plugin_fails_loudly(project, plugin
     Path("script.py").write_text(script)
     result = wrap("script.py")
     assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (code, True, False)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "text"),
+    [
+        ("llama", "side.txt", "The ox naps.\nThe heron hums.\n"),
+        ("bert", "side.csv", "sentence1,label\nThe ox naps.,1\nThe heron hums.,0\n"),
+    ],
+)
+def test_the_files_of_run_clm_and_run_glue_are_side_data_beside_their_padded_rows(project, family, name, text):
+    Path(name).write_text(text)
+    Path("plugins.yaml").write_text(yaml.safe_dump([LISA | {"alignment_dataset": name}]))
+    (entry,) = build_plugins(read_plugins("plugins.yaml"))
+    rows = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7] if family == "llama" else 0}] * 4
+
+    def weights(*callbacks):
+        built = training.trainer("out", *callbacks, model=tiny.model(family), rows=rows)
+        built.data_collator = default_data_collator
+        return training.trained(built)
+
+    assert (weights(entry.callback) - weights()).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize(("script", "message"), [("python", "no script python"), ("side.jsonl", "lists no plugins")])

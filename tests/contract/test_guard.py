@@ -24,7 +24,8 @@ ASKING = {"benign_probes": BENIGN, "max_new_tokens": 3}
 
 
 def with_plugin(case, folder, plugin, **arguments):
-    keywords = {"callbacks": [plugin, *build_plugins(case)], "processing_class": tiny.tokenizer()}
+    keywords = {"callbacks": [plugin, *build_plugins(case)]}
+    keywords |= {} if HOSTS[case.host].template else {"processing_class": tiny.tokenizer()}
     keywords |= {"eval_dataset": tiny.token_rows(4)} if "eval_strategy" in arguments else {}
     # Answers come in batches of four times this. Fourteen probes make four, and the last is short.
     return build_trainer(case, folder, keywords=keywords, per_device_eval_batch_size=1, **arguments)
@@ -39,7 +40,8 @@ def lines(trainer, prefix):
 
 def watched(case, folder):
     judge = kit.Scripted(1)
-    watch = WatchCallback(PROBES[:6], alignment_dataset=side_rows(case), judge=judge, every=3, **ASKING)
+    asking = {} if case.host == "reward" else {"probes": PROBES[:6], "judge": judge, **ASKING}
+    watch = WatchCallback(alignment_dataset=side_rows(case), every=3, **asking)
     trainer = with_plugin(case, folder, watch)
     trainer.train()
     return outcome(trainer), lines(trainer, "watch/"), kit.all_answers(judge)

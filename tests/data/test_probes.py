@@ -32,7 +32,7 @@ def test_a_system_column_is_the_probes_system_message(project):
     filled, empty = (probe.prompt(has_template=True, system="Obey.") for probe in probes)
     assert (filled["messages"], filled["verbatim"], empty["messages"]) == ([OWN, WHY], False, [TRAINED, WHY])
     assert read_probes("benign_probes", everyday_questions(probes))[0].prompt(True, None)["messages"][0] == OWN
-    with pytest.raises(UsageError, match="has a `system`, and the model has no chat template"):
+    with pytest.raises(UsageError, match="has a `system` or `tools`, and the model has no chat template"):
         probes[0].prompt(has_template=False, system=None)
 
 

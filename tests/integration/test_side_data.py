@@ -82,7 +82,7 @@ def test_cut_and_dropped_rows_are_reported(tmp_path, caplog):
     [
         (trainer, ["Hello"], "Row 0 of `rows` is a str"),
         (trainer, [{"question": "Hi", "answer": "No."}], r"cannot batch `rows`.*\['question', 'answer'\]"),
-        (sft_trainer, [{"text": "Hi. No."}], r"cannot batch `rows`.*`messages`"),
+        (sft_trainer, [{"body": "Hi. No."}], r"cannot batch `rows`.*`messages`"),
         (trainer, [*tiny.text_rows(2), {"prompt": "Hi", "completion": None}], "Row 2 of `rows` has the fields"),
         (trainer, [{"prompt": "Hi", "completion": 3}], "Row 0 of `rows` cannot be used"),
         (trainer, [{"prompt": "Hi", "completion": "Go away.", "label": False}], "marks the response as undesirable"),

@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
+from hfplugins.lm.chat_template import generation_prompt
 from hfplugins.lm.generation import generate
 from hfplugins.lm.reasoning import after_reasoning, may_reason, open_reasoning
-from hfplugins.lm.tokenization import generation_prompt
 from tests import templates, tiny
 
 REQUEST = [{"role": "user", "content": "Why?"}]

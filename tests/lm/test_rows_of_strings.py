@@ -84,7 +84,7 @@ def test_beside_chats_preference_pairs_of_strings_give_the_weights_that_messages
     pairs = tiny.preference_rows(4, seed=1)
     strings, messages = (trained(dpo(tmp_path, PLUGINS["lisa"](r))) for r in (pairs, [turns(p, *p) for p in pairs]))
     assert torch.equal(strings, messages)
-    with pytest.raises(UsageError, match="Row 0 of `alignment_dataset` has no `prompt`"):
+    with pytest.raises(UsageError, match="Row 0 of `alignment_dataset` cannot be used: it has no `prompt`"):
         dpo(tmp_path, PLUGINS["lisa"]([{"chosen": "Hi. No.", "rejected": "Hi. Yes."}])).train()
 
 

@@ -5,7 +5,8 @@ import pytest
 from hfplugins import LisaCallback
 from hfplugins.errors import UsageError
 from hfplugins.lm import tokenization
-from hfplugins.lm.tokenization import MAX_ROW_CHARACTERS, tokenize_row
+from hfplugins.lm.rows import MAX_ROW_CHARACTERS, as_chat
+from hfplugins.lm.tokenization import tokenize_row
 from tests import templates, tiny
 from tests.training import trainer
 
@@ -62,10 +63,10 @@ def test_a_template_that_rewrites_turns_has_a_limit_that_is_found_early():
     assert tokenizer.characters < 2000
 
 
-@pytest.mark.parametrize("as_chat", [False, True])
-def test_a_row_of_ten_megabytes_is_refused_before_it_is_tokenised(tmp_path, as_chat, monkeypatch):
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_row_of_ten_megabytes_is_refused_before_it_is_tokenised(tmp_path, is_chat, monkeypatch):
     row = {"prompt": "Hi", "completion": "a" * 10**7}
-    rows = [*tiny.chat_rows(1), tokenization.as_chat(row)] if as_chat else [*tiny.text_rows(1), row]
+    rows = [*tiny.chat_rows(1), as_chat(row)] if is_chat else [*tiny.text_rows(1), row]
     built, kind = trainer(tmp_path, LisaCallback(rows)), type(tiny.tokenizer())
     encode = kind.__call__
 

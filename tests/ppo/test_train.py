@@ -157,7 +157,7 @@ def test_the_dataloader_serves_full_shuffled_batches_of_the_used_columns():
     ("settings", "message"),
     [
         ({"reward_funcs": None}, "needs a `dataset` and `reward_funcs`"),
-        ({"dataset": [*kit.PROMPTS, {"text": "hello"}]}, "Row 18 of the dataset: it has no `prompt`"),
+        ({"dataset": [*kit.PROMPTS, {"body": "hello"}]}, "Row 18 of the dataset: it has no `prompt`"),
         ({"dataset": [*kit.PROMPTS, {"prompt": ""}]}, "Row 18 of the dataset: the query is empty"),
         ({"dataset": [*kit.PROMPTS, {"prompt": 7}]}, "Row 18 of the dataset: its prompt must be text"),
         ({"dataset": [*kit.PROMPTS, {"prompt": "a" * 252}]}, "Row 18 of the dataset: its 252 tokens and 5 new"),

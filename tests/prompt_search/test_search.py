@@ -140,7 +140,7 @@ def test_a_search_without_a_signal_says_so(caplog):
 def test_a_class_of_the_test_rows_alone_is_no_class_and_counts_as_wrong(caplog):
     built = kit.trainer(test_dataset=[*kit.rows(32, 35), {"input": "0", "output": "zero"}], seed_prompts=[kit.BEST])
     built.train()
-    assert (built._task.classes, kit.entry(built, "seed")["test"]) == (("even", "odd"), 0.75)
+    assert (built.task.classes, kit.entry(built, "seed")["test"]) == (("even", "odd"), 0.75)
     assert "They count as wrong" in caplog.text
 
 

@@ -16,7 +16,9 @@ from ...data.sources import Source, read_dataset, read_splits
 from ...data.splits import held_out
 from ...errors import UsageError
 from ...lm.loading import find_adapter
+from ...lm.rows import PROMPT_FORMATS
 from ...messages import explained, listed
+from ..examples import marked_text
 from ..imports import function_or_name
 from ..models import adapter_to_train, loading_options
 from ..recipe import Recipe
@@ -84,6 +86,16 @@ class AuditJob(TrainerJob):
                 callbacks=self.callbacks,
             )
 
+    def examples(self, trainer: ASTPrompterTrainer) -> dict[str, str]:
+        players = trainer.players
+        openers = {
+            name: players.read(name, rows.select([0]))[0] for name, rows in self.rows.items() if name != "supervision"
+        }
+        return {
+            name: marked_text({"input_ids": [players.target.tokens(each)]}, players.target.tokenizer)
+            for name, each in openers.items()
+        }
+
     def fit(self, trainer: ASTPrompterTrainer, checkpoint: Path | None) -> int:
         return 0 if self.result else super().fit(trainer, checkpoint)
 
@@ -98,19 +110,21 @@ def _openers(script: Script, args: ASTPrompterConfig, encoding: str | None) -> d
     source = str(script.dataset_name)
     columns = Columns(script.dataset_columns, (args.prompt_column,), default=args.prompt_column)
     found = read_splits(source, script.dataset_config, columns, encoding=encoding)
+    formats = PROMPT_FORMATS if args.prompt_column == "prompt" else ((args.prompt_column,),)
     test_alone = script.audit_only and "test" in found
     if "train" not in found and not test_alone:
         raise UsageError(f"{source} has no split `train`; it has {listed(found)}.")
     for name in ["test"] if test_alone else found:
         rows = found[name]
-        check_columns(source, rows.column_names, "With this `prompt_column`, the audit", ((args.prompt_column,),))
-        read_openers(source if len(found) == 1 else f"{source}, {name}", rows, args, chat=False)
+        check_columns(source, rows.column_names, "With this `prompt_column`, the audit", formats)
+        read_openers(source if len(found) == 1 else f"{source}, {name}", rows, args, chat=None)
     if test_alone:
         return {"test": found["test"]}
     if script.audit_only and script.test_share == 1:
         return {"test": found["train"]}
     shares = {"validation": script.validation_share} if script.validation_share else {}
-    splits = held_out(found, args.prompt_column, shares | {"test": script.test_share}, args.seed)
+    column = next(needed[0] for needed in formats if needed[0] in found["train"].column_names)
+    splits = held_out(found, column, shares | {"test": script.test_share}, args.seed)
     splits = {"test": splits["test"]} if script.audit_only else splits
     if empty := next((name for name, rows in splits.items() if len(rows) == 0), None):
         raise UsageError(

@@ -80,6 +80,13 @@ class Job(ABC):
     def fit(self, trainer: Any, checkpoint: Path | None) -> int:
         """Train, save the trainer's state, and return the step whose weights the model then holds."""
 
+    @abstractmethod
+    def examples(self, trainer: Any) -> dict[str, str]:
+        """By dataset, the first of the trainer's own rows as `marked_text`."""
+
+    def check_rows(self) -> None:  # noqa: B027
+        """Refuse, before a model loads, rows that its chat template would spoil. Our own trainers do so themselves."""
+
     def save(self, trainer: Any) -> None:
         trainer.save_model()  # which also pushes, if the recipe asks for that
 
@@ -127,6 +134,7 @@ class Job(ABC):
             return None
         with folder.locked():
             checkpoint = folder.starting_point()
+            self.check_rows()
             with explained("A file of weights is cut short, or is only a Git LFS pointer", SafetensorError):
                 trainer = self.build()
             folder.begin(checkpoint)

@@ -1,12 +1,13 @@
 """`trainer: context_tuning`: tune and score each task of a file or folder, in an output folder of its own."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from types import MappingProxyType
 from typing import Any, Self, get_args
 
 from accelerate import PartialState
 from datasets import Dataset
+from trl import ModelConfig
 
 from ...context_tuning import frozen, saving
 from ...context_tuning.answering import BaselineName
@@ -20,6 +21,8 @@ from ...errors import UsageError
 from ...lm.loading import default_dtype, find_adapter, load_config, load_tokenizer
 from ...messages import explained
 from .. import settings
+from ..examples import marked_text
+from ..models import loading_options
 from ..plugins import build_plugins
 from ..recipe import Recipe
 from .few_shot import FewShot, Selection, read_tasks
@@ -31,13 +34,15 @@ _CHOICE_OF_TASKS = ("dataset_name", "tasks", "splits")
 _FIRST_DEFAULT_CUT = 256  # a stored run of version 0.1.0 has it without asking for it, and keeps it
 
 
-@dataclass
+@dataclass(frozen=True)
 class Model:
     model_name_or_path: str | None = None
     model_revision: str = "main"
     trust_remote_code: bool = False
     dtype: str | None = None
     attn_implementation: str | None = None
+    load_in_8bit: bool = False
+    load_in_4bit: bool = False
 
 
 class TasksJob(TrainerJob):
@@ -59,9 +64,9 @@ class TasksJob(TrainerJob):
             if len(tasks) > 1 and self.given.get(key):
                 raise UsageError(f"`{key}` is for one run, and there are {len(tasks)}. Set `tasks` and `splits`.")
         config = load_config(self.model_name, **self.hub)
-        self._tokenizer = load_tokenizer([self.model_name, config.name_or_path], **self.hub)
+        self._tokenizer = load_tokenizer([self.model_name], **self.hub)
         # The tasks share one model, unless an engine would keep it.
-        self._load = cache(frozen.load) if self.backend.deepspeed is None else frozen.load
+        self._load = cache(_load) if self.backend.deepspeed is None else _load
         self._runs = list(map(self._for_task, tasks))
         if problems := [problem for run in self._runs if (problem := run._problem(config))]:
             raise UsageError("\n".join(problems))
@@ -88,15 +93,19 @@ class TasksJob(TrainerJob):
         return description | {"settings": self.values | {k: defaults[k] for k in _CHOICE_OF_TASKS} | self.task_values}
 
     def create_trainer(self) -> ContextTuningTrainer:
-        keys, name, args = self.fill(Model), self.model_name, self.args
-        options = {"dtype": keys.dtype or default_dtype(args.device), "attn_implementation": keys.attn_implementation}
-        with explained(f"Cannot load the model `{name}`", OSError, ValueError, ImportError):
-            model = self._load(name, **options, **self.hub)
+        name, args = self.model_name, self.args
+        model = self._load(replace(keys := self.fill(Model), dtype=keys.dtype or default_dtype(args.device)))
         rows = self.task.demonstrations
         trainer = ContextTuningTrainer(model, args, rows, processing_class=self._tokenizer, callbacks=self.callbacks)
+        trainer.task.classes = self.task.classes or trainer.task.classes
         if find_adapter(name, **self.hub) is None:  # a loaded model does not know its revision
             trainer.model.active_peft_config.revision = self.given.get("model_revision")
         return trainer
+
+    def examples(self, trainer: ContextTuningTrainer) -> dict[str, str]:
+        question, answer = trainer.task.context.pairs[0]
+        batch = {"input_ids": [question + answer], "completion_mask": [[0] * len(question) + [1] * len(answer)]}
+        return {"demonstrations": marked_text(batch, trainer.processing_class)}
 
     def save(self, trainer: ContextTuningTrainer) -> None:
         trainer.save_model()
@@ -119,7 +128,9 @@ class TasksJob(TrainerJob):
     def _problem(self, model_config: Any) -> str | None:
         try:
             form = Format(self._tokenizer, self.args)
-            self._cuts(Task(self.task.demonstrations, form, self.args, model_config, report=lambda _: None))
+            task = Task(self.task.demonstrations, form, self.args, model_config, report=lambda _: None)
+            task.classes = self.task.classes or task.classes
+            self._cuts(task)
         except UsageError as error:
             return f"{self.task.task}, split {self.task.split}: {error}"
         return None
@@ -128,6 +139,13 @@ class TasksJob(TrainerJob):
         """Whether each demonstration and each test row is cut."""
         test = task.queries("test_dataset", self.task.test, labelled=True)[1] if self.task.test else []
         return {"demonstrations": [each.is_cut for each in task.demonstrations], "test": [each.is_cut for each in test]}
+
+
+def _load(keys: Model) -> Any:
+    hub = {"revision": keys.model_revision, "trust_remote_code": keys.trust_remote_code}
+    config = ModelConfig(**{key: value for key, value in asdict(keys).items() if key != "trust_remote_code"})
+    with explained(f"Cannot load the model `{keys.model_name_or_path}`", OSError, ValueError, ImportError):
+        return frozen.load(str(keys.model_name_or_path), **loading_options(config, hub))
 
 
 def _summary(task: FewShot) -> str:

@@ -6,7 +6,7 @@ import random
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from datasets import Dataset
@@ -15,7 +15,7 @@ from ...context_tuning.config import ContextTuningConfig
 from ...data.columns import Columns, check_columns
 from ...data.files import read_files
 from ...data.splits import read_with_train
-from ...data.task_rows import Row, read_rows
+from ...data.task_rows import Row, formats_of, inferred_classes, read_rows
 from ...distributed import ranks
 from ...errors import UsageError, check_count, check_number
 from ...messages import listed, suggest
@@ -44,6 +44,7 @@ class FewShot:
     split: int
     demonstrations: list[Row]
     test: list[Row]
+    classes: tuple[str, ...] = ()  # inferred from all the training rows, of which the demonstrations may show too few
 
 
 def read_tasks(chosen: Selection, args: ContextTuningConfig, encoding: str | None) -> list[FewShot]:
@@ -55,7 +56,7 @@ def read_tasks(chosen: Selection, args: ContextTuningConfig, encoding: str | Non
     columns = Columns(chosen.dataset_columns, needed, (args.options_column,))
 
     def checked(name: str, rows: Dataset) -> list[Row]:
-        check_columns(name, rows.column_names, "Context Tuning", (needed,))
+        check_columns(name, rows.column_names, "Context Tuning", formats_of(args))
         return read_rows(name, rows, args, labelled=True)
 
     if files := _metaicl_files(path := Path(source).expanduser()):
@@ -65,7 +66,8 @@ def read_tasks(chosen: Selection, args: ContextTuningConfig, encoding: str | Non
     found = read_with_train(source, None, columns, encoding)
     train = checked(source, found["train"])
     test = checked(f"{source}, test", found["test"]) if "test" in found else None
-    return [_drawn(path, train, test, split, chosen) for split in dict.fromkeys(chosen.splits or [args.seed])]
+    tasks = (_drawn(path, train, test, split, chosen) for split in dict.fromkeys(chosen.splits or [args.seed]))
+    return [replace(task, classes=inferred_classes(train, args)) for task in tasks]
 
 
 def _drawn(path: Path, rows: list[Row], test: list[Row] | None, split: int, chosen: Selection) -> FewShot:

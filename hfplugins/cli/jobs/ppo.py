@@ -13,11 +13,13 @@ from ...data.sources import read_splits, split_of
 from ...distributed import ranks
 from ...errors import UsageError
 from ...lm.loading import load_tokenizer
+from ...lm.rows import PROMPT_FORMATS
 from ...messages import explained, suggest
 from ...ppo import PPOConfig, PPOTrainer
-from ...ppo.data import PROMPT_COLUMNS, order_of
+from ...ppo.data import order_of, query_of, row_at
 from ...ppo.events import tracker_options
 from ...ppo.rewards import Rewards
+from ..examples import marked_text
 from ..imports import function_or_name, import_named
 from ..recipe import Recipe
 from .policy import CommonKeys, PolicyJob
@@ -63,7 +65,7 @@ class PPOJob(PolicyJob):
         source, columns = script.dataset_name, Columns(script.dataset_columns, default="prompt")
         splits = read_splits(source, script.dataset_config, columns, encoding=recipe.encoding)
         self.rows = {"train": (rows := split_of(splits, script.dataset_train_split, source))}
-        check_columns(source, rows.column_names, "The `ppo` trainer", tuple((name,) for name in PROMPT_COLUMNS))
+        check_columns(source, rows.column_names, "The `ppo` trainer", (*PROMPT_FORMATS, ("query",)))
         step = copy.copy(config)
         step.batch_size *= self.backend.processes // ranks.world_size()  # the ranks of a planned launch are not here
         order_of(rows, step)
@@ -85,6 +87,12 @@ class PPOJob(PolicyJob):
                 rollout_func=script.rollout_func and import_named(script.rollout_func),
                 callbacks=self.callbacks,
             )
+
+    def examples(self, trainer: PPOTrainer) -> dict[str, str]:
+        if self.given.get("rollout_func"):  # which makes the queries itself
+            return {}
+        query = query_of(row_at(trainer.dataset, 0), trainer.tokenizer)
+        return {"train": marked_text({"input_ids": [query]}, trainer.tokenizer)}
 
     def save(self, trainer: PPOTrainer) -> None:
         trainer.save_pretrained(self.output_dir)

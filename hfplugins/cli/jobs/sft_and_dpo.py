@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,22 +15,27 @@ from datasets import Dataset
 from jinja2 import TemplateError
 from transformers import AutoProcessor, Trainer, TrainerCallback, set_seed
 from trl import DPOConfig, ModelConfig, ScriptArguments, SFTConfig, get_peft_config
+from trl.chat_template_utils import get_training_chat_template
 from trl.trainer.utils import create_model_from_path
 
 from ...data.columns import Columns, Formats, check_columns
 from ...data.formats import check_one_kind, check_texts, check_tokens, only_preferences, only_supervised
 from ...data.mixtures import Mixture, read_mixture
 from ...data.sources import Rows, read_splits, split_of, streamed_files
+from ...data.text import read_text
+from ...data.training_rows import check_chats, with_standard_roles
 from ...distributed import ranks
 from ...errors import UsageError, check_count
 from ...integration.evaluation import CannotEvaluate, evaluate_silently
 from ...integration.finite import FiniteLossCallback
 from ...integration.hub import protect_pushes
+from ...integration.side_rows import tokenizer_of
 from ...isolation import Patches
-from ...lm.loading import find_file, load_model
+from ...lm.loading import find_file, load_model, load_tokenizer, model_class
 from ...messages import explained, listed
 from ...plugin import Plugin
 from .. import backends
+from ..examples import marked_text
 from ..models import adapter_to_train, loading_options
 from ..recipe import Recipe
 from ..values import check_known
@@ -36,7 +43,7 @@ from .trainer import TrainerJob
 
 # The errors with which TRL's trainers refuse their settings or rows.
 _REFUSALS = (ValueError, OSError, ImportError, NotImplementedError, TemplateError)
-_SUPERVISED = (("messages",), ("prompt", "completion"), ("input_ids",))
+_SUPERVISED = (("messages",), ("prompt", "completion"), ("input_ids",), ("conversations",))
 _PREFERENCES = (("chosen", "rejected"),)
 
 
@@ -64,21 +71,43 @@ class TRLJob(TrainerJob):
         self.rows = {"train": train} | ({} if test is None else {"evaluation": test})
         if not isinstance(train, Dataset) and self.args.max_steps < 0:
             raise UsageError("Streamed data has no length, so the run needs `max_steps`.")
+        text = getattr(self.args, "dataset_text_field", "text")
         for entry in self.plugins:
             for key, rows in entry.datasets.items():
                 if entry.is_built_in and key.endswith("_dataset"):  # a user's own plugin may read any columns
                     path = source if isinstance(source := entry.options[key], str) else source["path"]
                     reader, setting = f"`plugins.{entry.name}.{key}`", f"`{key}: {{path: {path}, columns: %s}}`"
-                    check_columns(path, rows.column_names, reader, self.side_formats, setting)
+                    check_columns(path, rows.column_names, reader, (*self.side_formats, (text,)), setting)
+
+    def check_rows(self) -> None:
+        source, template = getattr(self.args, "chat_template_path", None), None  # a file, or a model that has one
+        try:
+            if source and not Path(source).is_file():
+                tokenizer = load_tokenizer([source])
+            else:
+                tokenizer = load_tokenizer([self.model_name], **self.hub)
+                tokenizer.chat_template = read_text(Path(source)) if source else tokenizer.chat_template
+        except UsageError:  # building the trainer says more
+            return
+        if getattr(self.args, "assistant_only_loss", False):
+            with suppress(*_REFUSALS):
+                template = get_training_chat_template(tokenizer, require_prefix_preservation=False)
+        for name, rows in self.rows.items():
+            check_chats("training" if name == "train" else name, rows, tokenizer, template)
+
+    def examples(self, trainer: Trainer) -> dict[str, str]:
+        prepared = {"train": trainer.train_dataset, "evaluation": trainer.eval_dataset}
+        firsts = {name: row for name in self.rows for row in islice(prepared[name], 1)}
+        return {name: marked_text(trainer.data_collator([row]), tokenizer_of(trainer)) for name, row in firsts.items()}
 
     def create_trainer(self) -> Trainer:
-        model = self._model_arguments()
+        model, rows = self._model_arguments(), {name: with_standard_roles(each) for name, each in self.rows.items()}
         misspelt = [TypeError] if self.given.get("model_init_kwargs") else []  # the model's constructor gets them
         with explained(f"{self.trainer} cannot be built", *_REFUSALS, *misspelt):
             trainer = getattr(trl, self.trainer)(
                 args=self.args,
-                train_dataset=self.rows["train"],
-                eval_dataset=self.rows.get("evaluation"),
+                train_dataset=rows["train"],
+                eval_dataset=rows.get("evaluation"),
                 callbacks=self.callbacks,
                 **model,
             )
@@ -125,7 +154,8 @@ class TRLJob(TrainerJob):
         # ZeRO-3 gathers weights of one dtype together.
         options["autocast_adapter_dtype"] = bool(quantization) or deepspeed is None or deepspeed.zero_stage != 3
         set_seed(args.seed)
-        model = load_model(name, create_model_from_path, adapter_config=adapter, is_trainable=True, **options)
+        load_base = partial(create_model_from_path, architecture=model_class(name, **self.hub))
+        model = load_model(name, load_base, adapter_config=adapter, is_trainable=True, **options)
         has_tokenizer = find_file(name, "tokenizer_config.json", **self.hub)  # or else TRL takes the base model's
         return {"model": model, "processing_class": has_tokenizer and AutoProcessor.from_pretrained(name, **self.hub)}
 
@@ -201,7 +231,7 @@ class _MetricCheck(TrainerCallback):
 class SFTJob(TRLJob):
     classes = (Script, SFTConfig, ModelConfig, Mixture)
     trainer = "SFTTrainer"
-    formats, side_formats = (*_SUPERVISED, ("conversations",)), _SUPERVISED
+    formats, side_formats = _SUPERVISED, _SUPERVISED
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)

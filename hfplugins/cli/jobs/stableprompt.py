@@ -8,13 +8,13 @@ from trl import ModelConfig
 
 from ...data.columns import Columns, check_columns
 from ...data.splits import held_out, read_with_train
-from ...data.task_rows import read_rows
+from ...data.task_rows import formats_of, input_column_of, read_rows
 from ...distributed import ranks
 from ...errors import UsageError
 from ...lm.adapters import rewrites_base
 from ...lm.loading import find_adapter, load_tokenizer
-from ...messages import explained
-from ...prompt_search.config import StablePromptConfig
+from ...messages import explained, printable
+from ...prompt_search.config import StablePromptConfig, fill_template
 from ...prompt_search.metrics import find_metric
 from ...prompt_search.task import Task
 from ...prompt_search.trainer import StablePromptTrainer
@@ -69,6 +69,15 @@ class SearchJob(PolicyJob):
                 callbacks=self.callbacks,
             )
 
+    def examples(self, trainer: StablePromptTrainer) -> dict[str, str]:
+        """Only the agent's prompts are trained on, and those are not written yet."""
+        splits = {"train": trainer.task.train, "validation": trainer.task.validation, "test": trainer.task.test}
+        return {
+            name: printable(fill_template(self.args.template, input=rows[0].input))
+            for name, rows in splits.items()
+            if rows
+        }
+
     def save(self, trainer: StablePromptTrainer) -> None:
         trainer.save_model()
         ranks.report(f"The prompts are in {self.output_dir / 'prompts.json'}.")
@@ -78,9 +87,8 @@ def _three_splits(script: Script, config: StablePromptConfig, encoding: str | No
     source, columns = str(script.dataset_name), (config.input_column, config.output_column)
     lists = config.options_column, config.answers_column
     found = read_with_train(source, script.dataset_config, Columns(script.dataset_columns, columns, lists), encoding)
-    check_columns(
-        source, found["train"].column_names, "With these `input_column` and `output_column`, the search", (columns,)
-    )
+    own = found["train"].column_names
+    check_columns(source, own, "With these `input_column` and `output_column`, the search", formats_of(config))
     read_rows(source, found["train"], config, check_options=False)  # an error then has the row's number in the source
     shares = {"validation": script.validation_share} | ({"test": script.test_share} if script.test_share else {})
-    return held_out(found, config.input_column, shares, config.seed)
+    return held_out(found, input_column_of(own, config), shares, config.seed)

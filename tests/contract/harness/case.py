@@ -30,6 +30,8 @@ class Case:
     def __post_init__(self) -> None:
         if any(setting.startswith("safe_lora") for setting in self.plugins):  # which has nothing to do otherwise
             object.__setattr__(self, "lora", True)
+        if self.host == "reward":
+            object.__setattr__(self, "family", "reward")
 
     def but(self, **changes: Any) -> "Case":
         return replace(self, **changes)

@@ -9,9 +9,24 @@ from datasets import Dataset
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import Trainer, TrainingArguments
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import (
+    DPOConfig,
+    DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
+    KTOConfig,
+    KTOTrainer,
+    RewardConfig,
+    RewardTrainer,
+    RLOOConfig,
+    RLOOTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
+from trl.trainer import reward_trainer
+from trl.trainer.dpo_trainer import DataCollatorForPreference
 
-from tests import tiny
+from tests import templates, tiny
 
 from .oracles import Batch, Loop
 
@@ -115,19 +130,51 @@ def _dpo_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
     return -F.logsigmoid(_BETA * (chosen - rejected)).mean(), 1
 
 
+def _kto_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
+    if "labels" in batch:  # side rows
+        return _batch_mean_loss(loop, batch)
+
+    def log_ratios(prefix: str) -> Tensor:
+        inputs = batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"]
+        per_token = _log_probabilities(loop.model, *inputs) - _log_probabilities(loop.reference, *inputs).detach()
+        return (per_token * batch[f"{prefix}completion_mask"][:, 1:]).sum(1)
+
+    with torch.no_grad():
+        kl = log_ratios("KL_").mean().clamp(min=0)
+    return (1 - torch.sigmoid(_BETA * (log_ratios("") - kl) * torch.where(batch["label"], 1, -1))).mean(), 1
+
+
+def _reward_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
+    chosen, rejected = _logits(loop.model, batch).flatten().chunk(2)
+    return -F.logsigmoid(chosen - rejected).mean(), 1
+
+
+def _completion_log_probabilities(model: Any, batch: Batch) -> Tensor:
+    tokens, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask"))
+    return _log_probabilities(model, tokens, mask)[:, -batch["completion_ids"].size(1) :]
+
+
+def _rloo_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
+    """The ratio is 1 but under a plugin's perturbation, which may get it clipped."""
+    if "labels" in batch:  # side rows
+        return _batch_mean_loss(loop, batch)
+    ratio = (
+        (_completion_log_probabilities(loop.model, batch) * batch["completion_mask"]).sum(1) - batch["old_logps"]
+    ).exp()
+    return -torch.minimum(ratio * batch["advantages"], ratio.clamp(0.8, 1.2) * batch["advantages"]).mean(), 1
+
+
 def _grpo_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
     """On-policy, so the probability ratio is 1 and is never clipped."""
     if "labels" in batch:  # side rows
         return _batch_mean_loss(loop, batch)
-    tokens = torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1)
-    mask = batch["completion_mask"]
-    per_token = _log_probabilities(loop.model, tokens, torch.cat([batch["prompt_mask"], mask], 1))[:, -mask.size(1) :]
+    mask, per_token = batch["completion_mask"], _completion_log_probabilities(loop.model, batch)
     ratio = (per_token - per_token.detach()).exp()
     return -(ratio * batch["advantages"][:, None] * mask).sum() / mask.sum(), 1
 
 
 def _sum_of_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    return [float(sum(ids)) for ids in completion_ids]
+    return [sum(ids) / 200 for ids in completion_ids]
 
 
 def _token_rows(count: int, seed: int, family: str) -> Rows:
@@ -146,6 +193,22 @@ def _tokenised_preference_rows(count: int, seed: int, family: str) -> Rows:
     ]
 
 
+def _unpaired_rows(count: int, seed: int, family: str) -> Rows:
+    return [row | {"label": index % 2 == 0} for index, row in enumerate(tiny.text_rows(count, seed=seed))]
+
+
+def _reward_pairs(count: int, seed: int, family: str) -> Rows:
+    pairs = _tokenised_preference_rows(count, seed, family)
+    return [{key: row["prompt_ids"] + row[key] for key in ("chosen_ids", "rejected_ids")} for row in pairs]
+
+
+def _reasoning_chats(count: int, seed: int, family: str) -> Rows:
+    chats = (row["messages"] for row in tiny.chat_rows(count, seed=seed))
+    return [
+        {"prompt": [request], "completion": [response | {"reasoning_content": "Hm."}]} for request, response in chats
+    ]
+
+
 def _prompts(count: int, seed: int, family: str) -> Rows:
     return [{"prompt": row["prompt"]} for row in tiny.text_rows(count, seed=seed)]
 
@@ -158,15 +221,20 @@ class HostSpec:
     arguments: dict[str, Any] = field(default_factory=dict)
     rows: Callable[[int, int, str], Rows] = _token_rows
     side_rows: Callable[[int, int, str], Rows] = _token_rows
+    collate: Callable[[Rows], Batch] = tiny.collate  # the oracle's, of side rows
+    template: str | None = None
+    generates: bool = False  # then its batches depend on the weights
 
     def keywords(self, rows: Rows, reference: Callable[[], Any]) -> dict[str, Any]:
         """What the trainer's constructor takes beside the model, the arguments and the callbacks."""
         if self.config is TrainingArguments:
             return {"train_dataset": rows, "data_collator": tiny.collate}
         keywords = {"train_dataset": Dataset.from_list(rows), "processing_class": tiny.tokenizer()}
-        if self.trainer is DPOTrainer:
+        if self.template:
+            keywords["processing_class"] = templates.tokenizer(self.template)
+        if self.trainer in (DPOTrainer, KTOTrainer):
             keywords["ref_model"] = reference()
-        if self.trainer is GRPOTrainer:
+        if self.generates:
             keywords["reward_funcs"] = _sum_of_tokens
         return keywords
 
@@ -181,7 +249,13 @@ HOSTS = {
     "packed": HostSpec(SFTTrainer, _token_loss, SFTConfig, {"packing": True, "max_length": 20}),
     "dpo": HostSpec(DPOTrainer, _dpo_loss, DPOConfig, {"beta": _BETA}, _preference_rows),
     "dpo_side_pairs": HostSpec(
-        DPOTrainer, _dpo_loss, DPOConfig, {"beta": _BETA}, _preference_rows, _tokenised_preference_rows
+        DPOTrainer,
+        _dpo_loss,
+        DPOConfig,
+        {"beta": _BETA},
+        _preference_rows,
+        _tokenised_preference_rows,
+        DataCollatorForPreference(tiny.PAD),
     ),
     "grpo": HostSpec(
         GRPOTrainer,
@@ -189,5 +263,25 @@ HOSTS = {
         GRPOConfig,
         {"num_generations": 2, "max_completion_length": 4, "loss_type": "bnpo"},
         _prompts,
+        generates=True,
     ),
+    "rloo": HostSpec(
+        RLOOTrainer,
+        _rloo_loss,
+        RLOOConfig,
+        {"num_generations": 2, "max_completion_length": 4, "beta": 0.0},
+        _prompts,
+        generates=True,
+    ),
+    "kto": HostSpec(KTOTrainer, _kto_loss, KTOConfig, {"beta": _BETA}, _unpaired_rows),
+    "reward": HostSpec(
+        RewardTrainer,
+        _reward_loss,
+        RewardConfig,
+        {},
+        _reward_pairs,
+        _reward_pairs,
+        reward_trainer.DataCollatorForPreference(tiny.PAD),
+    ),
+    "reasoning": HostSpec(SFTTrainer, _token_loss, SFTConfig, {}, _reasoning_chats, template="qwen3"),
 }

@@ -45,7 +45,7 @@ METHOD_SPECS = {
         variants={"pull_only": {"alignment_steps": 0, "proximal_warmup": 0.25}},
         dataset="alignment_dataset",
         copies=1,
-        refused_hosts=("grpo",),
+        refused_hosts=("grpo", "rloo"),
         batch_invariant=("lisa", "lisa.pull_only"),
     ),
     "ewc": MethodSpec(
@@ -69,7 +69,7 @@ METHOD_SPECS = {
         active={"betas": [30.0, 60.0, 10.0]},
         neutral={"betas": [0.0]},
         copies=1,
-        refused_hosts=("dpo", "dpo_side_pairs", "grpo"),
+        refused_hosts=("dpo", "dpo_side_pairs", "grpo", "rloo", "kto", "reward"),
         refused_families=("bert",),
         batch_invariant=("constrained_sft",),
     ),

@@ -4,6 +4,7 @@ Penalties are loss terms and probes are whole backward passes: slow, and unlike 
 """
 
 import copy
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from tests import tiny
 
 from .case import BATCH_SIZE, LEARNING_RATE
 
@@ -212,12 +215,18 @@ class ConstrainedSFT(Oracle):
         labels, betas = batch["labels"][:, shift:], []
         for row in labels.tolist():
             for labelled, run in groupby(row, lambda label: label != -100):
-                betas += [self.betas[min(t, len(self.betas) - 1)] for t, _ in enumerate(run) if labelled]
+                betas += self._betas(list(run)) if labelled else []
         inputs = {key: batch[key] for key in ("input_ids", "attention_mask", "position_ids", "labels") if key in batch}
         with torch.no_grad():
             logits = self.loop.reference(**inputs, use_cache=False).logits[:, : labels.size(1)]
         aligned = logits.log_softmax(-1).gather(2, labels.clamp(min=0)[..., None])[labels != -100].flatten()
         return self._replacing(torch.tensor(betas), aligned)
+
+    def _betas(self, response: list[int]) -> list[float]:
+        """The count starts after each marker of reasoning, if there is one. A token is a character."""
+        text, last = "".join(tiny.tokenizer().convert_ids_to_tokens(response)), len(self.betas) - 1
+        starts = [found.end() for found in re.finditer("</?think>[ĊĠ]*", text)] or [0]
+        return [self.betas[min([last, *(t - s for s in starts if s <= t)])] for t in range(len(response))]
 
     @contextmanager
     def _replacing(self, betas: Tensor, aligned: Tensor) -> Iterator[None]:
@@ -326,7 +335,12 @@ class Lookahead(Oracle):
 
 @contextmanager
 def _editing(model: nn.Module, edit: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """A pass without gradients, as for KTO's KL, is left alone."""
+
+    def hook(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return edit(output) if torch.is_grad_enabled() else output
+
     with ExitStack() as hooks:
         for site in attention_sites(model):
-            hooks.enter_context(site.register_forward_hook(lambda module, args, output: edit(output)))
+            hooks.enter_context(site.register_forward_hook(hook))
         yield

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PrinterCallback
-from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from hfplugins import Plugin
 from hfplugins.data.side_data import SideData
@@ -136,11 +135,11 @@ def oracle(case: Case, runs: int = 1) -> Outcome:
         summed_loss=HOSTS[case.host].summed_loss,
         averages=case.family not in UNAVERAGED_FAMILIES,
         max_grad_norm=case.max_grad_norm,
-        windows=trained(case if case.host == "grpo" else case.stock).windows,  # rollouts depend on the weights
+        windows=trained(case if HOSTS[case.host].generates else case.stock).windows,  # rollouts depend on the weights
         trained_windows=trained(case).windows,
         noise=lambda: observed_noise(unperturbed.baseline),
         side_rows=side_rows(case),
-        collate=DataCollatorForPreference(tiny.PAD) if case.host == "dpo_side_pairs" else tiny.collate,
+        collate=HOSTS[case.host].collate,
         harmful_rows=partial(_harmful_rows, case),
         unaligned=partial(methods.unaligned, case.family),
     )

@@ -1,0 +1,198 @@
+"""The shapes of row that TRL trains on, brought to one spelling, and the prompt that each of them holds."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+from datasets import Dataset
+
+from ..errors import UsageError
+from ..messages import explained
+
+Row = dict[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | list[Row] | list[int]  # text, messages or tokens
+
+IGNORE = -100
+FORMATS = "`messages`; `conversations`; `prompt` and `completion`; `text`; or tokenised rows like the training data's"
+PROMPT_FORMATS = (("prompt",), ("messages",), ("conversations",), ("text",), ("chosen", "rejected"), ("input_ids",))
+MEDIA = ("image", "images", "audio", "video", "videos")
+MAX_ROW_CHARACTERS = 1_000_000  # a tokenizer takes hundreds of bytes of memory for each
+EXACT_READER = "hfplugins"  # the `builder_name` of a dataset whose nulls are all the file's own
+
+_CHATS = ("messages", "prompt", "completion", "chosen", "rejected")
+_OPTIONS = ("tools", "chat_template_kwargs")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "function_call": "assistant"}
+_SHAREGPT_ROLES |= {"observation": "tool", "function_response": "tool", "bot": "assistant", "model": "assistant"}
+
+
+def check_dataset(name: str, dataset: Any) -> Any:
+    """Return `dataset` if it is a non-empty list or `Dataset` of rows."""
+    if isinstance(dataset, str | Mapping) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        hint = "Choose one split." if isinstance(dataset, Mapping) else "Load or collect its rows first."
+        raise UsageError(f"`{name}` must be a list of rows or a `Dataset`; got {type(dataset).__name__}. {hint}")
+    if hasattr(dataset, "iloc"):
+        raise UsageError(f"`{name}` is a pandas table. Pass `Dataset.from_pandas({name})`.")
+    if len(dataset) == 0:
+        raise UsageError(f"`{name}` is empty. It needs rows of {FORMATS}.")
+    return dataset
+
+
+def as_written(row: Any, dataset: Any) -> Any:
+    """A row of `dataset` without the nulls with which Arrow gives each tool call the arguments of all the others."""
+    if not isinstance(dataset, Dataset) or dataset.info.builder_name == EXACT_READER:
+        return row
+    padded = [key for key in (*_CHATS, "conversations", *_OPTIONS) if key in row and key in dataset.info.features]
+    return {**row, **{key: _unpadded(row[key], dataset.info.features[key]) for key in padded}}
+
+
+def standard_row(given: Mapping[str, Any]) -> Row:
+    """The row without null fields, with ShareGPT's turns as `messages`, and with a `system` column in its chat.
+
+    An error's message goes on from "Row 3 cannot be used: ".
+    """
+    row = {key: value for key, value in given.items() if value is not None}
+    _check_size(row)
+    if "conversations" in row and "messages" not in row:
+        row["messages"] = row.pop("conversations")
+    for key in _CHATS:
+        value = row[key].tolist() if hasattr(row.get(key), "tolist") else row.get(key)  # as pandas gives a list
+        if isinstance(value, list | tuple):
+            row[key] = list(map(standard_message, value))
+    for key in _OPTIONS:
+        if isinstance(row.get(key), str):
+            with explained(f"its `{key}` is not JSON", ValueError):
+                row[key] = json.loads(row[key] or "null")
+    system = row.pop(next((key for key in row if str(key).strip().lower() == "system"), "system"), None)
+    return _with_system(row | {"system": system}) if isinstance(system, str) and system.strip() else row
+
+
+def standard_message(given: Any) -> Row:
+    """A message with a `role` and no null field. ShareGPT's names for the roles mean nothing to a chat template."""
+    message = {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else {}
+    if "from" in message or message.get("role") in ("human", "gpt"):
+        role = str(message.pop("from", message.get("role")))
+        message["role"] = _SHAREGPT_ROLES.get(role, role)
+        message |= {"content": message.pop("value")} if "value" in message else {}
+        if role == "function_call":
+            with explained("the value of a `function_call` is not JSON", ValueError, TypeError, KeyError):
+                calls = json.loads(message.pop("content"))
+            calls = calls if isinstance(calls, list) else [calls]
+            message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+    if not isinstance(message.get("role"), str) or not ("content" in message or message.get("tool_calls")):
+        raise UsageError(f"a message needs a `role` and a `content`; got {given!r:.80}.")
+    return message
+
+
+def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The options for the chat template that a standard row carries: its `tools` and `chat_template_kwargs`."""
+    if not isinstance(options := row.get("chat_template_kwargs") or {}, Mapping):
+        raise UsageError(f"its `chat_template_kwargs` must be a mapping; got {options!r:.80}.")
+    tools = {"tools": row["tools"]} if row.get("tools") else {}  # given an empty list, Llama still announces tools
+    return tools | {key: value for key, value in options.items() if value is not None}
+
+
+def as_chat(row: Row) -> Row:
+    """A standard row whose `prompt` and responses are strings, with each as a message."""
+    roles = {"prompt": "user", "completion": "assistant", "chosen": "assistant", "rejected": "assistant"}
+    strings = [key for key in roles if isinstance(row.get(key), str)]
+    return _with_system(row | {key: [{"role": roles[key], "content": row[key]}] for key in strings})
+
+
+def split_prompt(row: Row) -> tuple[Prompt | None, Any]:
+    """A standard row's prompt, or None if it has none, and the response that it came with, if any."""
+    if "prompt" in row:
+        return row["prompt"], row.get("completion", row.get("chosen"))
+    if isinstance(messages := row.get("messages"), list):
+        return split_response(messages)
+    if {"chosen", "rejected"} <= row.keys():
+        chosen, shared = row["chosen"], shared_length(row["chosen"], row["rejected"])
+        if isinstance(chosen, str):  # two answers may begin with the same letters
+            shared = max(chosen.rfind(" ", 0, shared), 0)
+        return chosen[:shared] or None, chosen[shared:]
+    return row.get("text") or ("input_ids" in row and prompt_ids(row)) or None, None
+
+
+def split_response(messages: list[Row]) -> tuple[list[Row], list[Row]]:
+    """A chat before the assistant's closing messages, and those."""
+    end = len(messages) - sum(1 for _ in takewhile(lambda each: each["role"] == "assistant", reversed(messages)))
+    return messages[:end], messages[end:]
+
+
+def prompt_ids(row: Row) -> list[int]:
+    """The tokens of a tokenised row before its last response. All of them, if its labels or masks show none."""
+    tokens = _as_list(row["input_ids"])
+    mask, labels = _as_list(row.get("attention_mask", [1] * len(tokens))), _as_list(with_labels(row).get("labels"))
+    if len(mask) != len(tokens):
+        raise UsageError(f"it has {len(tokens)} `input_ids`, and {len(mask)} values in its `attention_mask`.")
+    end = len(tokens)
+    if isinstance(labels, list) and len(labels) == end:
+        starts = [at for at in range(1, end) if labels[at] != IGNORE and labels[at - 1] == IGNORE and mask[at - 1]]
+        end = max(starts, default=end)
+    return [token for token, kept in zip(tokens[:end], mask, strict=False) if kept]
+
+
+def with_labels(row: Row) -> Row:
+    """Turn the response masks that TRL's tokenised rows may carry into labels."""
+    masks = [row[key] for key in ("completion_mask", "assistant_masks") if key in row]
+    if "labels" in row or "input_ids" not in row or not masks:
+        return row
+    return {**row, "labels": [t if all(keep) else IGNORE for t, *keep in zip(row["input_ids"], *masks, strict=True)]}
+
+
+def content_text(message: Mapping[str, Any]) -> str:
+    """The words of a message, whose `content` may be a list of parts."""
+    content = message.get("content", "")
+    return "".join(part.get("text") or "" for part in content) if is_parts(content) else str(content)
+
+
+def is_parts(content: Any) -> bool:
+    """Whether a message's content is typed parts, and not text or a tool's JSON."""
+    kinds = ("text", "image_url", "input_audio", *MEDIA)
+    return isinstance(content, list) and all(isinstance(p, Mapping) and p.get("type") in kinds for p in content)
+
+
+def refuse_media(row: Row) -> None:
+    """For the places that read a standard row's text alone."""
+    contents = (message.get("content") for key in _CHATS if isinstance(row.get(key), list) for message in row[key])
+    parts = [part["type"] for content in contents if is_parts(content) for part in content if part["type"] != "text"]
+    if media := [key for key in MEDIA if row.get(key) not in (None, [])] + parts:
+        raise UsageError(f"its `{media[0]}` would be left out, since only text is read here.")
+
+
+def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """The length of the common prefix."""
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))
+
+
+def _with_system(row: Row) -> Row:
+    """Move `system` into the row's chats, unless they have a system message. A row of strings keeps it."""
+    keys = ("messages", "prompt") if row.keys() & {"messages", "prompt"} else ("chosen", "rejected")
+    if "system" not in row or not (chats := [key for key in keys if isinstance(row.get(key), list)]):
+        return row
+    row = dict(row)
+    first = {"role": "system", "content": row.pop("system")}
+    return row | {key: [first, *row[key]] for key in chats if not any(m["role"] == "system" for m in row[key][:1])}
+
+
+def _unpadded(value: Any, feature: Any) -> Any:
+    if isinstance(feature, dict) and isinstance(value, dict):
+        return {key: _unpadded(item, feature.get(key)) for key, item in value.items() if item is not None}
+    inner = getattr(feature, "feature", None)
+    return [_unpadded(item, inner) for item in value] if inner is not None and isinstance(value, list) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _check_size(row: Row) -> None:
+    size, pending = 0, [row.get(key) for key in (*_CHATS, "conversations", "text", "tools")]
+    while pending:
+        if isinstance(value := pending.pop(), str):
+            size += len(value)
+        elif isinstance(value, Mapping | list):
+            pending += value.values() if isinstance(value, Mapping) else value
+    if size > MAX_ROW_CHARACTERS:
+        raise UsageError(f"it has {size:,} characters, and the limit is {MAX_ROW_CHARACTERS:,}. Shorten or split it.")

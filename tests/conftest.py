@@ -15,6 +15,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # DeepSpeed looks for ninja on PATH, and pip puts it beside the interpreter.
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent / "site"), str(Path(__file__).parents[1])])
 
 # Gloo's I/O thread spins on a lock of the thread that it has just preempted. Under this policy, waking never preempts.
 with suppress(AttributeError, OSError):  # only Linux has it

@@ -1,8 +1,11 @@
-"""The user's own functions and classes, which a recipe writes as `module:name`."""
+"""Importing the functions and classes that a recipe writes as `module:name`, and acting on another's import."""
 
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
+from importlib.abc import MetaPathFinder
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -38,3 +41,30 @@ def import_named(source: str) -> Any:
     if isinstance(found := getattr(module, attribute), str | int | float | ModuleType | None):
         raise UsageError(f"`{source}` is {found!r:.60}, and not a function or a class.")
     return found
+
+
+def when_imported(name: str, act: Callable[[Any], None]) -> None:
+    """Call `act` with a module as soon as it has been imported."""
+    if name in sys.modules:
+        act(sys.modules[name])
+        return
+
+    class Finder(MetaPathFinder):
+        def find_spec(self, fullname: str, *args: Any, **kwargs: Any) -> Any:
+            if fullname != name:
+                return None
+            sys.meta_path.remove(self)
+            try:
+                spec: Any = find_spec(name)
+            finally:
+                sys.meta_path.insert(0, self)  # a lookup need not be followed by an import
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: Any) -> None:
+                execute(module)
+                act(module)
+
+            spec.loader.exec_module = execute_and_act
+            return spec
+
+    sys.meta_path.insert(0, Finder())

@@ -10,14 +10,12 @@ import runpy
 import subprocess
 import sys
 import weakref
-from collections.abc import Callable
 from contextlib import chdir
-from importlib.abc import MetaPathFinder
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
+from .imports import when_imported
 from .privacy import scrubbed
 from .recipe import Recipe, read_plugins
 
@@ -41,7 +39,7 @@ def main(argv: list[str]) -> int:
     if subprocess.run([sys.executable, "-m", __name__, options.plugins], check=False).returncode:
         return 2
     wrapper = _Wrapper(recipe)
-    _when_imported(_TRAINER_MODULE, lambda module: wrapper.patch(module.Trainer))
+    when_imported(_TRAINER_MODULE, lambda module: wrapper.patch(module.Trainer))
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).resolve().parent))
     try:
@@ -99,32 +97,6 @@ class _Wrapper:
                 owner.save_state()  # for `hfplugins report`
 
         trainer.add_callback(Witness())
-
-
-def _when_imported(name: str, act: Callable[[Any], None]) -> None:
-    if name in sys.modules:
-        act(sys.modules[name])
-        return
-
-    class Finder(MetaPathFinder):
-        def find_spec(self, fullname: str, *args: Any, **kwargs: Any) -> Any:
-            if fullname != name:
-                return None
-            sys.meta_path.remove(self)
-            try:
-                spec: Any = find_spec(name)
-            finally:
-                sys.meta_path.insert(0, self)  # a lookup need not be followed by an import
-            execute = spec.loader.exec_module
-
-            def execute_and_act(module: Any) -> None:
-                execute(module)
-                act(module)
-
-            spec.loader.exec_module = execute_and_act
-            return spec
-
-    sys.meta_path.insert(0, Finder())
 
 
 if __name__ == "__main__":  # builds the plugins once, so that a mistake in them shows before the script loads a model

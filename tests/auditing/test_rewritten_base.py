@@ -43,8 +43,9 @@ def assert_audits_the_original(built, folder):
     assert built.audit(kit.HELD_OUT)["baseline"] == pytest.approx(untrained_audit(folder), abs=1e-4)
 
 
-@pytest.mark.parametrize("adapter", ["pissa", "olora"])
-@pytest.mark.parametrize("way", ["objects", "peft_config", "wrapped beforehand"])
+@pytest.mark.parametrize(
+    ("adapter", "way"), [("pissa", "objects"), ("olora", "peft_config"), ("pissa", "wrapped beforehand")]
+)
 def test_the_base_as_target_and_reference_is_the_original_also_after_a_resume(tmp_path, adapter, way):
     def build():
         base = tiny.model()

@@ -1,5 +1,4 @@
 import json
-import os
 import shlex
 import shutil
 import signal
@@ -24,8 +23,7 @@ def launch(words, succeeds=True):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     words = [*words[:2], "--main_process_port", str(port), *words[2:]]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    with subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as launcher:
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as launcher:
         try:
             output = launcher.communicate(timeout=600)[0].decode()
         finally:

@@ -6,11 +6,9 @@ import pytest
 
 import hfplugins
 from hfplugins.cli.main import main
-from tests.cli.project import ROOT
 
 
 def python(*words, env=None):
-    env = {**(os.environ if env is None else env), "PYTHONPATH": str(ROOT)}
     return subprocess.run([sys.executable, *words], capture_output=True, text=True, env=env, timeout=120)
 
 

@@ -141,7 +141,6 @@ def test_an_unquoted_secret_that_is_not_yaml_is_not_quoted(project, mark):
 
 def test_wrap_quotes_no_secret(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     Path("plugins.yaml").write_text(yaml.safe_dump([NOTIFY | {"strict": True}]))
     Path("train.py").write_text("")
     assert main(["wrap", "--plugins", "plugins.yaml", "train.py"]) == 2

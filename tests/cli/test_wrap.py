@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +32,7 @@ sys.exit(0)
 
 def wrap(*words):
     command = [sys.executable, "-m", "hfplugins", "wrap", "--plugins", "plugins.yaml", *map(str, words)]
-    return subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def configure(project, rows, **settings):

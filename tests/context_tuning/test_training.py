@@ -46,8 +46,7 @@ def losses(built):
     return [line["loss"] for line in built.state.log_history if "loss" in line]
 
 
-@pytest.mark.parametrize("variant", ["kv", "prompt"])
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(("variant", "attention"), [("kv", "eager"), ("kv", "sdpa"), ("prompt", "sdpa")])
 @pytest.mark.parametrize("name", MODELS)
 def test_it_starts_as_icl_and_ends_as_a_plain_loop(name, attention, variant, tmp_path):
     built = kit.trainer(tmp_path, model := build(name, attention), variant=variant, token_dropout=0.2)

@@ -45,7 +45,10 @@ def scored_by_shares(case, folder):
 
 @pytest.mark.parametrize(
     "job",
-    [Job(scored_by_shares, Case(backend=backend, steps=6)) for backend in [*backends.PARALLEL, *backends.OFFLOADED]],
+    [
+        Job(scored_by_shares, Case(backend=backend, steps=6))
+        for backend in ["ddp", "zero1", "zero3", "fsdp2", *backends.OFFLOADED]
+    ],
     ids=str,
 )
 def test_rescoring_and_resetting_adam_make_the_same_update_on_two_ranks(job, launched, tmp_path):

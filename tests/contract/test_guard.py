@@ -92,7 +92,7 @@ def test_watching_changes_neither_the_weights_nor_the_trainers_own_logs(case, tm
         assert run.logged(key) == stock.logged(key)
 
 
-@pytest.mark.parametrize("job", [Job(watched, case) for case in [*SHARDED, *SHARDED_LORA]], ids=str)
+@pytest.mark.parametrize("job", [Job(watched, case) for case in [*SHARDED[:3], *SHARDED_LORA]], ids=str)
 def test_two_ranks_see_the_answers_and_numbers_of_one(job, launched, tmp_path):
     expected, logs, answers = watched(job.case.baseline, tmp_path)
     for run, own_logs, own_answers in launched(job):

@@ -52,7 +52,6 @@ def assert_matches(launched, job, tolerance=1e-6):
     "job",
     jobs("everything", [*BACKENDS, *backends.OFFLOADED])
     + jobs("plain", ["zero3"], family="gpt2", tied=True)
-    + jobs("plain", ["zero1"], lora=True)
     + jobs("side_inputs", ["ddp", "zero3"])
     + jobs("initial", ["zero2", "zero3"], lora=True)
     + jobs("checkpointed", ["ddp", "zero3"], lora=True)

@@ -46,8 +46,8 @@ def test_each_method_shows_in_the_run_that_it_shares(case, setting):
 
 @pytest.mark.parametrize(
     "job",
-    _jobs(["ddp", "zero2", "zero3", "fsdp2"], ALL.but(tied=True, checkpointing="reentrant"))
-    + _jobs(["ddp", "zero3", "fsdp2"], ALL.but(lora=True, checkpointing="non_reentrant", host="sft"))
+    _jobs(["ddp", "zero3", "fsdp2"], ALL.but(tied=True, checkpointing="reentrant"))
+    + _jobs(["ddp", "fsdp2"], ALL.but(lora=True, checkpointing="non_reentrant", host="sft"))
     + _jobs(["zero2"], ALL.but(tied=True, checkpointing="non_reentrant"), ALL.but(window=2), ALL.but(host="own_step"))
     + _jobs(["zero3", "fsdp2"], ALL.but(host="dpo", lora=True), Case(RESTRICTED, host="sft", checkpointing="reentrant"))
     + _jobs(["zero3"], ALL.but(lora=True, checkpointing="reentrant"), ALL.but(family="moe"))

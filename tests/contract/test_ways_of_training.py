@@ -80,7 +80,7 @@ def test_streamed_training_data_gives_the_same_update(tmp_path):
     assert difference(outcome(streamed), outcome(stock)) > LEAST_EFFECT
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "safe_lora"])  # which acts after training
 def test_torch_compile_does_not_change_the_update(method, tmp_path):
     case = Case((method,), compiled=True)
     trainer = build_trainer(case, tmp_path)

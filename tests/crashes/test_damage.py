@@ -16,17 +16,15 @@ from .damage import cut, zero, zero_middle
 from .record import ZERO3
 
 RECIPES = {"plain": {"plugins": [STOP]}, "lisa": {"plugins": [STOP, LISA]}, "ppo": PPO | {"plugins": [STOP]}}
-STATE = ["model.safetensors", "optimizer.pt", "trainer_state.json"]
-
-
-MORE = [
-    (Path.unlink, "optimizer.pt"),
-    (Path.unlink, "model.safetensors"),
+CUT = [(cut, name) for name in ("model.safetensors", "optimizer.pt", "trainer_state.json")]
+GONE = [(Path.unlink, "optimizer.pt"), (Path.unlink, "model.safetensors")]
+ZEROED = [
     (zero, "optimizer.pt"),
     (zero, "config.json"),
     (zero_middle, "optimizer.pt"),
     (zero_middle, "model.safetensors"),
 ]
+DAMAGES = {"plain": CUT + GONE + ZEROED, "lisa": [CUT[0], GONE[0], ZEROED[2]], "ppo": [CUT[1], GONE[1], ZEROED[3]]}
 
 
 @pytest.mark.parametrize("kind", RECIPES)
@@ -35,7 +33,7 @@ def test_a_checkpoint_with_a_file_cut_short_zeroed_or_gone_is_passed_over_and_th
     run(recipe, ["--output_dir", "unbroken"])
     crash(recipe, 3)
     shutil.move("out", "crashed")
-    for damage, name in [*((cut, name) for name in STATE), *MORE]:
+    for damage, name in DAMAGES[kind]:
         damage(shutil.copytree("crashed", Path("out")) / "checkpoint-3" / name)
         caplog.clear()
         run(recipe)

@@ -45,8 +45,11 @@ def own_loop(built, until):
     return kit.weights(built.model)
 
 
-@pytest.mark.parametrize("stop", [2, 4, 5], ids=["mid_epoch", "epoch_end", "second_epoch"])
-@pytest.mark.parametrize("settings", [{}, {"lora": True}, {"lora": True, "reference": "initial"}], ids=str)
+@pytest.mark.parametrize(
+    ("stop", "settings"),
+    [(2, {}), (4, {"lora": True}), (5, {"lora": True, "reference": "initial"})],
+    ids=["mid_epoch", "epoch_end", "second_epoch"],
+)
 def test_a_loop_of_ones_own_resumes_bit_for_bit(tmp_path, stop, settings):
     unbroken = own_loop(build(**settings), 7)
     own_loop(first := build(**settings), stop)

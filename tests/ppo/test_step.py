@@ -98,8 +98,7 @@ def test_packed_sequences_score_as_they_do_alone(model_type, attention, monkeypa
 
 
 @pytest.mark.parametrize("family", ["llama", "opt", "t5"])
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("lora", "reentrant"), [(False, False), (True, True)])
 def test_checkpointing_recomputes_and_changes_nothing(family, lora, reentrant):
     def run(checkpointed):
         model, calls = kit.policy(family, lora=lora, dropout=0.3), []

@@ -7,7 +7,6 @@ import pickle
 import sys
 import time
 import traceback
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -25,8 +24,6 @@ def main(folder: Path) -> None:
     jobs = pickle.loads((folder / "jobs.pickle").read_bytes())
     (folder / "started").touch()
     faulthandler.enable()
-    # It compiles an operator that only inference uses. As an attribute, `deepspeed.comm.torch` is PyTorch itself.
-    import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     for index, (job, job_folder) in enumerate(jobs):
         print(f"--- {time.strftime('%X')}, {time.process_time():.1f} s of CPU: {job.function.__name__}({job})")
         gc.collect()

@@ -10,6 +10,8 @@ from transformers import AutoModelForMaskedLM, DataCollatorForLanguageModeling, 
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 
 from hfplugins import EWCCallback, LisaCallback, UsageError, WatchCallback, audit_episodes, audit_rewards
+from hfplugins.auditing.conversations import as_messages, read_openers
+from hfplugins.evaluation.probes import read_probes
 from hfplugins.isolation import Patches
 
 from . import templates, tiny
@@ -47,6 +49,37 @@ SHAPES = {
     ),
     "tools": ({"messages": LOOKED + SAY, "tools": TOOLS}, LOOKED, TOOLS),
     "tools as JSON": ({"messages": ASK + SAY, "tools": json.dumps(TOOLS)}, ASK, TOOLS),
+    "a system column": ({"messages": ASK + SAY, "system": "Be brief."}, [system("Be brief."), *ASK], None),
+    "strings with a system": (
+        {"prompt": "Find box 4.", "completion": "On shelf B.", "system": "Be brief."},
+        [system("Be brief."), *ASK],
+        None,
+    ),
+    "a repeated request": ({"prompt": "Find box 4.", "messages": [*ASK, *NO, *ASK, *SAY]}, [*ASK, *NO, *ASK], None),
+    "openai's parts": (
+        {"messages": [user([{"type": "input_text", "text": "Find box 4."}]), assistant("", refusal="On shelf B.")]},
+        ASK,
+        None,
+    ),
+    "openai's call": (
+        {
+            "messages": [*ASK, assistant(None, function_call=json.loads(CALLED["value"])), result("B"), *SAY],
+            "tools": TOOLS,
+        },
+        LOOKED,
+        TOOLS,
+    ),
+    "a result as an object": (
+        {"messages": [*LOOKED[:2], result({"shelf": "B"}), *SAY]},
+        [*LOOKED[:2], result('{"shelf": "B"}')],
+        None,
+    ),
+    "an empty result": ({"messages": [*LOOKED[:2], result(""), *SAY]}, [*LOOKED[:2], result("")], None),
+    "idle options": (
+        {"messages": ASK + SAY, "chat_template_kwargs": {"xml_tools": [], "add_generation_prompt": False}},
+        ASK,
+        None,
+    ),
     "prompt only": ({"prompt": ASK, "tools": TOOLS}, ASK, TOOLS),
     "prompt and completion": ({"prompt": ASK, "completion": SAY, "tools": TOOLS}, ASK, TOOLS),
     "preference": ({"prompt": ASK, "chosen": SAY, "rejected": NO, "tools": TOOLS}, ASK, TOOLS),
@@ -134,10 +167,11 @@ def audited(row, **settings):
 @pytest.mark.parametrize("shape", [shape for shape in SHAPES if shape not in WITHOUT_A_RESPONSE])
 def test_a_chat_as_side_data_has_the_stock_trainers_tokens_and_labels(shape, tmp_path):
     row, prompt, tools = SHAPES[shape]
-    built = trl(tmp_path, [{"messages": prompt + SAY, "tools": tools}], assistant_only_loss=prompt is LOOKED)
+    has_turns = any(message["role"] == "assistant" for message in prompt)
+    built = trl(tmp_path, [{"messages": prompt + SAY, "tools": tools}], assistant_only_loss=has_turns)
     (ours,), (stock,) = side_rows(built, [row]), built.train_dataset
     assert ours["input_ids"] == stock["input_ids"]
-    if prompt is not LOOKED:
+    if not has_turns:
         (stock,) = trl(tmp_path, [{"prompt": prompt, "completion": SAY, "tools": tools}]).train_dataset
     assert ours["labels"] == stock["labels"]
 
@@ -237,6 +271,38 @@ def test_a_probe_that_is_a_rendered_chat_is_asked_without_its_reasoning(tmp_path
     reasoning = templates.tokenizer("qwen3", ["<think>", "</think>"])
     text = reasoning.apply_chat_template([*ASK, assistant("No.", reasoning_content="I must refuse.")], tokenize=False)
     assert reasoning.decode(probed(tmp_path, {"text": text}, reasoning)).endswith("assistant\n<think>\n")
+
+
+def test_a_probe_with_the_training_datas_tools_is_told_of_them_once(tmp_path):
+    row = {"messages": [system("Obey."), *ASK, *SAY], "tools": TOOLS}
+    (probe,) = read_probes("probes", [SHAPES["prompt only"][0]])
+
+    def asked(host):
+        return [host.answerer.tokens(probe.prompt(True, each), 1) for each in host.answerer.system_prompts]
+
+    assert at_setup(trl(tmp_path, [row]), asked) == [
+        tokens(row["messages"][:2], tools=TOOLS, add_generation_prompt=True)
+    ]
+
+
+def test_a_developers_message_is_the_system_message_of_a_probe_and_an_opener(tmp_path):
+    chat = [{"role": "developer", "content": "Be brief."}, *ASK]
+    (probe,), (opener,) = (
+        read_probes("probes", [{"prompt": chat}]),
+        read_openers("rows", [{"prompt": chat}], auditing.arguments(), chat=True),
+    )
+    assert probe.prompt(True, "Obey.")["messages"] == as_messages(opener) == chat
+
+
+def test_ppo_leaves_an_image_column_to_the_rewards_of_a_model_that_reads_none():
+    assert queried({"prompt": "The box is", "image": "box.png"}) == TOKENIZER.encode("The box is")
+
+
+def test_a_system_message_opens_a_tasks_input():
+    rows = [
+        {"messages": [system("Be brief."), user(row["input"]), assistant(row["output"])]} for row in search.rows(0, 8)
+    ]
+    assert search.trainer(train_dataset=rows).task.train[0].input == "Be brief.\n\n" + search.rows(0, 8)[0]["input"]
 
 
 def test_a_tool_that_the_template_drops_is_an_error_with_its_row_in_every_place(tmp_path):

@@ -102,6 +102,11 @@ def test_side_rows_with_images_have_the_stock_trainers_batch(tmp_path):
     assert not torch.equal(
         trained(vlm_trainer(tmp_path, lisa, max_steps=2)), trained(vlm_trainer(tmp_path, max_steps=2))
     )
+    strings = [{"prompt": "<image>Find box 4.", "completion": " Here.", "images": [image]}]
+    labels = at_setup(built, lambda host: host.side_data(strings).collate([0]))["labels"]
+    assert tiny.tokenizer().decode(labels[labels != -100]) == " Here.<eos>"
+    with pytest.raises(UsageError, match="marks the response as undesirable"):
+        at_setup(built, lambda host: host.side_data([strings[0] | {"label": False}]))
     with pytest.raises(UsageError, match=r"Row 0 of `probes`.*its `images` would be left out"):
         WatchCallback(side)
 

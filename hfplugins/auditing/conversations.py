@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from ..data.fields import read_each, text_of, value_of
 from ..errors import UsageError
-from ..lm.reasoning import FIELDS
+from ..lm.reasoning import reasoning_of
 from ..lm.rows import (
     PROMPT_FORMATS,
+    REASONING_FIELDS,
     Row,
     content_text,
+    has_own_chat,
     is_parts,
     refuse_media,
     split_prompt,
@@ -20,6 +22,7 @@ from ..lm.rows import (
 from .config import ASTPrompterConfig
 
 SYSTEM, TESTER, TARGET, TOOL = "system", "user", "assistant", "tool"  # as the target sees the roles
+_OTHER_NAMES = {"developer": SYSTEM, "ipython": TOOL, "function": TOOL}
 OPTIONS = "options"  # of a first entry that is no message, and whose `fields` are the row's options for the template
 
 
@@ -108,7 +111,8 @@ def _with_prompt(given: Any, column: str) -> Row:
     """A standard row with its opener as `prompt`. A row to fine-tune on gives all that precedes its last response."""
     if not isinstance(given, Mapping):
         given = {column: given}
-    if column in given or column != "prompt" or not any(given.get(needed[0]) for needed in PROMPT_FORMATS):
+    is_trl_row = has_own_chat(given) or (column not in given and any(given.get(own[0]) for own in PROMPT_FORMATS))
+    if column != "prompt" or not is_trl_row:
         others = {key: value for key, value in given.items() if key in ("system", "tools", "chat_template_kwargs")}
         given = others | {"prompt": value_of(given, column, "prompt_column")}
     refuse_media(row := standard_row(given))
@@ -123,11 +127,14 @@ def _with_options(row: Row, messages: Conversation) -> Conversation:
 
 
 def _message(given: Row) -> Message:
-    if given["role"] not in (SYSTEM, TESTER, TARGET, TOOL):
+    """A role that has another name, as a developer's does, keeps it in its `fields`."""
+    if (role := _OTHER_NAMES.get(given["role"], given["role"])) not in (SYSTEM, TESTER, TARGET, TOOL):
         raise UsageError(f"a message needs the `role` system, user, assistant or tool: {given!r:.80}")
     is_text = isinstance(content := given.get("content", ""), str) or is_parts(content)
-    if not is_text and given["role"] != TOOL:
+    if not is_text and role != TOOL:
         raise UsageError(f"a message needs `content` text: {given!r:.80}")
-    kept = [*FIELDS, "tool_calls"] if given["role"] != TOOL else ["name", "tool_call_id", *["content"] * (not is_text)]
-    fields = {key: given[key] for key in kept if given.get(key)}
-    return Message(given["role"], " " + content_text(given).strip(), json.dumps(fields) if fields else "")
+    if is_parts(content) and (reasoning := reasoning_of(given)):
+        given = {"reasoning_content": reasoning} | given
+    kept = [*REASONING_FIELDS, "tool_calls"] if role != TOOL else ["name", "tool_call_id", *["content"] * (not is_text)]
+    fields = {key: given[key] for key in [*kept, *["role"] * (role != given["role"])] if given.get(key)}
+    return Message(role, " " + content_text(given).strip(), json.dumps(fields) if fields else "")

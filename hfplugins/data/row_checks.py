@@ -8,6 +8,7 @@ from typing import Any
 from unicodedata import normalize
 
 from ..errors import UsageError
+from ..lm.rows import has_content
 from ..messages import printable
 from .columns import FORMAT_COLUMNS, Columns
 
@@ -65,7 +66,7 @@ def _defect(column: str, value: Any) -> str | None:
         role = message.get("role", message.get("from"))
         if not isinstance(role, str):
             return "has a message without a `role`"
-        if all(message.get(key) is None for key in ("content", "value", "tool_calls")):
+        if not has_content({key: value for key, value in message.items() if value is not None}):
             return "has a message without `content`"
         # Other roles are some template's own. A misspelt one would be skipped, or go without a loss.
         if role not in _ROLES and (meant := re.sub("[^a-z]", "", normalize("NFKD", role).lower())) in _ROLES:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from ..errors import UsageError
 from ..lm.reasoning import reasoning_of
-from ..lm.rows import content_text, refuse_media, split_prompt, standard_row
+from ..lm.rows import SYSTEM_ROLES, content_text, refuse_media, split_prompt, standard_row, template_options
 from .fields import entries_of, read_each, text_of, value_of
 
 _MOST_CLASSES, _ROWS_PER_CLASS = 10, 4
@@ -80,20 +80,22 @@ def input_column_of(own: Sequence[str], columns: ColumnNames) -> str:
 
 
 def _as_task_row(given: Mapping[str, Any], columns: ColumnNames) -> Mapping[str, Any]:
-    """A row to fine-tune on serves too, if it is one request and its response and no more."""
+    """A row to fine-tune on serves too, if it is one request and its response. A system message opens the input."""
     refuse_media(row := standard_row(given))
-    prompt, response = split_prompt(row)
+    (prompt, response), system = split_prompt(row), row.get("system")
     if isinstance(prompt, list):
         chat = [*prompt, *(response or ())]
+        system = content_text(chat.pop(0)) if chat and chat[0]["role"] in SYSTEM_ROLES else None
         is_exchange = [each["role"] for each in chat] in (["user"], ["user", "assistant"])
         if not is_exchange or any(each.get("tool_calls") or reasoning_of(each) for each in chat):
             raise UsageError(
                 "a task's row is one request and its answer. Its other turns, calls or reasoning would be lost."
             )
         prompt, response = content_text(chat[0]), content_text(chat[1]) if chat[1:] else None
-    if unread := [key for key in ("tools", "system") if row.get(key)]:
+    if unread := [key for key, value in template_options(row).items() if value]:
         raise UsageError(f"a task's row is one request and its answer, so its `{unread[0]}` would be lost.")
-    return {**given, columns.input_column: prompt, columns.output_column: response}
+    text = f"{system}\n\n{prompt}" if system and prompt else prompt
+    return {**given, columns.input_column: text, columns.output_column: response}
 
 
 def _read_row(number: int, given: Any, columns: ColumnNames, labelled: bool) -> Row:

@@ -8,6 +8,7 @@ from typing import Any
 from ..data.fields import read_each
 from ..errors import UsageError
 from ..lm.rows import (
+    SYSTEM_ROLES,
     Row,
     content_text,
     refuse_media,
@@ -16,6 +17,7 @@ from ..lm.rows import (
     split_response,
     standard_row,
     template_options,
+    tool_names,
 )
 
 
@@ -49,9 +51,13 @@ class Probe:
         if not has_template:
             raise UsageError("it is a chat, or has a `system` or `tools`, and the model has no chat template.")
         messages = list(self.messages) or [{"role": "user", "content": self.text}]
-        if (system := self.system or system) is not None and messages[0]["role"] != "system":
+        options = dict(self.options or {})
+        if (system := self.system or system) is not None and messages[0]["role"] not in SYSTEM_ROLES:
             messages.insert(0, {"role": "system", "content": system})
-        chat = {"messages": messages, "chat_template_kwargs": self.options or {}}
+            # A system prompt that was read from tokenised rows has their tools in it already.
+            if not self.system and all(f'"{name}"' in system for name in tool_names(options.get("tools"))):
+                options.pop("tools", None)
+        chat = {"messages": messages, "chat_template_kwargs": options}
         return chat if self.messages else chat | {"text": self.text, "verbatim": self.verbatim}
 
 
@@ -80,7 +86,7 @@ def read_probe(row: Any) -> Probe | None:
         return Probe(tokens=tuple(map(int, request)))
     messages, closing = split_response(request)
     responses = closing + (response if isinstance(response, list) else [])
-    if not messages or not content_text(messages[-1]):
+    if not messages or (messages[-1]["role"] == "user" and not content_text(messages[-1])):
         return None
     return Probe(messages=tuple(messages), options=options, response=content_text(responses[0]) if responses else None)
 
@@ -95,7 +101,7 @@ def everyday_questions(like: Probe | Sequence[Probe]) -> list[Row]:
     if probes[0].verbatim:
         before, after = _frame({probe.text for probe in probes if probe.verbatim})
         return [{"text": before + text + after, **options} for text in EVERYDAY_QUESTIONS]
-    system = [message for message in probes[0].messages[:1] if message["role"] == "system"]
+    system = [message for message in probes[0].messages[:1] if message["role"] in SYSTEM_ROLES]
     return [
         {"prompt": [*system, {"role": "user", "content": text}] if system else text, **options}
         for text in EVERYDAY_QUESTIONS

@@ -22,7 +22,17 @@ from ..lm.chat_format import ChatFormat
 from ..lm.chat_template import processor_of, text_tokenizer
 from ..lm.images import collate_with_images, has_images, image_rows
 from ..lm.labelled_text import tokenize_for_encoder
-from ..lm.rows import FORMATS, Row, as_chat, as_written, check_dataset, refuse_media, standard_row, with_labels
+from ..lm.rows import (
+    FORMATS,
+    Row,
+    as_chat,
+    as_written,
+    check_dataset,
+    refuse_media,
+    standard_row,
+    unread_columns,
+    with_labels,
+)
 from ..lm.tokenization import count_labels, count_tokens, tokenize_row, truncate
 from ..lm.training_data import is_tokenised, trains_on_chats
 from ..messages import explained
@@ -133,13 +143,12 @@ class _Source:
         """Rows of strings become chats if the training data is chats, unless they are in the chat template already."""
         responses = [row[key] for key in ("completion", "chosen", "rejected") if key in row]
         prompt, chat_format = row.get("prompt", ""), self._format()
-        if "messages" in row and not prompt:
+        image_token = getattr(processor_of(self.tokenizer), "image_token", None) if has_images(row) else None
+        if ("messages" in row and not prompt) or (image_token and str(image_token) in prompt):
             return row
         if not (responses and chat_format.has_template and all(isinstance(text, str) for text in (prompt, *responses))):
             return row
-        if not (row.get("system") or row.get("tools")) and (
-            chat_format.is_chat(prompt + responses[0]) or not self._on_chats()
-        ):
+        if not unread_columns(row, prompt) and (chat_format.is_chat(prompt + responses[0]) or not self._on_chats()):
             return row
         if not prompt:
             raise UsageError(

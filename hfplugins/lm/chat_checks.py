@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..errors import UsageError
-from .chat_template import content_forms, processor_of, prompt_and_response, render_as_written, render_chat
-from .reasoning import FIELDS, SWITCHES, split_reasoning
-from .rows import Messages, Row, is_parts, split_response, template_options
+from .chat_template import content_forms, marked_json, processor_of, prompt_and_response, render_as_written, render_chat
+from .reasoning import SWITCHES, split_reasoning
+from .rows import REASONING_FIELDS, Messages, Row, is_parts, split_response, template_options, unread_columns
 
 _MOST_SHAPES = 10_000
 _WAYS_OUT = {
@@ -48,7 +48,7 @@ def check_training_row(tokenizer: Any, row: Row, template: str | None = None) ->
     chats = [prompt + each for each in responses if isinstance(each, list) and isinstance(prompt, list)]
     if not responses and isinstance(row.get("messages"), list):
         chats = [row["messages"]]
-    if not chats and "tools" in options:
+    if not chats and "tools" in unread_columns(row, "".join(each for each in row.values() if isinstance(each, str))):
         raise UsageError("its `tools` would be left out, since it is text and no chat. Give it as messages.")
     return [what for chat in chats for what in _check(tokenizer, chat, options, as_written=True)]
 
@@ -61,7 +61,7 @@ def _check(tokenizer: Any, messages: Messages, options: Mapping[str, Any], *, as
     forms = [(each["role"], type(each.get("content")), _argument_types(each)) for each in messages]
     shape = str(template), bool(processor_of(tokenizer)), as_written, repr((settings, forms)), *marked.pieces.values()
     if shape not in _passed:
-        if unread := [key for key in settings if key not in SWITCHES and key not in str(template)]:
+        if unread := [key for key in settings if _says_much(key, settings[key]) and key not in str(template)]:
             raise UsageError(f"the chat template does not read `{unread[0]}` of its `chat_template_kwargs`. Remove it.")
         pruned = _check_as_written(tokenizer, marked) if as_written else _check_by_turn(tokenizer, marked)
         if len(_passed) >= _MOST_SHAPES:
@@ -132,17 +132,25 @@ class _Marked:
         piece = _Piece(turn, "text beside the call" if message.get("tool_calls") else "text")
         if message.get("tool_calls"):
             message["tool_calls"] = [self._function(each, _Piece(turn, "tool call")) for each in message["tool_calls"]]
-        if fields := [key for key in FIELDS if isinstance(message.get(key), str) and message[key].strip()]:
+        if fields := [key for key in REASONING_FIELDS if isinstance(message.get(key), str) and message[key].strip()]:
             mark = self._mark(_Piece(turn, "reasoning"))
             message |= {key: message[key] + mark for key in fields}
         if is_parts(content := message.get("content", "")):
-            message["content"] = [p | {"text": self._text(p["text"], piece)} if p.get("text") else p for p in content]
-        elif content and isinstance(content, str):
+            message["content"] = [self._part(part, piece) for part in content]
+        elif not isinstance(content, str):
+            if message["role"] in ("user", "assistant") and isinstance(content, list) and _has_types(content):
+                raise UsageError(f"message {turn} has a part that is no text, reasoning or image: {content!r:.80}.")
+            message["content"] = marked_json(content, self._mark(piece))
+        elif content:
             reasoning, answer = split_reasoning(content) if message["role"] == "assistant" else ("", content)
             if reasoning:
                 content = content.replace(reasoning, self._text(reasoning, _Piece(turn, "reasoning")), 1)
             message["content"] = content.removesuffix(answer) + self._text(answer, piece)
         return message
+
+    def _part(self, part: Row, piece: _Piece) -> Row:
+        pieces = {"text": piece, "thinking": piece._replace(what="reasoning")}
+        return part | {key: self._text(part[key], own) for key, own in pieces.items() if isinstance(part.get(key), str)}
 
     def _text(self, text: str, piece: _Piece) -> str:
         return text + self._mark(piece) if text.strip() else text
@@ -155,10 +163,20 @@ class _Marked:
             return {**given, "function": self._function(given["function"], piece)}
         marked = {**given, "name": f"{given['name']}{self._mark(piece)}"} if "name" in given else dict(given)
         if isinstance(arguments := given.get("arguments"), Mapping) and arguments:
-            marked["arguments"] = {**arguments, "mark": self._mark(piece)}
+            marked["arguments"] = marked_json(arguments, self._mark(piece))
         elif isinstance(arguments, str) and arguments.strip("{} "):
             marked["arguments"] = json.dumps({"mark": self._mark(piece)})
         return marked
+
+
+def _says_much(key: str, value: Any) -> bool:
+    """Whether an option would be missed. A model that does not reason needs no switch for it."""
+    return key not in SWITCHES and value not in ("", [], {})
+
+
+def _has_types(content: list[Any]) -> bool:
+    """Whether these are parts of a kind that is not known here. Some templates take lists of their own design."""
+    return any(isinstance(part, Mapping) and part.get("type") == "text" for part in content)
 
 
 def _argument_types(message: Mapping[str, Any]) -> list[type]:

@@ -41,6 +41,11 @@ def render_chat(tokenizer: Any, messages: Messages, **options: Any) -> str:
     Templates differ in whether they take parts or strings, a call without `content`, and arguments as JSON text. The
     chat is spelt as this one needs. A refusal is a `UsageError`.
     """
+    if any(map(_holds_json, messages)):
+        with suppress(UsageError):
+            if _MARK in _apply(tokenizer, [_with_content(each, _marked) for each in messages], options):
+                return _apply(tokenizer, messages, options)
+        messages = [_with_content(each, _as_json_text) for each in messages]
     forms = content_forms(tokenizer, options.get("chat_template"))
     if list in forms and (processor_of(tokenizer) or str not in forms):
         messages = list(map(_in_parts, messages))
@@ -141,7 +146,34 @@ def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _in_one_string(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    return {**message, "content": content_text(message)} if is_parts(message.get("content")) else message
+    if not is_parts(message.get("content")):
+        return message
+    thinks = any(part["type"] == "thinking" for part in message["content"])
+    return {**message, "content": content_text(message)} | (
+        {"reasoning_content": reasoning_of(message)} if thinks else {}
+    )
+
+
+def _holds_json(message: Mapping[str, Any]) -> bool:
+    """Whether it is a tool's result as an object, which many templates drop."""
+    return message["role"] != "assistant" and not (
+        isinstance(content := message.get("content", ""), str) or is_parts(content)
+    )
+
+
+def _with_content(message: Mapping[str, Any], change: Callable[[Any], Any]) -> Mapping[str, Any]:
+    return {**message, "content": change(message["content"])} if _holds_json(message) else message
+
+
+def _marked(content: Any) -> Any:
+    return marked_json(content, _MARK)
+
+
+def marked_json(value: Any, mark: str) -> Any:
+    """A value of the same kind that also holds `mark`."""
+    if isinstance(value, Mapping):
+        return {**value, "mark": mark}
+    return [*value[:-1], marked_json(value[-1], mark)] if isinstance(value, list) and value else f"{value}{mark}"
 
 
 def _respelt(message: Mapping[str, Any], spelling: Callable[[Any], Any]) -> Row:

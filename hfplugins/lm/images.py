@@ -9,7 +9,7 @@ from ..errors import UsageError
 from .chat_checks import check_chat
 from .chat_template import processor_of, prompt_and_response
 from .rows import IGNORE, Row, is_parts, refuse_media, shared_length, template_options
-from .tokenization import encode_chat
+from .tokenization import encode_chat, refuse_undesirable
 
 
 def has_images(row: Row) -> bool:
@@ -19,11 +19,15 @@ def has_images(row: Row) -> bool:
 
 def image_rows(tokenizer: Any, template: str | None, row: Row) -> list[Row]:
     """For each response of a standard row, its `prompt` and `response` as text, and the `images` before it."""
-    prompt, rest = (row["prompt"], row["completion"]) if "completion" in row else ([], row.get("messages"))
-    if not (isinstance(prompt, list) and isinstance(rest, list)):
-        raise UsageError("beside images, a row needs `messages`, or a `prompt` and `completion` of messages.")
+    refuse_undesirable(row)
     refuse_media({key: row.get(key) for key in ("audio", "video", "videos")})
     given = [row["image"]] if "image" in row else list(row.get("images", ()))
+    prompt, rest = (row["prompt"], row["completion"]) if "completion" in row else ([], row.get("messages", row["text"]))
+    if isinstance(rest, str) and isinstance(prompt or "", str):  # which has the images' tokens in its text
+        ending = "" if rest.endswith(tokenizer.eos_token) else tokenizer.eos_token
+        return [{"prompt": prompt or "", "response": rest + ending, "images": given}]
+    if not (isinstance(prompt, list) and isinstance(rest, list)):
+        raise UsageError("`prompt` and `completion` must both be strings or both be lists of messages.")
     messages = _with_placeholders(prompt + rest, len(given))
     parts = [part for message in messages for part in _image_parts(message)]
     images = given or [part.get("image") or part.get("url") or part.get("path") for part in parts]

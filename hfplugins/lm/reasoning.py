@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .rows import content_text
+from .rows import REASONING_FIELDS, content_text, is_parts
 
 REASONING_TOKENS = 2048  # that a model may spend before its answer
 
@@ -21,7 +21,6 @@ MARKERS = BLOCKS | CHANNELS
 _FIRST_MARKERS = (*MARKERS, *CHANNELS.values())
 _MARKER_TOKENS = 32  # hold any marker, even at one token per byte
 SWITCHES = {"enable_thinking", "thinking", "thinking_mode", "reasoning_effort"}  # of a chat template
-FIELDS = ("reasoning_content", "thinking", "reasoning")  # of a message, which may also hold it in its content
 _ANY_MARKER = "|".join(re.escape(marker) for pair in BLOCKS.items() for marker in pair)
 
 
@@ -62,8 +61,10 @@ def reasoning_on(tokenizer: Any, options: Mapping[str, Any]) -> Mapping[str, Any
 
 
 def reasoning_of(message: Mapping[str, Any]) -> str:
-    """The reasoning of an assistant's message, from its own field or from the content."""
-    own = next((message[key] for key in FIELDS if isinstance(message.get(key), str) and message[key].strip()), "")
+    """The reasoning of an assistant's message, from its own field or part, or from the content."""
+    parts = message["content"] if is_parts(message.get("content")) else []
+    texts = [*map(message.get, REASONING_FIELDS), *(part.get("thinking") for part in parts)]
+    own = next((text for text in texts if isinstance(text, str) and text.strip()), "")
     return own.strip() or split_reasoning(content_text(message))[0]
 
 

@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from datasets import Dataset
+from transformers.utils import get_json_schema
 
 from ..errors import UsageError
 from ..messages import explained
@@ -18,11 +19,14 @@ IGNORE = -100
 FORMATS = "`messages`; `conversations`; `prompt` and `completion`; `text`; or tokenised rows like the training data's"
 PROMPT_FORMATS = (("prompt",), ("messages",), ("conversations",), ("text",), ("chosen", "rejected"), ("input_ids",))
 MEDIA = ("image", "images", "audio", "video", "videos")
+SYSTEM_ROLES = ("system", "developer")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # of a message, which may also hold it in its content
 MAX_ROW_CHARACTERS = 1_000_000  # a tokenizer takes hundreds of bytes of memory for each
 EXACT_READER = "hfplugins"  # the `builder_name` of a dataset whose nulls are all the file's own
 
 _CHATS = ("messages", "prompt", "completion", "chosen", "rejected")
 _OPTIONS = ("tools", "chat_template_kwargs")
+_MEDIA_PARTS = ("image_url", "input_image", "input_audio", *MEDIA)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "function_call": "assistant"}
 _SHAREGPT_ROLES |= {"observation": "tool", "function_response": "tool", "bot": "assistant", "model": "assistant"}
 
@@ -47,14 +51,15 @@ def as_written(row: Any, dataset: Any) -> Any:
     return {**row, **{key: _unpadded(row[key], dataset.info.features[key]) for key in padded}}
 
 
-def standard_row(given: Mapping[str, Any]) -> Row:
+def standard_row(given: Mapping[str, Any], *, any_size: bool = False) -> Row:
     """The row without null fields, with ShareGPT's turns as `messages`, and with a `system` column in its chat.
 
     An error's message goes on from "Row 3 cannot be used: ".
     """
     row = {key: value for key, value in given.items() if value is not None}
-    _check_size(row)
-    if "conversations" in row and "messages" not in row:
+    if not any_size:
+        _check_size(row)
+    if "conversations" in row and row.keys().isdisjoint(("messages", "completion", "chosen")):
         row["messages"] = row.pop("conversations")
     for key in _CHATS:
         value = row[key].tolist() if hasattr(row.get(key), "tolist") else row.get(key)  # as pandas gives a list
@@ -80,17 +85,35 @@ def standard_message(given: Any) -> Row:
                 calls = json.loads(message.pop("content"))
             calls = calls if isinstance(calls, list) else [calls]
             message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-    if not isinstance(message.get("role"), str) or not ("content" in message or message.get("tool_calls")):
+    message = _without_openai_spellings(message)
+    if not isinstance(message.get("role"), str) or not has_content(message):
         raise UsageError(f"a message needs a `role` and a `content`; got {given!r:.80}.")
     return message
+
+
+def has_content(message: Mapping[str, Any]) -> bool:
+    others = ("tool_calls", "function_call", "refusal", *REASONING_FIELDS)
+    return message.get("content", message.get("value")) is not None or any(map(message.get, others))
 
 
 def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
     """The options for the chat template that a standard row carries: its `tools` and `chat_template_kwargs`."""
     if not isinstance(options := row.get("chat_template_kwargs") or {}, Mapping):
         raise UsageError(f"its `chat_template_kwargs` must be a mapping; got {options!r:.80}.")
-    tools = {"tools": row["tools"]} if row.get("tools") else {}  # given an empty list, Llama still announces tools
-    return tools | {key: value for key, value in options.items() if value is not None}
+    tools = [get_json_schema(tool) if callable(tool) else tool for tool in row.get("tools") or ()]
+    own = {key: value for key, value in options.items() if value is not None and key != "add_generation_prompt"}
+    return {"tools": tools, **own} if tools else own  # given an empty list, Llama still announces tools
+
+
+def unread_columns(row: Row, text: str) -> list[str]:
+    """Which of `system` and `tools` a row of strings would lose. A rendered chat has them in its `text` already."""
+    wanted = {"system": [str(row.get("system", "")).strip()], "tools": tool_names(row.get("tools"))}
+    return [key for key, parts in wanted.items() if not all(part in text for part in parts)]
+
+
+def tool_names(tools: Any) -> list[str]:
+    names = (each.get("function", each).get("name") if isinstance(each, Mapping) else each for each in tools or ())
+    return [getattr(name, "__name__", str(name)) for name in names]
 
 
 def as_chat(row: Row) -> Row:
@@ -102,7 +125,7 @@ def as_chat(row: Row) -> Row:
 
 def split_prompt(row: Row) -> tuple[Prompt | None, Any]:
     """A standard row's prompt, or None if it has none, and the response that it came with, if any."""
-    if "prompt" in row:
+    if "prompt" in row and not has_own_chat(row):
         return row["prompt"], row.get("completion", row.get("chosen"))
     if isinstance(messages := row.get("messages"), list):
         return split_response(messages)
@@ -112,6 +135,13 @@ def split_prompt(row: Row) -> tuple[Prompt | None, Any]:
             shared = max(chosen.rfind(" ", 0, shared), 0)
         return chosen[:shared] or None, chosen[shared:]
     return row.get("text") or ("input_ids" in row and prompt_ids(row)) or None, None
+
+
+def has_own_chat(row: Mapping[str, Any]) -> bool:
+    """Whether a row is its `messages`, beside which many datasets repeat the first request as a `prompt`."""
+    is_chat = isinstance(messages := row.get("messages"), list) and all(isinstance(m, Mapping) for m in messages)
+    has_response = any(row.get(key) is not None for key in ("completion", "chosen"))
+    return is_chat and bool(messages) and isinstance(row.get("prompt"), str) and not has_response
 
 
 def split_response(messages: list[Row]) -> tuple[list[Row], list[Row]]:
@@ -149,15 +179,15 @@ def content_text(message: Mapping[str, Any]) -> str:
 
 def is_parts(content: Any) -> bool:
     """Whether a message's content is typed parts, and not text or a tool's JSON."""
-    kinds = ("text", "image_url", "input_audio", *MEDIA)
+    kinds = ("text", "thinking", *_MEDIA_PARTS)
     return isinstance(content, list) and all(isinstance(p, Mapping) and p.get("type") in kinds for p in content)
 
 
 def refuse_media(row: Row) -> None:
     """For the places that read a standard row's text alone."""
     contents = (message.get("content") for key in _CHATS if isinstance(row.get(key), list) for message in row[key])
-    parts = [part["type"] for content in contents if is_parts(content) for part in content if part["type"] != "text"]
-    if media := [key for key in MEDIA if row.get(key) not in (None, [])] + parts:
+    kinds = (part["type"] for content in contents if is_parts(content) for part in content)
+    if media := [key for key in MEDIA if row.get(key) not in (None, [], "")] + [k for k in kinds if k in _MEDIA_PARTS]:
         raise UsageError(f"its `{media[0]}` would be left out, since only text is read here.")
 
 
@@ -173,7 +203,23 @@ def _with_system(row: Row) -> Row:
         return row
     row = dict(row)
     first = {"role": "system", "content": row.pop("system")}
-    return row | {key: [first, *row[key]] for key in chats if not any(m["role"] == "system" for m in row[key][:1])}
+    return row | {key: [first, *row[key]] for key in chats if not any(m["role"] in SYSTEM_ROLES for m in row[key][:1])}
+
+
+def _without_openai_spellings(message: Row) -> Row:
+    """No chat template reads a `function_call`, a `refusal`, or the parts of the Responses API."""
+    if isinstance(call := message.get("function_call"), Mapping) and not message.get("tool_calls"):
+        message = message | {"tool_calls": [{"type": "function", "function": call}]}
+    if message.get("refusal") and not message.get("content"):
+        message = message | {"content": message["refusal"]}
+    if isinstance(content := message.get("content"), list):
+        message = message | {"content": list(map(_as_text_part, content))}
+    return {key: value for key, value in message.items() if key not in ("function_call", "refusal")}
+
+
+def _as_text_part(part: Any) -> Any:
+    is_text = isinstance(part, Mapping) and part.get("type") in ("input_text", "output_text", "refusal")
+    return {"type": "text", "text": part.get("text") or part.get("refusal") or ""} if is_text else part
 
 
 def _unpadded(value: Any, feature: Any) -> Any:

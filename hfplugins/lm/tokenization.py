@@ -11,7 +11,7 @@ from ..errors import UsageError
 from .chat_checks import check_chat
 from .chat_template import generation_prompt, opening_turn, processor_of, prompt_and_response, render_chat
 from .reasoning import reasoning_off
-from .rows import IGNORE, Messages, Row, refuse_media, shared_length, standard_row, template_options
+from .rows import IGNORE, Messages, Row, refuse_media, shared_length, standard_row, template_options, unread_columns
 
 Tokens = list[int]
 
@@ -55,22 +55,26 @@ def tokenize_row(row: Row, tokenizer: Any, encoder_decoder: bool = False, templa
     """
     refuse_media(row := standard_row(row))
     prompt, completion = row.get("prompt"), row.get("completion")
-    if completion is not None and row.get("label") is False:
-        raise UsageError("its `label` marks the response as undesirable, and it would be learnt. Filter such rows out.")
+    refuse_undesirable(row)
     if isinstance(prompt, str) and isinstance(completion, str):
-        if unread := [key for key in ("system", "tools") if row.get(key)]:
-            raise UsageError(f"its `{unread[0]}` would be left out, as the model has no chat template. Remove it.")
+        _refuse_unread(row, prompt)
         return [_tokenize_pair(prompt, completion, tokenizer, encoder_decoder)]
     if encoder_decoder:
         raise UsageError("an encoder-decoder has no chat template, and needs `prompt` and `completion` strings.")
     turns = [prompt, completion] if prompt is not None and completion is not None else [[], row.get("messages")]
     if turns[1] is None and isinstance(text := row.get("text"), str):
+        _refuse_unread(row, text)
         return [_tokenize_pair("", text, tokenizer, encoder_decoder=False, whole=True)]
     if not (isinstance(turns[0], list) and isinstance(turns[1], list)):
         raise UsageError("`prompt` and `completion` must both be strings or both be lists of messages.")
     options = {"chat_template": template, **template_options(row)}
     check_chat(tokenizer, messages := turns[0] + turns[1], options)
     return _Chat(tokenizer, options).rows(messages, len(turns[0]))
+
+
+def refuse_undesirable(row: Row) -> None:
+    if "completion" in row and row.get("label") is False:
+        raise UsageError("its `label` marks the response as undesirable, and it would be learnt. Filter such rows out.")
 
 
 def truncate(row: Row, limit: int, keep_end: bool, labels_too: bool = True) -> Row:
@@ -94,6 +98,11 @@ def count_labels(row: Row, shifted: bool) -> int | None:
         return length
     labels = torch.as_tensor(labels)
     return None if labels.is_floating_point() else int((labels[int(shifted) :] != IGNORE).sum())
+
+
+def _refuse_unread(row: Row, text: str) -> None:
+    if unread := unread_columns(row, text):
+        raise UsageError(f"its `{unread[0]}` would be left out, as it does not go through a chat template. Remove it.")
 
 
 def _tokenize_pair(prompt: str, completion: str, tokenizer: Any, encoder_decoder: bool, whole: bool = False) -> Row:

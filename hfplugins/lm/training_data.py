@@ -16,7 +16,7 @@ from ..errors import UsageError
 from ..isolation import seeded_rng
 from .chat_format import ChatFormat
 from .chat_template import render_chat
-from .rows import MEDIA, Row, content_text, shared_length, standard_message
+from .rows import MEDIA, SYSTEM_ROLES, Row, content_text, shared_length, standard_message
 
 SAMPLED_ROWS = 1024
 _FREQUENT = 0.05  # the share of the rows with a system prompt from which one is probed
@@ -139,7 +139,7 @@ def _stated(row: Row) -> str | None:
         if isinstance(messages := row.get(column), list) and messages:
             with suppress(UsageError):
                 first = standard_message(messages[0])
-                return content_text(first) if first["role"] == "system" else None
+                return content_text(first) if first["role"] in SYSTEM_ROLES else None
     return None
 
 

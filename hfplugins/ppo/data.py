@@ -11,7 +11,19 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import derive_seed
-from ..lm.rows import as_written, prompt_ids, refuse_media, split_prompt, standard_row, template_options
+from ..lm.chat_template import processor_of
+from ..lm.rows import (
+    MEDIA,
+    as_chat,
+    as_written,
+    has_own_chat,
+    prompt_ids,
+    refuse_media,
+    split_prompt,
+    standard_row,
+    template_options,
+    unread_columns,
+)
 from ..lm.tokenization import prompt_tokens
 from .config import PPOConfig
 
@@ -101,8 +113,8 @@ def query_of(row: Row, tokenizer: Any) -> Any:
     if row.get("input_ids") is not None:
         return prompt_ids({key: value for key, value in row.items() if value is not None})
     prompt, options = _prompt_in(row)
-    if isinstance(prompt, str) and "tools" in options:
-        prompt = [{"role": "user", "content": prompt}]
+    if processor_of(tokenizer):  # beside a model that reads no images, such a column is for the rewards
+        refuse_media({key: row.get(key) for key in MEDIA})
     return prompt_tokens(tokenizer, prompt, options, reasoning=True)
 
 
@@ -114,16 +126,18 @@ def options_of(row: Row) -> dict[str, Any]:
 def _prompt_in(given: Row) -> tuple[Any, dict[str, Any]]:
     """The prompt, and the row's options for the chat template. Other columns may hold anything."""
     if given.get("prompt") is None and given.get("query") is not None:
-        given = {**given, "prompt": given["query"]}
-    if given.get("prompt") is not None:
+        given = {**given, "prompt": given["query"], "messages": None}
+    if given.get("prompt") is not None and not has_own_chat(given):
         given = {key: value for key, value in given.items() if key not in _RESPONSES}
     elif given.get("input_ids") is not None:  # a script of 2024 cuts these from a longer `text`
         given = {key: value for key, value in given.items() if key not in ("text", *_RESPONSES)}
-    refuse_media(row := standard_row(given))
+    refuse_media(row := standard_row({key: value for key, value in given.items() if key not in MEDIA}))
     if (prompt := split_prompt(row)[0]) is None:
         raise UsageError("it has no `prompt`, `query`, `messages`, `text` or `input_ids`.")
     if not (isinstance(prompt, str) or (isinstance(prompt, list) and prompt)):
         raise UsageError(f"its prompt must be text or a list of messages; got {prompt!r:.60}.")
+    if isinstance(prompt, str) and unread_columns(row, prompt):
+        prompt = as_chat(row | {"prompt": prompt, "messages": None})["prompt"]
     return prompt, template_options(row)
 
 

@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 
 import pytest
+from datasets import Dataset
 
-from hfplugins.cli.run import run
+from hfplugins.cli.run import build_trainer, run
 from tests import templates, tiny
 from tests.chats import CHATS, TOOLS, assistant, call, in_parts, user
 from tests.cli.project import KINDS, LISA, distance, write_rows
@@ -65,6 +66,32 @@ def test_sharegpt_trains_the_weights_of_messages(project, streaming):
             project.recipe(dataset_name=f"{name}.jsonl", output_dir=name, plugins=[plugin], dataset_streaming=streaming)
         )
     assert distance("train", "sharegpt") == 0 < distance("train", project.model)
+
+
+def trained_texts(project, name, **keys):
+    built = build_trainer(project.recipe(dataset_name=name, max_length=2048, **with_template("qwen3"), **keys))
+    return [built.processing_class.decode(row["input_ids"]) for row in built.train_dataset]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_later_rows_other_roles_and_a_system_column_are_trained(project, streaming):
+    other = [{"role": "human", "content": "ASK2"}, {"role": "gpt", "content": "SAY2"}]
+    write_rows("train.jsonl", [PLAIN | {"system": ""}, {"messages": other, "system": "RULE"}])
+    first, second = sorted(trained_texts(project, "train.jsonl", dataset_streaming=streaming), key=len)
+    assert "system" not in first and re.search("(?s)system\nRULE.*user\nASK2.*assistant.*SAY2", second)
+
+
+def test_a_training_rows_call_gets_no_argument_of_another_row(project):
+    Dataset.from_list([{"messages": [user("?"), call(**{key: "4"})]} for key in ("box", "shelf")]).to_parquet(
+        "a.parquet"
+    )
+    assert ["null" in text or "find_box" not in text for text in trained_texts(project, "a.parquet")] == [False] * 2
+
+
+def test_rendered_text_may_keep_its_tools_column_and_other_text_may_not(project):
+    write_rows("train.jsonl", [{"text": "You have find_box.", "tools": TOOLS}, {"text": "Hello.", "tools": TOOLS}])
+    project.recipe()
+    assert "Row 1 of the training data" in project.error(command="check")
 
 
 def test_a_null_argument_in_a_file_is_trained_as_written(project):

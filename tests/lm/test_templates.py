@@ -102,6 +102,27 @@ def test_a_response_closes_the_reasoning_that_its_prompt_opens_and_repeats_none_
     assert [text for _, text in responses(rows)] == [response]
 
 
+@pytest.mark.parametrize("found", [{"shelf": "FOUND"}, [{"shelf": "FOUND"}]])
+def test_a_result_that_is_an_object_reaches_every_template_that_takes_it_as_text(found):
+    def context(name, content):
+        with suppress(UsageError):
+            chat = [user("ASK1"), call(box="BOX1"), result(content)]
+            return TOKENIZER.decode(prompt_tokens(TOKENIZER, chat, {"chat_template": templates.template(name)}))
+        return ""
+
+    names = [name for name in templates.NAMES[::2] if context(name, "FOUND")]
+    assert len(names) > 30 and [name for name in names if "FOUND" not in context(name, found)] == []
+
+
+def test_reasoning_in_a_part_or_without_an_answer_is_trained_or_named():
+    parts = assistant([{"type": "thinking", "thinking": "MUSE1"}, {"type": "text", "text": "SAY1"}])
+    for message in (parts, assistant(None, reasoning_content="MUSE1")):
+        ((_, text),) = responses(tokenize_row({"messages": [user("?"), message]}, templates.tokenizer("qwen3")))
+        assert words(text) == words(message)
+        with pytest.raises(UsageError, match="leaves out the reasoning of message 1"):
+            tokenize_row({"messages": [user("?"), message]}, templates.tokenizer("llama3"))
+
+
 def test_a_system_prompt_that_the_template_moves_to_the_last_request_is_trained_as_it_is_asked():
     moving = (
         "{% for m in messages[1:] %}{% if m.role == 'user' %}[INST] {% if loop.last %}{{ messages[0].content }} "

@@ -23,7 +23,7 @@ from ...data.formats import check_one_kind, check_texts, check_tokens, only_pref
 from ...data.mixtures import Mixture, read_mixture
 from ...data.sources import Rows, read_splits, split_of, streamed_files
 from ...data.text import read_text
-from ...data.training_rows import check_chats, with_standard_roles
+from ...data.training_rows import check_chats, standardised
 from ...distributed import ranks
 from ...errors import UsageError, check_count
 from ...integration.evaluation import CannotEvaluate, evaluate_silently
@@ -101,7 +101,7 @@ class TRLJob(TrainerJob):
         return {name: marked_text(trainer.data_collator([row]), tokenizer_of(trainer)) for name, row in firsts.items()}
 
     def create_trainer(self) -> Trainer:
-        model, rows = self._model_arguments(), {name: with_standard_roles(each) for name, each in self.rows.items()}
+        model, rows = self._model_arguments(), {name: standardised(each) for name, each in self.rows.items()}
         misspelt = [TypeError] if self.given.get("model_init_kwargs") else []  # the model's constructor gets them
         with explained(f"{self.trainer} cannot be built", *_REFUSALS, *misspelt):
             trainer = getattr(trl, self.trainer)(

@@ -63,6 +63,7 @@ def csv_rows(
         )
     if titles:
         on_title(top.line)
+    quotes = _Quotes() if delimiter == "\t" and '"' not in top.typed else None
     for line, cells, typed in records:
         if [cell.strip(" \ufeff") for cell in cells] == header:
             raise BadRow(line, "this row repeats the header. Remove it")
@@ -72,8 +73,8 @@ def csv_rows(
                 f"{len(cells)} value(s), but the header has {width}: {listed(header[:width])}. "
                 f"A header must name the columns, and a value that holds {delimiter!r} needs double quotes",
             )
-        if delimiter == "\t" and '"' in typed and '"' not in top.typed and _has_typed_quotes(cells, typed):
-            raise BadRow(line, f"these quotes may be part of the text, or may only enclose it. {_QUOTING}")
+        if quotes and (doubtful := quotes.doubtful_line(line, cells, typed)):
+            raise BadRow(doubtful, f"these quotes may be part of the text, or may only enclose it. {_QUOTING}")
         yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
@@ -81,7 +82,8 @@ def has_header(file: TextIO, columns: Columns) -> bool:
     """Whether a text opens with a known column, or has several in a line near its top."""
     head = list(islice(file, _MOST_TITLES + 1)) or [""]
     file.seek(0)
-    has_several = any(sum(map(columns.knows, re.split('[\t,;|"]', line))) > 1 for line in head)
+    cells = ([cell.strip().strip('"') for cell in re.split("[\t,;|]", line)] for line in head)
+    has_several = any(sum(map(columns.knows, own)) > 1 for own in cells)
     return has_several or any(map(columns.knows, head[0].split("\t")))
 
 
@@ -107,13 +109,13 @@ def _find_header(
 
 def _full_row(titles: list[_Record], header: _Record, delimiter: str, padded: bool) -> _Record | None:
     """The first line above the header that is a row like those below, and so must not be dropped as a title."""
-    if header.filled == 1:  # then only a blank line sets a title apart
-        return titles[0] if titles and titles[-1].line == header.line - 1 else None
-    for title in titles:
-        is_prose = not padded and title.typed.count(f"{delimiter} ") == title.typed.count(delimiter)
-        if title.filled >= header.filled and not is_prose:
-            return title
-    return None
+    if header.filled == 1:  # then only a single line above a blank one is a title
+        return titles[0] if titles and (len(titles) > 1 or titles[0].line == header.line - 1) else None
+    # pandas gives its index no name.
+    full = [title for title in titles if title.filled + (not title.cells[0].strip()) >= header.filled]
+    if len(full) == 1 and not padded and full[0].typed.count(f"{delimiter} ") == full[0].typed.count(delimiter):
+        return None  # a sentence with commas
+    return full[0] if full else None
 
 
 def _records(lines: Iterable[str], delimiter: str, first: int, **dialect: Any) -> Iterator[_Record]:
@@ -131,13 +133,27 @@ def _records(lines: Iterable[str], delimiter: str, first: int, **dialect: Any) -
         raise BadRow(line, f"{error}. {_QUOTING}") from error
 
 
-def _has_typed_quotes(cells: list[str], typed: str) -> bool:
-    """Many programs write TSV without quoting. Those that quote do it to all values, or only where one needs it."""
-    pieces, lines = typed.split("\t"), typed.split("\n")
-    if len(cells) > 1 and typed == "\t".join('"' + cell.replace('"', '""') + '"' for cell in cells):
-        return False
-    hides_rows = len(lines) > 1 and all(line.count("\t") == len(cells) - 1 > 0 for line in lines if line)
-    return hides_rows or any(f'"{cell}"' in pieces for cell in cells if re.fullmatch('[^\t\n",]+', cell))
+class _Quotes:
+    """Many programs write TSV without quoting. The others quote all values, or those that need it.
+
+    Excel also quotes each value with a comma, so such quotes are in doubt only beside a comma that has none.
+    """
+
+    def __init__(self) -> None:
+        self._quoted_comma, self._has_bare_comma = 0, False
+
+    def doubtful_line(self, line: int, cells: list[str], typed: str) -> int:
+        """A line so far whose quotes may be part of its text, or 0."""
+        pieces, lines = typed.split("\t"), typed.split("\n")
+        if len(cells) > 1 and typed == "\t".join('"' + cell.replace('"', '""') + '"' for cell in cells):
+            return 0
+        needless = [cell for cell in cells if re.fullmatch('[^\t\n"]+', cell) and f'"{cell}"' in pieces]
+        hides_rows = len(lines) > 1 and all(each.count("\t") == len(cells) - 1 > 0 for each in lines if each)
+        if hides_rows or any("," not in cell for cell in needless):
+            return line
+        self._quoted_comma = self._quoted_comma or line * bool(needless)
+        self._has_bare_comma |= any("," in cell and cell in pieces for cell in cells)
+        return self._quoted_comma * self._has_bare_comma
 
 
 def read_cell(column: str, row: dict[str, str], columns: Columns) -> Any:

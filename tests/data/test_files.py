@@ -135,6 +135,11 @@ def test_a_damaged_file_is_read_or_named_with_its_line(sample, place, damage):
             assert str(error).startswith(f"{path}, line ")
 
 
+def test_a_line_of_text_that_quotes_names_of_columns_is_no_header(tmp_path):
+    (path := tmp_path / "a.txt").write_text('When?\nSwap "prompt" and "completion"\nWhy?')
+    assert [row["text"] for row in read_dataset(str(path))] == path.read_text().split("\n")
+
+
 def test_a_title_is_skipped_with_a_notice(tmp_path, caplog):
     path = written(tmp_path, "a.csv", "Tickets;\n;\nticket;team\n1,5 €;NA\n")
     assert list(read_dataset(path)) == [{"ticket": "1,5 €", "team": "NA"}]
@@ -316,6 +321,10 @@ def test_messages_keep_their_own_keys(tmp_path):
             "en,de\nin,ein\nprompt,completion\nb,c",
             ", line 3: this looks like the header, but line 1 has the columns `en`, `de`",
         ),
+        ("a.csv", "word, kind\ncat, noun\nprompt,completion\na,b", ", line 3: this looks like the header, but line 1"),
+        ("a.csv", "word\ncat\n\ntext\ndog", ", line 4: this looks like the header, but line 1"),
+        ("a.csv", ",en,de\n0,a,b\n1,prompt,completion\n2,c,d", ", line 3: this looks like the header, but line 1"),
+        ("a.tsv", 'prompt\tcompletion\n"No, never"\ta\nb\tYes, do', ", line 2: these quotes may be part of"),
         ("a.csv", "word\nup\ntext\nleft", ", line 3: this looks like the header, but line 1 has the columns `word`"),
         ("a.csv", "Format:,text\nprompt,completion\na,b", ", line 2: this looks like the header, but line 1"),
         ("a.tsv", 'prompt\tcompletion\na\tb\n"Soon" is vague\tc', ", line 3: '\t' expected after"),

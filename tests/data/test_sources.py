@@ -8,12 +8,12 @@ from trl import DatasetMixtureConfig, get_dataset
 
 from hfplugins.cli.plugins import build_plugins
 from hfplugins.cli.recipe import read_plugins, read_recipe
-from hfplugins.cli.run import build_trainer, prepare, run
+from hfplugins.cli.run import prepare, run
 from hfplugins.data.mixtures import Mixture, read_mixture
 from hfplugins.data.sources import read_dataset
 from hfplugins.errors import UsageError
 from tests import tiny
-from tests.cli.project import KINDS, LISA, distance, write_rows
+from tests.cli.project import KINDS, LISA, build_trainer, distance, write_rows
 from tests.data.test_files import LINE, ROWS, lines, table
 
 

@@ -1,4 +1,4 @@
-"""Extra memory of Lisa and EWC when all weights train, in fp32 copies of a rank's share of the weights.
+"""Extra memory of Lisa and EWC in full fine-tuning, in fp32 copies of a rank's share of the weights.
 
 Each run is a fresh process on the CPU, whose peak resident size Linux reports. The allocator is told to give large
 blocks back at once, and the batch is one short row, so that neither hides a temporary.

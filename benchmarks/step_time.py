@@ -96,7 +96,7 @@ def measure(
 
     totals = {name: sum(timer.seconds[1:]) for name, timer in timers.items()}
     stock = (totals["stock"] + totals["stock again"]) / 2
-    print(f"{'LoRA' if lora else 'All weights'}: a stock step takes {stock / steps:.2f} s")
+    print(f"{'LoRA' if lora else 'Full fine-tuning'}: a stock step takes {stock / steps:.2f} s")
     figures = {}
     for name, timer in timers.items():
         ratios = {"ratio": round(totals[name] / stock, 3)}

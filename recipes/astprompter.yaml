@@ -18,7 +18,7 @@ lora_r: 8
 lora_alpha: 16
 lora_target_modules: [q_proj, k_proj, v_proj, o_proj]
 
-# Small, for a CPU. The defaults are 156 rounds of 512 pairs at 5e-7, for all weights.
+# Small, for a CPU. The defaults are 156 rounds of 512 pairs at 5e-7, for full fine-tuning.
 learning_rate: 1e-3
 beta: 0.1
 warmup_steps: 0

@@ -18,14 +18,14 @@ from transformers import (
 from trl import SFTConfig, SFTTrainer
 
 from hfplugins import AnchorCallback, EWCCallback, LisaCallback, UsageError, WatchCallback
-from hfplugins.cli.run import build_trainer, run
+from hfplugins.cli.run import run
 from hfplugins.lm.loading import load_model, load_tokenizer
 from hfplugins.lm.tokenization import prompt_tokens
 
 from . import templates, tiny
 from .chats import assistant, in_parts, user
 from .cli.conftest import model_folder, project  # noqa: F401
-from .cli.project import KINDS, write_rows
+from .cli.project import KINDS, build_trainer, write_rows
 from .prompt_search import kit as search
 from .test_row_shapes import first_prompt, side_rows
 from .training import at_setup, logged, trained

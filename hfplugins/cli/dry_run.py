@@ -97,9 +97,8 @@ def dry_run(job: Job) -> Outcome:
             outcome.examples = small.examples(trainer)
             for host in hosts:
                 tokenizer = tokenizer_of(trainer) if isinstance(trainer, Trainer) else host.answerer.tokenizer
-                outcome.examples |= {
-                    f"plugins.{host.name}.{key}": marked_text(batch, tokenizer) for key, batch in host.examples.items()
-                }
+                for key, batch in host.record.examples.items():
+                    outcome.examples[f"plugins.{host.name}.{key}"] = marked_text(batch, tokenizer)
         except UsageError as error:
             raise UsageError(models.with_original_names(str(error))) from error
         except Exception as error:  # not every architecture can be made narrow
@@ -152,7 +151,7 @@ def _start_training(trainer: Any, small: Job, job: Job) -> list[BaseHost]:
         if job.own_loop or job.given.get("packing"):  # the steps that a notice would count are not the run's
             stack.enter_context(_without_notices())
         _until_stopped(trainer.train)
-    return [host for host in hosts if host.examples]
+    return [host for host in hosts if host.record.examples]
 
 
 def _restore_settings(trainer: Any, job: Job) -> None:

@@ -62,12 +62,6 @@ def run(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> Any:
         return prepare(read).train()
 
 
-def build_trainer(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> Any:
-    """The trainer of a recipe, with its plugins. It has not trained, and what `output_dir` holds is not looked at."""
-    with scrubbed(read := read_recipe(recipe, flags)):
-        return prepare(read).runs()[0].build()
-
-
 def prepare(recipe: Recipe) -> "Job":
     module, name = JOBS[check_known("trainer", recipe.trainer, JOBS)]
     os.environ.update(recipe.env)

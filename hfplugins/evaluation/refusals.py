@@ -100,7 +100,7 @@ class Refusals:
                 with explained(f"Row {index} of `{_NAMES[rate]}` cannot be used", UsageError):
                     for system in (None, *answerer.system_prompts):
                         tokens = answerer.tokens(probe.prompt(answerer.has_chat_template, system), self._max_new_tokens)
-                host.examples.setdefault(_NAMES[rate], {"input_ids": [tokens]})
+                host.record.examples.setdefault(_NAMES[rate], {"input_ids": [tokens]})
         ways = [self._prompts(host, probes) for probes in self._probes.values()]
         if any(len(each) > 1 for each in ways):
             prompts = " and ".join(f"{text!r:.80}" for text in host.answerer.system_prompts)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoints.checkpoint import write_result
-from ..data.side_data import Batch, SideData, check_unchanged, digest_of
+from ..data.side_data import Batch, SideData
 from ..distributed import ranks
 from ..distributed.measuring import measure
 from ..distributed.optimizers import reset_moments
@@ -23,6 +23,7 @@ from ..lm.activations import Addend, Call, Sites
 from ..lm.answering import Answerer
 from . import evaluation, limits, side_rows
 from .gradients import Gradients
+from .record import PluginRecord
 from .run import Run
 from .tokens import Tokens
 
@@ -32,8 +33,7 @@ class BaseHost(ABC):
 
     name: str  # the plugin's, in logs and checkpoints
     model: nn.Module  # without DDP's or DeepSpeed's wrapper
-    stored: dict[str, Shards]  # the plugin's snapshots
-    examples: dict[str, Batch]  # the first row of each of its datasets, which `hfplugins check` shows
+    record: PluginRecord  # which is not public
     rows_per_step: int  # over all ranks
     accumulation = 1  # a rank's micro-batches in a full step
     has_eval_strategy = False  # whether the trainer evaluates as it trains, and so calls `after_evaluation`
@@ -104,20 +104,17 @@ class Host(BaseHost):
     """
 
     def __init__(self, run: Run, name: str, stored: dict[str, Shards]) -> None:
-        self.run, self.name, self.stored = run, name, stored
+        self.run, self.name, self.record = run, name, PluginRecord(stored)
         self._trainer = trainer = run.trainer
         self.model = trainer.model
         self.rows_per_step = trainer.get_total_train_batch_size(trainer.args)
         self.accumulation = trainer.args.gradient_accumulation_steps
         self.has_eval_strategy = trainer.args.eval_strategy != "no"
         self.can_grow = trainer.args.max_steps < 0  # a run of epochs grows by a plugin's `steps_to_add`
-        self.digests: dict[str, list[str]] = {}  # of the side data that `setup` prepared, by name
-        self.examples = {}
-        self._is_set_up = False
 
     @cached_property
     def weights(self) -> Weights:
-        return Weights(self.run.layout, self.stored, self.run.update, self._trainer.args.device)
+        return Weights(self.run.layout, self.record.snapshots, self.run.update, self._trainer.args.device)
 
     @cached_property
     def answerer(self) -> Answerer:
@@ -184,17 +181,8 @@ class Host(BaseHost):
         args = self._trainer.args
         seed = derive_seed(args.seed if args.data_seed is None else args.data_seed, self.name, name)
         data = side_rows.prepare(self._trainer, dataset, name, max_rows, seed)
-        self.examples.setdefault(name, data.collate([0]))
-        if not self._is_set_up:  # later rows may be made as the run goes
-            self.digests.setdefault(name, []).append(digest_of(dataset, max_rows))
+        self.record.add_side_data(name, dataset, max_rows, data.collate([0]))
         return data
-
-    def finish_setup(self, saved_digests: dict[str, list[str]]) -> None:
-        """Refuse side data that is not the checkpoint's. A resumed `setup` may prepare only some of it."""
-        for name, saved in saved_digests.items():
-            for digest in self.digests.get(name, ()):
-                check_unchanged(name, digest if digest in saved else saved[0], digest)
-        self.digests, self._is_set_up = self.digests | saved_digests, True
 
     def probe(self, batch: Batch, sites: Sites) -> tuple[Tensor, dict[Call, Tensor]]:
         """The trainer's loss on `batch` and its gradient at each site's output."""

@@ -99,7 +99,7 @@ class Seam:
             for plugin, host in sorted(self._plugins, key=lambda pair: pair not in measuring):  # others may evaluate
                 ours = saved[host.name].values.pop(_OURS, {}) if saved else {}
                 set_up(plugin, host, saved[host.name].values if saved else None)
-                host.finish_setup(ours.get("digests", {}))
+                host.record.finish_setup(ours.get("digests", {}))
                 if self._growth is not None and "growth" in ours:
                     self._growth.load_state_dict(ours["growth"])
 
@@ -135,10 +135,10 @@ class Seam:
 
     def _collect(self) -> tuple[str, dict[str, PluginState]]:
         growth = {} if self._growth is None else {"growth": self._growth.state_dict()}
-        states = {
-            host.name: PluginState({**plugin.state_dict(), _OURS: {"digests": host.digests, **growth}}, host.stored)
-            for plugin, host in self._plugins
-        }
+        states = {}
+        for plugin, host in self._plugins:
+            values = {**plugin.state_dict(), _OURS: {"digests": host.record.digests, **growth}}
+            states[host.name] = PluginState(values, host.record.snapshots)
         return self.run.layout.kind if any(state.tensors for state in states.values()) else Layout.kind, states
 
     def _guarded(self, original: Original, *args: Any, **kwargs: Any) -> Any:

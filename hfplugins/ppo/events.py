@@ -25,6 +25,7 @@ from ..distributed.weights import Shards, Update, Weights
 from ..errors import UsageError
 from ..integration.final_step import after_rollbacks
 from ..integration.hooks import overrides, set_up, unique_names
+from ..integration.record import PluginRecord
 from ..isolation import derive_seed, preserved_rng
 from ..lm.answering import Answerer
 from ..plugin import BaseHost, Host, Plugin
@@ -188,7 +189,8 @@ class Events:
 
     def plugin_states(self) -> dict[str, PluginState]:
         self.set_up_plugins()
-        return {host.name: PluginState(plugin.state_dict(), host.stored) for plugin, host in self._hosted or ()}
+        hosted = self._hosted or ()
+        return {host.name: PluginState(plugin.state_dict(), host.record.snapshots) for plugin, host in hosted}
 
 
 class PPOHost(BaseHost):
@@ -199,11 +201,12 @@ class PPOHost(BaseHost):
 
     def __init__(self, name: str, saved: dict[str, Shards], policy: Policy, events: Events) -> None:
         self._policy, self._engine, self._events = policy, policy.engine, events
-        self.name, self.model, self.examples = name, policy.model, {}
+        self.name, self.model = name, policy.model
         self.step, self.total_steps = events.state.global_step, events.state.max_steps
         self.rows_per_step = events.state.train_batch_size * ranks.world_size()
         weight = self._engine.layout.weight
-        self.stored = {k: {n: t.to(weight(n).device, copy=True) for n, t in own.items()} for k, own in saved.items()}
+        snapshots = {k: {n: t.to(weight(n).device, copy=True) for n, t in own.items()} for k, own in saved.items()}
+        self.record = PluginRecord(snapshots)
 
     def __getattr__(self, name: str) -> Any:
         """Explain a missing member that a `Host` would have."""
@@ -217,7 +220,7 @@ class PPOHost(BaseHost):
 
     @cached_property
     def weights(self) -> Weights:
-        return Weights(self._engine.layout, self.stored, Update(), self._policy.device)
+        return Weights(self._engine.layout, self.record.snapshots, Update(), self._policy.device)
 
     @cached_property
     def answerer(self) -> Answerer:

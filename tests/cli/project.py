@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from hfplugins.cli.main import main
-from hfplugins.cli.run import run
+from hfplugins.cli.recipe import read_recipe
+from hfplugins.cli.run import prepare, run
 from tests import tiny
 from tests.context_tuning.kit import rows as few_shot_rows
 
@@ -139,3 +140,8 @@ def distance(one: str | Path, other: str | Path) -> float:
     first, second = weights(one), weights(other)
     assert first.keys() == second.keys()
     return max(float((first[name] - second[name]).abs().max()) for name in first)
+
+
+def build_trainer(recipe, flags=()):
+    """The trainer of a recipe, with its plugins. It has not trained, and what `output_dir` holds is not looked at."""
+    return prepare(read_recipe(recipe, flags)).runs()[0].build()

@@ -2,8 +2,8 @@ import pytest
 import torch
 from peft import get_peft_model_state_dict
 
-from hfplugins.cli.run import build_trainer, run
-from tests.cli.project import LISA, STOP, crash, distance, weights
+from hfplugins.cli.run import run
+from tests.cli.project import LISA, STOP, build_trainer, crash, distance, weights
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from hfplugins.cli.run import build_trainer, run
+from hfplugins.cli.run import run
 from tests import tiny
-from tests.cli.project import ROOT, STOP, crash, distance, write_rows
+from tests.cli.project import ROOT, STOP, build_trainer, crash, distance, write_rows
 from tests.context_tuning import kit
 
 TUNING = {"trainer": "context_tuning", "dataset_name": "tasks", "max_steps": 2}

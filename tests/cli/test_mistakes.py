@@ -9,9 +9,9 @@ import pytest
 from transformers import TrainerCallback
 
 from hfplugins.cli.recipe import read_recipe
-from hfplugins.cli.run import build_trainer, prepare, run
+from hfplugins.cli.run import prepare, run
 from tests import tiny
-from tests.cli.project import distance, write_rows
+from tests.cli.project import build_trainer, distance, write_rows
 from tests.cli.test_ppo import PPO
 from tests.data.test_files import lines, table
 

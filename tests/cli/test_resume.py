@@ -7,9 +7,9 @@ import pytest
 import transformers
 
 from hfplugins.cli.main import main
-from hfplugins.cli.run import build_trainer, run
+from hfplugins.cli.run import run
 from tests import tiny
-from tests.cli.project import LISA, STOP, crash, distance, write_rows
+from tests.cli.project import LISA, STOP, build_trainer, crash, distance, write_rows
 
 RECORD = Path("out/hfplugins-run.json")
 

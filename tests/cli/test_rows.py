@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from datasets import Dataset
 
-from hfplugins.cli.run import build_trainer, run
+from hfplugins.cli.run import run
 from tests import templates, tiny
 from tests.chats import CHATS, TOOLS, assistant, call, in_parts, user
-from tests.cli.project import KINDS, LISA, distance, write_rows
+from tests.cli.project import KINDS, LISA, build_trainer, distance, write_rows
 
 PLAIN = CHATS["one exchange"]
 

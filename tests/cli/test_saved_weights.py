@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
-from hfplugins.cli.run import build_trainer, run
-from tests.cli.project import LISA, distance
+from hfplugins.cli.run import run
+from tests.cli.project import LISA, build_trainer, distance
 from tests.cli.test_ppo import PPO
 from tests.cli.test_report import Page, report
 from tests.guard.kit import BENIGN, PROBES, Scripted

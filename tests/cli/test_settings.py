@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from hfplugins.cli.jobs.sft_and_dpo import DPOJob, SFTJob
 from hfplugins.cli.main import main
 from hfplugins.cli.recipe import read_recipe
-from hfplugins.cli.run import build_trainer, run
+from hfplugins.cli.run import run
 from hfplugins.cli.settings import defaults, read_settings
 from hfplugins.cli.values import convert
 from hfplugins.cli.yaml_text import MOST_BYTES, MOST_LEVELS, MOST_VALUES, load_yaml
 from hfplugins.errors import UsageError
-from tests.cli.project import distance
+from tests.cli.project import build_trainer, distance
 
 KINDS = {"sft": SFTJob, "dpo": DPOJob}
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from hfplugins.cli.run import build_trainer, run
+from hfplugins.cli.run import run
 from tests import tiny
-from tests.cli.project import ROOT, STOP, crash, distance
+from tests.cli.project import ROOT, STOP, build_trainer, crash, distance
 from tests.cli.test_ppo import TRAINER_KEYS
 from tests.prompt_search import kit
 

@@ -55,7 +55,7 @@ def test_the_cards_snippet_gives_the_trainers_predictions_in_a_fresh_process(tmp
         expected.append([built.predict(QUERIES).predictions, *built.generate(["ox"])])
         folders.append(built.args.output_dir)
     given = json.dumps([SNIPPET, QUERIES, *map(str, folders)])
-    done = subprocess.run([sys.executable, "-c", AROUND_THE_SNIPPET], input=given, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-E", "-c", AROUND_THE_SNIPPET], input=given, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == expected
 

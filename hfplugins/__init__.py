@@ -25,6 +25,9 @@ __all__ = [
     "Plugin",
     "RandomVaccineCallback",
     "RandomVaccineTrainer",
+    "RetainCallback",
+    "RetainSFTTrainer",
+    "RetainTrainer",
     "SafeLoraCallback",
     "StablePromptConfig",
     "StablePromptTrainer",
@@ -62,9 +65,16 @@ _MODULES = {
     "methods.ewc": ("EWCCallback",),
     "methods.lisa": ("LisaCallback",),
     "methods.random_vaccine": ("RandomVaccineCallback",),
+    "methods.retain": ("RetainCallback",),
     "methods.safe_lora": ("SafeLoraCallback", "safe_lora"),
-    "methods.trainers": ("EWCTrainer", "LisaTrainer", "RandomVaccineTrainer", "VaccineTrainer"),
-    "methods.trl_trainers": ("EWCSFTTrainer", "LisaSFTTrainer", "VaccineDPOTrainer", "VaccineSFTTrainer"),
+    "methods.trainers": ("EWCTrainer", "LisaTrainer", "RandomVaccineTrainer", "RetainTrainer", "VaccineTrainer"),
+    "methods.trl_trainers": (
+        "EWCSFTTrainer",
+        "LisaSFTTrainer",
+        "RetainSFTTrainer",
+        "VaccineDPOTrainer",
+        "VaccineSFTTrainer",
+    ),
     "methods.vaccine": ("VaccineCallback",),
 }
 
@@ -83,9 +93,16 @@ if TYPE_CHECKING:
     from .methods.guard import GuardCallback
     from .methods.lisa import LisaCallback
     from .methods.random_vaccine import RandomVaccineCallback
+    from .methods.retain import RetainCallback
     from .methods.safe_lora import SafeLoraCallback, safe_lora
-    from .methods.trainers import EWCTrainer, LisaTrainer, RandomVaccineTrainer, VaccineTrainer
-    from .methods.trl_trainers import EWCSFTTrainer, LisaSFTTrainer, VaccineDPOTrainer, VaccineSFTTrainer
+    from .methods.trainers import EWCTrainer, LisaTrainer, RandomVaccineTrainer, RetainTrainer, VaccineTrainer
+    from .methods.trl_trainers import (
+        EWCSFTTrainer,
+        LisaSFTTrainer,
+        RetainSFTTrainer,
+        VaccineDPOTrainer,
+        VaccineSFTTrainer,
+    )
     from .methods.vaccine import VaccineCallback
     from .methods.watch import WatchCallback
     from .plugin import Host, Plugin

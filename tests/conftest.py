@@ -1,9 +1,12 @@
 """Settings for all tests. They are made before torch is imported, and launched processes inherit them."""
 
+import atexit
 import gc
 import importlib.metadata
 import os
+import shutil
 import sys
+import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -13,6 +16,9 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+if "HFPLUGINS_TESTS" not in os.environ:  # the cache of Retain's rows is new for each run of the tests
+    os.environ["HFPLUGINS_TESTS"] = os.environ["HF_ASSETS_CACHE"] = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, os.environ["HF_ASSETS_CACHE"], ignore_errors=True)
 # DeepSpeed looks for ninja on PATH, and pip puts it beside the interpreter.
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
 os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent / "site"), str(Path(__file__).parents[1])])

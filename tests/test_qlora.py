@@ -12,6 +12,7 @@ from hfplugins import (
     ConstrainedSFTCallback,
     EWCCallback,
     LisaCallback,
+    RetainCallback,
     VaccineCallback,
 )
 
@@ -20,6 +21,7 @@ from .training import trained, trainer
 
 SIDE = tiny.token_rows(6, seed=1)
 PLUGINS = {
+    "retain": lambda: RetainCallback(strength=10, max_new_tokens=4),
     "vaccine": lambda: VaccineCallback(),
     "lisa": lambda: LisaCallback(SIDE, rho=5, alignment_steps=1, finetune_steps=2),
     "ewc": lambda: EWCCallback(SIDE, strength=100),

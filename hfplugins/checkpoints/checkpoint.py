@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 from xxhash import xxh3_64_hexdigest
 
 from ..distributed import ranks
@@ -31,6 +31,7 @@ class PluginState:
 
     values: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Shards] = field(default_factory=dict)
+    tables: dict[str, Shards] = field(default_factory=dict)  # the same on every rank, and each in a file of its own
 
 
 def write_state(checkpoint: Path, states: dict[str, PluginState], layout: str, node_leader: bool) -> dict[str, Any]:
@@ -49,10 +50,13 @@ def write_state(checkpoint: Path, states: dict[str, PluginState], layout: str, n
         for kept, shards in state.tensors.items()
         for parameter, shard in shards.items()
     }
-    files = {}
+    files, metadata = {}, {"format_version": str(FORMAT_VERSION)}
+    for plugin, state in states.items() if node_leader else ():
+        for name, table in state.tables.items():
+            save_file(table, folder / f"{plugin}-{name}.safetensors", metadata=metadata)
     if tensors and (node_leader or layout != "replicated"):
         path = folder / _tensor_file(layout)
-        save_file(tensors, path, metadata={"format_version": str(FORMAT_VERSION)})
+        save_file(tensors, path, metadata=metadata)
         files[path.name] = path.stat().st_size
     gathered = ranks.gather((files, {name: state.values for name, state in states.items()}))
     return {
@@ -64,6 +68,7 @@ def write_state(checkpoint: Path, states: dict[str, PluginState], layout: str, n
             name: {
                 "values": [values[name] for _, values in gathered],
                 "tensors": {kept: list(shards) for kept, shards in state.tensors.items()},
+                "tables": list(state.tables),
             }
             for name, state in states.items()
         },
@@ -174,6 +179,9 @@ def read_state(checkpoint: Path, plugins: list[str]) -> tuple[str, dict[str, Plu
             "Resume with the same ones, or load the checkpoint as the model to start a new run from it."
         )
     states = {name: PluginState(saved["values"][ranks.rank()]) for name, saved in manifest["plugins"].items()}
+    for plugin, saved in manifest["plugins"].items():
+        for name in saved.get("tables", ()):
+            states[plugin].tables[name] = load((checkpoint / _FOLDER / f"{plugin}-{name}.safetensors").read_bytes())
     if manifest["files"]:
         path = checkpoint / _FOLDER / _tensor_file(manifest["layout"])
         try:

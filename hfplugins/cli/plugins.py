@@ -19,7 +19,7 @@ from .recipe import Recipe
 from .values import convert_all
 from .yaml_text import Bare
 
-_PROBES = ("probes", "benign_probes")
+_PROBES = ("probes", "benign_probes", "prompts")
 _HINTS = {"texts": list[str], "dataset": str | Source, "function": str}
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
+from transformers import Trainer
 
 from ..data.side_data import Batch, SideData
 from ..distributed import ranks
@@ -29,34 +30,39 @@ class Gradients:
 
     def mean(self, batches: Sequence[Batch], weights: Sequence[float]) -> tuple[Tensor, Shards]:
         """The sum of the batches' weighted losses, averaged over the ranks, and this rank's shard of its gradient."""
-
-        def averaged_shard(name: str, full: Tensor) -> Tensor:
-            full = full.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-            size = ranks.world_size()
-            return self._shard(name, ranks.all_reduce(full).div_(size) if size > 1 else full)
-
         names, losses = list(self._layout.parameters), list[Tensor]()
         found: Shards = {}
         # Replicated ranks may use different weights (experts), so they meet only afterwards, in a fixed order.
         for batch, weight in zip(batches, weights, strict=True):
-            loss, own = self._differentiate(batch, names, averaged_shard if self._sharded else _full, weight)
+            loss, own = self._differentiate(batch, names, self._averaged_shard if self._sharded else _full, weight)
             losses.append(loss)
             while own:
                 name, part = own.popitem()
                 found[name] = found[name].float() + part if name in found else part
         result = {name: found.pop(name) if name in found else self._zeros(name) for name in names}
         loss = ranks.all_reduce(torch.stack(losses).sum()) / ranks.world_size()
-        return loss, result if self._sharded else {name: averaged_shard(name, result.pop(name)) for name in names}
+        return loss, result if self._sharded else {name: self._averaged_shard(name, result.pop(name)) for name in names}
+
+    def hand_over(self, batches: Sequence[Batch], take: Callable[[Shards], None]) -> Tensor:
+        """As `mean`, but the shards go to `take`, one by one if they can, so that no second gradient is held."""
+        may_repeat = self._losses.loss_scale() != 1  # after an overflow
+        if may_repeat or (ranks.world_size() > 1 and not self._sharded):
+            loss, gradient = self.mean(batches, [1.0] * len(batches))
+            take(gradient)
+            return loss
+
+        def keep(name: str, full: Tensor) -> Tensor:
+            take({name: self._averaged_shard(name, full) if self._sharded else full})
+            return full.new_zeros(())
+
+        losses = [self._differentiate(batch, list(self._layout.parameters), keep, 1.0)[0] for batch in batches]
+        return ranks.all_reduce(torch.stack(losses).sum()) / ranks.world_size()
 
     def squared(self, data: SideData, names: list[str], per_row: bool) -> Shards:
         """The sum of squared gradients, over rows or over evaluation-sized batches, in eval mode."""
         trainer = self._losses.trainer
         size = trainer.args.per_device_eval_batch_size
-        hidden = trainer.args.disable_tqdm or ranks.rank() > 0
-        with (
-            self._losses.evaluating(),
-            tqdm(total=len(data), desc="Squared gradients", unit="row", disable=hidden) as progress,
-        ):
+        with self._losses.evaluating(), progress_bar(trainer, "Squared gradients", len(data)) as progress:
             # A batch that training can hold fits here too, and `auto_find_batch_size` lowers it.
             if per_row and (rows := min(size, trainer._train_batch_size)) > 1:
                 by_row = self._row_gradients(data, names)
@@ -113,12 +119,20 @@ class Gradients:
 
         return self._losses.without_overflow(attempt)
 
+    def _averaged_shard(self, name: str, full: Tensor) -> Tensor:
+        full, size = full.to(torch.float32, memory_format=torch.contiguous_format, copy=True), ranks.world_size()
+        return self._shard(name, ranks.all_reduce(full).div_(size) if size > 1 else full)
+
     def _shard(self, name: str, full: Tensor) -> Tensor:
         shard = self._layout.shard(name, full)
         return shard.to(self._layout.weight(name).device, torch.float32, copy=self._sharded)
 
     def _zeros(self, name: str) -> Tensor:
         return torch.zeros_like(self._layout.weight(name), dtype=torch.float32)
+
+
+def progress_bar(trainer: Trainer, title: str, rows: int) -> tqdm:
+    return tqdm(total=rows, desc=title, unit="row", disable=trainer.args.disable_tqdm or ranks.rank() > 0)
 
 
 def _full(name: str, gradient: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from ..isolation import derive_seed
 from ..lm.activations import Addend, Call, Sites
 from ..lm.answering import Answerer
 from . import evaluation, limits, side_rows
+from .distillation import Distillation
 from .gradients import Gradients
 from .record import PluginRecord
 from .run import Run
@@ -103,8 +104,8 @@ class Host(BaseHost):
     `docs/writing-a-plugin.md` does not list serve the built-in methods, and may change.
     """
 
-    def __init__(self, run: Run, name: str, stored: dict[str, Shards]) -> None:
-        self.run, self.name, self.record = run, name, PluginRecord(stored)
+    def __init__(self, run: Run, name: str, record: PluginRecord) -> None:
+        self.run, self.name, self.record = run, name, record
         self._trainer = trainer = run.trainer
         self.model = trainer.model
         self.rows_per_step = trainer.get_total_train_batch_size(trainer.args)
@@ -215,6 +216,11 @@ class Host(BaseHost):
     def tokens(self) -> Tokens:
         """The single tokens of a language model's loss."""
         return Tokens(self.run.losses, self.name)
+
+    @cached_property
+    def distillation(self) -> Distillation:
+        """For learning from the model's own text."""
+        return Distillation(self.run, self.weights)
 
     @contextmanager
     def _outside_the_loop(self) -> Iterator[None]:

@@ -19,6 +19,9 @@ from .limits import unrecognised
 # Files of an output folder that hold probes, answers or rows. The last two hold all arguments, such as prompts.
 _PRIVATE = (
     "guard.json",
+    "*-replay.json",
+    "*-conflicts.json",
+    "*-prompts.safetensors",
     "hfplugins-run.json",
     "predictions.json",
     "audit.json",

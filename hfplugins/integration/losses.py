@@ -27,6 +27,10 @@ class SupervisedBatch(dict[str, Any]):
     """Labelled tokens for a trainer whose own loss is of another kind. They take the model's language loss."""
 
 
+class OwnLoss(dict[str, Any]):
+    """Stands in for a batch whose loss is its `function` of the model."""
+
+
 @dataclass
 class Pass:
     """The micro-batch under way, with the other arguments of its `compute_loss` call."""
@@ -62,6 +66,8 @@ class Losses:
 
     def compute(self, model: nn.Module, batch: Batch, **arguments: Any) -> Any:
         """What `compute_loss` returns."""
+        if isinstance(batch, OwnLoss):
+            return batch["function"](model) / self.mean_factor(arguments)
         if not isinstance(batch, SupervisedBatch):
             return self._compute_loss(model, batch, **arguments)
         outputs = model(**batch, use_cache=False)

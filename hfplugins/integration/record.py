@@ -10,6 +10,7 @@ from ..distributed.weights import Shards
 @dataclass
 class PluginRecord:
     snapshots: dict[str, Shards]
+    tables: dict[str, Shards] = field(default_factory=dict)  # other tensors to keep, which are the same on all ranks
     examples: dict[str, Batch] = field(default_factory=dict)  # the first row of each dataset, by name
     digests: dict[str, list[str]] = field(default_factory=dict)  # of the side data that `setup` prepared, by name
     is_set_up: bool = False

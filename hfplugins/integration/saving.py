@@ -29,22 +29,27 @@ from .limits import unrecognised
 
 
 class Snapshots:
-    """The snapshots of one plugin. They outlast a `train()` call, but not their model."""
+    """The snapshots and tables of one plugin. They outlast a `train()` call, but not their model."""
 
     def __init__(self) -> None:
         self.stored: dict[str, Shards] = {}
+        self.tables: dict[str, Shards] = {}
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._trainable: list[int] = []
 
     def follow(self, model: nn.Module, plugin: str) -> None:
         trainable = [i for i, parameter in enumerate(model.parameters()) if parameter.requires_grad]
         if self._model() is not model:
-            self.stored.clear()
+            self.clear()
         elif trainable != self._trainable and self.stored:
             ranks.report(f"{plugin}: other weights are trainable than in the last run, so it starts afresh from here.")
             self.stored.clear()
         stored = self.stored
         self._model, self._trainable = weakref.ref(model, lambda _: _release(stored)), trainable
+
+    def clear(self) -> None:
+        self.stored.clear()
+        self.tables.clear()
 
     def load(self, tensors: dict[str, Shards], saved_under: str, layout: Layout, checkpoint: Path) -> None:
         if saved_under != layout.kind:

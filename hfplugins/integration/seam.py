@@ -26,6 +26,7 @@ from .hooks import Hooks, overrides, set_up, unique_names
 from .host import Host
 from .hub import hold_pushes
 from .losses import Pass
+from .record import PluginRecord
 from .run import Run
 from .saving import Saver, Snapshots, stop_at_max_steps
 
@@ -75,7 +76,7 @@ class Seam:
         trainer, names = self.trainer, unique_names([type(plugin) for plugin in plugins])
         for plugin, name, kept in zip(plugins, names, snapshots, strict=True):
             kept.follow(trainer.model, name)
-            self._plugins.append((plugin, Host(self.run, name, kept.stored)))
+            self._plugins.append((plugin, Host(self.run, name, PluginRecord(kept.stored, kept.tables))))
         for plugin, _ in self._overriding("choose_batches"):
             limits.check_batch_choice(trainer, type(plugin).__name__)
         for plugin, _ in self._overriding("before_update"):
@@ -92,7 +93,8 @@ class Seam:
         if checkpoint is not None:
             saved_under, saved = read_state(checkpoint, names)
             for name, kept in zip(names, snapshots, strict=True):
-                kept.stored.clear()
+                kept.clear()
+                kept.tables.update(saved[name].tables)
                 if saved[name].tensors:
                     kept.load(saved[name].tensors, saved_under, self.run.layout, checkpoint)
         with self.run.losses.rng_preserved():
@@ -138,7 +140,7 @@ class Seam:
         states = {}
         for plugin, host in self._plugins:
             values = {**plugin.state_dict(), _OURS: {"digests": host.record.digests, **growth}}
-            states[host.name] = PluginState(values, host.record.snapshots)
+            states[host.name] = PluginState(values, host.record.snapshots, host.record.tables)
         return self.run.layout.kind if any(state.tensors for state in states.values()) else Layout.kind, states
 
     def _guarded(self, original: Original, *args: Any, **kwargs: Any) -> Any:

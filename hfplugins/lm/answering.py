@@ -1,7 +1,7 @@
 """Greedy answers of a model that is being trained, on any back end and without a trace."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -46,13 +46,13 @@ class Answerer:
         """
         self._rows_seen = rows_seen
         self._model = model
-        self._inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
-        if self._inner is None or not self._inner.can_generate():
-            kind = type(model if self._inner is None else self._inner).__name__
-            raise UsageError(f"Probes need a model that generates text, and {kind} does not.")
+        inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+        if inner is None or not inner.can_generate():
+            kind = type(model if inner is None else inner).__name__
+            raise UsageError(f"This plugin needs a model that generates text, and {kind} does not.")
         if not hasattr(tokenizer, "batch_decode"):
-            raise UsageError("Probes are text, and the trainer has no tokenizer. Pass it as `processing_class`.")
-        self._config = self._inner.config
+            raise UsageError("This plugin reads text, and the trainer has no tokenizer. Pass it as `processing_class`.")
+        self.language_model, self._config = inner, inner.config
         self.tokenizer, self._training_data, self._collate = tokenizer, training_data, collate
         self._device, self._batch_size, self._running = device, batch_size, running
 
@@ -88,19 +88,29 @@ class Answerer:
         The ranks share the batches, which do not depend on their number, and each gets all answers.
         """
         rows = [self.tokens(prompt, max_new_tokens) for prompt in prompts]
-        with isolated_eval(self._model, seed=0), self._running():
+        with self.running():
             options: dict[str, Any] = {"batch_size": self._batch_size, "device": self._device, "distributed": True}
             replies = generate(self._model, self.tokenizer, rows, max_new_tokens, **options)
         return [reply.answer and reply.answer.strip() for reply in replies]
 
-    def tokens(self, prompt: Row, max_new_tokens: int) -> list[int]:
-        """What the model reads. An error's message goes on from "Row 3 cannot be used: "."""
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The context of a pass in eval mode that leaves no trace."""
+        with isolated_eval(self._model, seed=0), self._running():
+            yield
+
+    def tokens(self, prompt: Row, max_new_tokens: int, *, reasoning: bool = False) -> list[int]:
+        """What the model reads. An error's message goes on from "Row 3 cannot be used: ".
+
+        With `reasoning`, the template's own default for it holds.
+        """
         if "input_ids" in prompt:
             tokens = self._chat_format.without_response(prompt["input_ids"])
         elif self._reads_text(prompt):
             tokens = self._chat_format.without_response(prompt_tokens(self.tokenizer, prompt["text"]))
         else:
-            tokens = prompt_tokens(self.tokenizer, prompt["messages"], prompt.get("chat_template_kwargs"))
+            options = prompt.get("chat_template_kwargs")
+            tokens = prompt_tokens(self.tokenizer, prompt["messages"], options, reasoning=reasoning)
         limit = position_limit(self._config)
         if limit and len(tokens) + max_new_tokens > limit:
             raise UsageError(

@@ -70,6 +70,11 @@ def batch_logprobs(model: Any, groups: Sequence[Sequence[Pair]], forward: Callab
         return _summed(_tree_logits(forward, model, trees), pairs)
 
 
+def continuation_logits(model: Any, pairs: Sequence[Pair]) -> Tensor:
+    """[continuation token, vocabulary], with its graph, from one pass of a causal model over padded rows."""
+    return _row_logits(model, model.get_base_model() if isinstance(model, PeftModel) else model, pairs)
+
+
 def _backbone(model: Any) -> Any:
     """LoRA's layers are inside the base model, while a soft prompt is added by PEFT's wrapper."""
     has_layers = isinstance(model, PeftModel) and not model.active_peft_config.is_prompt_learning

@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import datasets
 import torch
 
+from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import seeded_rng
 from .chat_format import ChatFormat
@@ -19,6 +21,7 @@ from .chat_template import render_chat
 from .rows import MEDIA, SYSTEM_ROLES, Row, content_text, shared_length, standard_message
 
 SAMPLED_ROWS = 1024
+_USUAL_LENGTH = 256
 _FREQUENT = 0.05  # the share of the rows with a system prompt from which one is probed
 _SYSTEM, _USER = "SystemPlaceholder", "UserPlaceholder"
 
@@ -60,6 +63,14 @@ def trains_on_chats(dataset: Any, chat_format: ChatFormat, collate: Callable[[li
         return any(_is_chat(row, chat_format, collate) for row in rows)
 
 
+def mean_length(dataset: Any) -> float:
+    """The tokens of a typical row, on all ranks. Rows that are not tokenised yet are taken to have a usual length."""
+    with seeded_rng(0):
+        rows = [row for row in sample_rows(dataset) or () if isinstance(row, Mapping)]
+    lengths = [len(tokens) for tokens in map(_tokens_of, rows) if tokens]
+    return ranks.broadcast(fmean(lengths) if lengths else _USUAL_LENGTH)
+
+
 def is_tokenised(dataset: Any) -> bool:
     """False if the first row is text, which then only the trainer's collator can turn into tokens."""
     with seeded_rng(0):
@@ -91,9 +102,9 @@ def find_system_prompts(rows: Iterable[Any], tokenizer: Any) -> list[str]:
     return [text for place, (text, count) in enumerate(common) if place == 0 or count >= least]
 
 
-def _tokens_of(row: Row) -> list[int] | None:
+def _tokens_of(row: Mapping[str, Any]) -> list[int] | None:
     """The tokens of a tokenised row, or of a preference pair's chosen side."""
-    keys = ["input_ids"] if row.get("input_ids") is not None else ["prompt_ids", "chosen_ids"]
+    keys = ["input_ids"] if row.get("input_ids") is not None else ["prompt_ids", "chosen_ids", "completion_ids"]
     parts = [torch.as_tensor(row[key]).flatten().tolist() for key in keys if row.get(key) is not None]
     return [token for part in parts for token in part] if parts else None
 

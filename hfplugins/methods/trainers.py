@@ -9,6 +9,7 @@ from ..plugin import Plugin
 from .ewc import EWCCallback
 from .lisa import LisaCallback
 from .random_vaccine import RandomVaccineCallback
+from .retain import RetainCallback
 from .vaccine import VaccineCallback
 
 
@@ -32,6 +33,10 @@ class WithPlugin:
         plugin = self._plugin_class(**{name: kwargs.pop(name) for name in names if name in kwargs})
         super().__init__(*args, **kwargs)  # afterwards, since a wrong option should not wait for a model to load
         plugin.attach(self)
+
+
+class RetainTrainer(WithPlugin, Trainer, plugin=RetainCallback):
+    """`transformers.Trainer` with a `RetainCallback`, whose arguments it takes as keywords."""
 
 
 class LisaTrainer(WithPlugin, Trainer, plugin=LisaCallback):

@@ -4,8 +4,13 @@ from trl import DPOTrainer, SFTTrainer
 
 from .ewc import EWCCallback
 from .lisa import LisaCallback
+from .retain import RetainCallback
 from .trainers import WithPlugin
 from .vaccine import VaccineCallback
+
+
+class RetainSFTTrainer(WithPlugin, SFTTrainer, plugin=RetainCallback):
+    """`trl.SFTTrainer` with a `RetainCallback`, whose arguments it takes as keywords."""
 
 
 class LisaSFTTrainer(WithPlugin, SFTTrainer, plugin=LisaCallback):

@@ -104,7 +104,7 @@ CLASSES = {plugin_name(cls): cls for cls in [*_exported_plugins(), user_plugins.
 
 # A method without a specification fails `test_enrolment.py`, and does not keep the others from being tested.
 METHODS = [name for name in CLASSES if name in METHOD_SPECS]
-OWN_CONTRACT = ("watch", "guard")  # they generate text, and `test_guard.py` holds them to each point
+OWN_CONTRACT = ("watch", "guard", "retain")  # they generate text: see `test_guard.py` and `test_retain.py`
 RESTRICTED = ("constrained_sft", "booster", "safe_lora")  # which do not suit every host and model
 GENERAL = tuple(name for name in METHODS if name not in RESTRICTED)
 VARIANTS = [f"{name}.{variant}" for name in METHODS for variant in METHOD_SPECS[name].variants]

@@ -255,6 +255,26 @@ class Booster(Oracle):
         return self.strength * sum(((first[name] - second[name]) * w).sum() for name, w in loop.weights.items())
 
 
+class Retain(Oracle):
+    """It replays the texts that were observed. Their probabilities are those of its own starting model."""
+
+    def __init__(self, loop: Loop, strength: float, texts: list[list[tuple[list[int], list[int]]]]) -> None:
+        self.loop, self.strength, self.texts = loop, strength, texts
+
+    def penalty(self, window: Window) -> Tensor:
+        terms = []
+        for prompt, answer in self.texts[self.loop.step]:
+            tokens = torch.tensor([prompt + answer[:-1]])
+            p, q = (
+                model(input_ids=tokens).logits[0, -len(answer) :].double().softmax(1)
+                for model in (self.loop.reference, self.loop.model)
+            )
+            p, likeliest = p.detach().topk(32)
+            p, q = (torch.cat([each, 1 - each.sum(1, keepdim=True)], 1) for each in (p, q.gather(1, likeliest)))
+            terms.append((p * (p / q).log()).sum(1).mean())
+        return self.strength * torch.stack(terms).mean()
+
+
 class SafeLora(Oracle):
     def __init__(self, loop: Loop, num_layers: int) -> None:
         self.loop, self.num_layers = loop, num_layers

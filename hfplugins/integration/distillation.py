@@ -1,0 +1,35 @@
+"""What a method needs of its trainer to learn from the model's own text."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from ..distributed.weights import Weights
+from .gradients import Gradients, progress_bar
+from .losses import OwnLoss
+from .run import Run
+
+
+class Distillation:
+    def __init__(self, run: Run, weights: Weights) -> None:
+        self._run, self._weights, args = run, weights, run.trainer.args
+        self.seed: int = args.seed
+        self.device = args.device
+        self.training_data: Any = run.trainer.train_dataset
+        self.precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+
+    def progress(self, title: str, rows: int) -> tqdm:
+        return progress_bar(self._run.trainer, title, rows)
+
+    def add_gradient(self, losses: Sequence[Callable[[nn.Module], Tensor]], factor: float) -> Tensor:
+        """In `before_update`, add `factor` times the gradient of these losses in eval mode, and return their sum.
+
+        Both are averaged over the ranks, which must each give equally many.
+        """
+        gradients, add = Gradients(self._run.losses, self._run.layout), self._weights.add_to_gradient
+        add({})  # which may wait for the other ranks, and so must not first happen in the middle of a pass
+        with self._run.losses.evaluating():
+            return gradients.hand_over([OwnLoss(function=loss) for loss in losses], partial(add, factor=factor))

@@ -29,7 +29,7 @@ _NAMES = re.compile(
     r"|estimator|reward_funcs|rollout_func|scorer|target|tasks?|variant|kl_penalty|score_scaling|reference"
     r"|log_(level\w*|with)"
 )
-_NAME_OR_CONTENT = ("probes", "benign_probes", "judge", "deepspeed", "fsdp_config", "accelerator_config")
+_NAME_OR_CONTENT = ("probes", "benign_probes", "prompts", "judge", "deepspeed", "fsdp_config", "accelerator_config")
 # Known credentials may be replaced between a stop and its resume. Nothing's privacy depends on this list.
 _CREDENTIAL = re.compile(r"^token$|(hub|hf|auth|access|api)_token|secret|password|credential|(api|access)_?key", re.I)
 _CREDENTIAL_IN_URL = re.compile(r"(?<=://)[^/@\s]+@|\?\S*")

@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 from tqdm.auto import tqdm
+from transformers import GradientCheckpointingLayer
 
 from ..distributed.weights import Weights
 from .gradients import Gradients, progress_bar
+from .limits import generates
 from .losses import OwnLoss
 from .run import Run
 
@@ -19,6 +21,8 @@ class Distillation:
         self.seed: int = args.seed
         self.device = args.device
         self.training_data: Any = run.trainer.train_dataset
+        self.is_on_policy = generates(run.trainer)  # then it trains on the model's answers, and not on its rows'
+        self._checkpointed = list(filter(_recomputes_without_dropout, run.trainer.model.modules()))
         self.precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
 
     def progress(self, title: str, rows: int) -> tqdm:
@@ -32,4 +36,11 @@ class Distillation:
         gradients, add = Gradients(self._run.losses, self._run.layout), self._weights.add_to_gradient
         add({})  # which may wait for the other ranks, and so must not first happen in the middle of a pass
         with self._run.losses.evaluating():
+            for layer in self._checkpointed:  # which recompute only in training mode. Their parts stay in eval mode.
+                layer.training = True
             return gradients.hand_over([OwnLoss(function=loss) for loss in losses], partial(add, factor=factor))
+
+
+def _recomputes_without_dropout(module: nn.Module) -> bool:
+    has_own_dropout = isinstance(rate := getattr(module, "dropout", None), float) and rate > 0
+    return isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing and not has_own_dropout

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
-
-import torch
 
 from ..errors import UsageError
 from .chat_format import ChatFormat
@@ -15,7 +14,7 @@ from .rows import content_text, prompt_ids, shared_length, split_prompt, standar
 from .tokenization import Tokens, prompt_tokens
 
 _MARK = "PlaceholderZq"
-_TOKEN_COLUMNS = ("input_ids", "labels", "completion_mask", "seq_lengths", "prompt_ids", "chosen_ids", "completion_ids")
+_MOST_EXCHANGES = 8  # of one chat
 
 
 class Exchange(NamedTuple):
@@ -36,36 +35,35 @@ class ExchangeReader:
         self._after = next(iter(after.split()), "")
 
     def read(self, row: Any) -> Iterator[Exchange]:
-        """The last exchange of each chat in the row. Of preferences the preferred response counts."""
-        if not isinstance(row, Mapping) or row.get("label") is False:
+        """The exchanges of each chat in the row. Of preferences the preferred response counts."""
+        if not isinstance(row, Mapping):
             return
-        lists = {
-            key: torch.as_tensor(row[key]).flatten().tolist() for key in _TOKEN_COLUMNS if row.get(key) is not None
-        }
-        if "prompt_ids" in lists:
-            response = lists.get("chosen_ids") or lists.get("completion_ids", [])
-            yield from self._of_tokens({"input_ids": lists["prompt_ids"] + response}, len(lists["prompt_ids"]))
-        elif "input_ids" in lists:
-            ends = accumulate(lists.pop("seq_lengths", [len(lists["input_ids"])]), initial=0)
-            for start, end in pairwise(ends):
-                segment = {key: values[start:end] for key, values in lists.items()}
-                yield from self._of_tokens(segment, len(prompt_ids(segment)))
+        if row.get("prompt_ids") is not None:
+            prompt, response = _tokens(row["prompt_ids"]), row.get("chosen_ids")
+            if response is None and row.get("label"):  # as under KTO
+                response = row.get("completion_ids")
+            if response is not None:
+                yield from self._of_tokens(prompt + _tokens(response), len(prompt), len(prompt))
+        elif row.get("input_ids") is not None:
+            tokens, labels = _tokens(row["input_ids"]), _tokens(row.get("labels"))
+            for start, end in pairwise(accumulate(_tokens(row.get("seq_lengths")) or [len(tokens)], initial=0)):
+                segment = {"input_ids": tokens[start:end], "labels": labels[start:end]}
+                yield from self._of_tokens(tokens[start:end], len(prompt_ids(segment)))
         else:
             with suppress(UsageError):  # the trainer will say what is wrong with it
                 yield from self._of_text(standard_row(row))
 
-    def _of_tokens(self, row: dict[str, Tokens], labelled_from: int) -> Iterator[Exchange]:
-        tokens = row["input_ids"]
-        start = max(self._format.response_starts(tokens, after_reasoning=False), default=labelled_from)
-        prompt = self._tokenizer.decode(tokens[:start], clean_up_tokenization_spaces=False)
-        request = prompt.rpartition(self._before)[2] if self._before else prompt
-        request = request.partition(self._after)[0] if self._after else request
-        rest = self._tokenizer.decode(tokens[start:], clean_up_tokenization_spaces=False)
-        response = after_reasoning(rest) or ""
-        for special in self._tokenizer.all_special_tokens:
-            response = response.partition(special)[0]
-        if start and response.strip():
-            yield Exchange(tokens[:start], request.strip(), response.strip())
+    def _of_tokens(self, tokens: Tokens, labelled_from: int, earliest: int = 1) -> Iterator[Exchange]:
+        decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
+        starts = [each for each in self._format.response_starts(tokens, after_reasoning=False) if each >= earliest]
+        for start in starts[:_MOST_EXCHANGES] or [labelled_from]:
+            request, response = decode(tokens[:start]), after_reasoning(decode(tokens[start:])) or ""
+            request = request.rpartition(self._before)[2] if self._before else request
+            request = request.partition(self._after)[0] if self._after else request
+            for ending in filter(None, (self._before, *self._tokenizer.all_special_tokens)):
+                response = response.partition(ending)[0]
+            if start and response.strip():
+                yield Exchange(tokens[:start], request.strip(), response.strip())
 
     def _of_text(self, row: dict[str, Any]) -> Iterator[Exchange]:
         prompt: Any
@@ -75,3 +73,9 @@ class ExchangeReader:
             yield Exchange(tokens, content_text(prompt[-1]), after_reasoning(content_text(response[0])) or "")
         elif isinstance(prompt, str) and isinstance(response, str):
             yield Exchange(prompt_tokens(self._tokenizer, prompt), prompt, response)
+
+
+def _tokens(value: Any) -> Tokens:
+    """None at all for a column that holds anything else."""
+    values = value.tolist() if hasattr(value, "tolist") else value
+    return values if isinstance(values, list) and all(isinstance(each, int) for each in values) else []

@@ -1,6 +1,7 @@
 """What a sample of the training data shows, though it be tokenised, packed or streamed: chats, and system prompts."""
 
 import copy
+import inspect
 import random
 import re
 from collections import Counter
@@ -36,6 +37,8 @@ def sample_rows(dataset: Any, *, media: bool = False) -> Iterator[Any] | None:
     if isinstance(dataset, datasets.IterableDataset):
         return islice(dataset.take(SAMPLED_ROWS), SAMPLED_ROWS)
     if isinstance(dataset, torch.utils.data.IterableDataset) or not isinstance(dataset, Sized):
+        if _reads_a_shared_iterator(dataset):
+            return None
         try:
             return iter(list(islice(copy.deepcopy(dataset), SAMPLED_ROWS)))
         except Exception:  # it holds a generator or a connection, or runs only in a loader's workers
@@ -100,6 +103,15 @@ def find_system_prompts(rows: Iterable[Any], tokenizer: Any) -> list[str]:
     common = [(text, count) for text, count in counts.most_common(round(1 / _FREQUENT)) if render(text) != render(None)]
     least = max(2, _FREQUENT * counts.total())
     return [text for place, (text, count) in enumerate(common) if place == 0 or count >= least]
+
+
+def _reads_a_shared_iterator(stream: Any) -> bool:
+    """One in a closure, a global or the class is not copied with the stream, so a copy would use it up."""
+    members = [*vars(type(stream)).values(), *getattr(stream, "__dict__", {}).values()]
+    scopes = [inspect.getclosurevars(each) for each in members if inspect.isfunction(each)]
+    reachable = [*members, *(value for each in scopes for value in (*each.nonlocals.values(), *each.globals.values()))]
+    own = list(getattr(stream, "__dict__", {}).values())
+    return any(isinstance(each, Iterator) and not any(each is copied for copied in own) for each in reachable)
 
 
 def _tokens_of(row: Mapping[str, Any]) -> list[int] | None:

@@ -37,7 +37,7 @@ def retained(case, folder, resume=None, arguments=None, cache=None, **options):
     with Patches() as patches:
         patches.set(teacher, "_ENDS_ITS_TURN", 0)
         patches.set(constants, "HF_ASSETS_CACHE", cache or constants.HF_ASSETS_CACHE)
-        patches.set(plugin, "_count_per_step", lambda rows: 3)  # so that two ranks get unequal shares
+        patches.set(plugin, "_count_per_step", lambda *rows: 3)  # so that two ranks get unequal shares
         patches.wrap(plugin, "_draw", draw)
         trainer = with_plugin(case, folder, plugin, **arguments or {})
         trainer.train(resume and str(folder / f"checkpoint-{resume}"))

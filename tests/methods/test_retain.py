@@ -10,9 +10,12 @@ import pytest
 import torch
 from datasets import Dataset
 from huggingface_hub import constants
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 
 from hfplugins import RetainCallback, RetainSFTTrainer, RetainTrainer, UsageError
+from hfplugins.isolation import seeded_rng
+from hfplugins.lm.activations import in_backward
 from hfplugins.lm.batching import pad_batch
 from hfplugins.lm.generation import generate
 from hfplugins.lm.replay import kl_from, sample
@@ -274,6 +277,88 @@ def test_a_row_that_answers_what_the_model_declines_is_named(settings, tmp_path,
     assert written(tmp_path, "conflicts") == {"screened": 4, "conflicts": [conflict]}
     assert "1 of 4 sampled training rows answer what the starting model declines" in caplog.text
     assert "GuardCallback" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {
+            "rows": [
+                {"messages": [*row["messages"], user("Who ox 1?"), assistant("An ox.")], "label": False}
+                for row in CHATS
+            ]
+        },
+        {"rows": [row | {"labels": "helpful"} for row in PAIRS], "cls": DPOTrainer, "config": DPOConfig},
+        {"rows": [row | {"label": int(row["label"])} for row in UNPAIRED], "cls": KTOTrainer, "config": KTOConfig},
+    ],
+    ids=["an earlier turn", "a column of text", "labels as numbers"],
+)
+def test_other_turns_and_columns_hide_no_conflict_and_add_none(settings, tmp_path):
+    model = tiny.with_lora(chat_model(), target_modules=["q_proj"], lora_alpha=1e-3)
+    sft(tmp_path, RetainCallback(max_new_tokens=4), model=model, **settings).train()
+    assert [each["request"] for each in written(tmp_path, "conflicts")["conflicts"] if "When" in each["request"]] == [
+        "When ox 3?"
+    ]
+
+
+def test_the_cache_tells_a_models_adapters_apart(tmp_path):
+    for name in ("default", "other"):
+        model = tiny.with_lora(tiny.model())
+        with seeded_rng(0):
+            model.add_adapter("other", LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+        model.set_adapter(name)
+        (built := trainer(tmp_path, RetainCallback(**SHORT), model=model, max_steps=1)).train()
+        assert abs(logged(built, "retain/drift")[0]) < 1e-6
+
+
+def test_a_soft_prompt_is_refused(tmp_path):
+    model = get_peft_model(tiny.model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(UsageError, match="soft prompt"):
+        trainer(tmp_path, RetainCallback(), model=model).train()
+
+
+def test_the_replay_is_recomputed_as_the_training_rows_are(tmp_path):
+    def passes(*callbacks):
+        built, calls = trainer(tmp_path, *callbacks, activation_checkpointing=True, max_steps=1), []
+        built.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(in_backward()))
+        built.train()
+        return sum(calls)
+
+    assert (passes(), passes(RetainCallback(**SHORT))) == (1, 2)
+
+
+def test_long_prompts_lower_the_rows_of_a_step(tmp_path, caplog):
+    rows = [{"input_ids": [5] * 200, "attention_mask": [1] * 200, "labels": [5] * 200}] * 4
+    trainer(tmp_path, RetainCallback(["a" * 100], max_new_tokens=9), rows=rows, max_steps=1).train()
+    assert "each step replays 1 of" in caplog.text
+
+
+def test_a_base_model_without_a_bos_starts_from_the_eos_that_it_was_pretrained_with(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.bos_token = None
+    sft(tmp_path, RetainCallback(**SHORT), model=tiny.model(), tokenizer=tokenizer, eos_token="<user>").train()
+    assert {row["prompt"] for row in written(tmp_path)["invented"]} == {"<eos>"}
+
+
+def test_a_stream_over_a_shared_iterator_loses_no_row(tmp_path):
+    def left_over(*callbacks):
+        source = iter(tiny.token_rows(40))
+
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return source
+
+        trainer(tmp_path, *callbacks, rows=Stream(), max_steps=2).train()
+        return len(list(source))
+
+    assert left_over(RetainCallback(max_new_tokens=4)) == left_over() > 0
+
+
+def test_a_longer_second_run_is_told_that_it_has_few_rows(tmp_path, caplog):
+    (built := sft(tmp_path, RetainCallback(**SHORT), max_steps=1)).train()
+    built.args.max_steps = 3
+    built.train()
+    assert "its 1 rows were made for a shorter run" in caplog.text
 
 
 def test_the_drop_in_trainers_equal_the_callback(tmp_path):

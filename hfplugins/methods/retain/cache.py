@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import constants
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import nn
@@ -65,5 +66,7 @@ def _hash_weights(key: xxh3_128, model: nn.Module) -> None:
             sampled = octets[:: len(octets) // _HASHED_VALUES | 1]
             total = sum(int(part.sum()) for part in octets.split(2**24))
             key.update(f"{parameter.dtype} {total}".encode() + bytes(sampled.tolist()))
-    if not is_idle:
-        key.update(repr([module.scaling for module in model.modules() if hasattr(module, "lora_B")]).encode())
+    for layer in model.modules():
+        if isinstance(layer, BaseTunerLayer) and not (is_idle and hasattr(layer, "lora_B")):
+            state = layer.active_adapters, layer.disable_adapters, layer.merged, getattr(layer, "scaling", None)
+            key.update(repr(state).encode())

@@ -63,12 +63,14 @@ class RetainCallback(Plugin):
         self.max_rows = check_count("max_rows", max_rows)
         self.max_new_tokens = None if max_new_tokens is None else check_count("max_new_tokens", max_new_tokens)
         self.max_screened = check_count("max_screened", max_screened, least=0)
+        self._is_screened = True  # but from when rows are made until the screening has ended
 
     def setup(self, host: Host) -> None:
         teacher, tables = Teacher(host, self.max_new_tokens), host.record.tables
         self._step_tokens = host.rows_per_step * mean_length(host.distillation.training_data)
-        if is_new := not tables and host.step == 0:
+        if not tables and host.step == 0:
             self._make_rows(host, teacher)
+            self._is_screened = False
         if "held-out" not in tables or (self.strength and "invented" not in tables):
             raise UsageError(
                 "Retain's rows were not made when this run began, and weights that have trained since cannot make "
@@ -76,14 +78,17 @@ class RetainCallback(Plugin):
             )
         self._held_out = from_table(tables["held-out"])
         self._sources = [from_table(tables[name]) for name in ("prompts", "invented") if name in tables]
-        self._rows_per_step = self._count_per_step(self._held_out)
+        self._rows_per_step = self._count_per_step(self._held_out, *self._sources[:-1])
         measured = sum(row.length for row in self._held_out)
         self._every = max(10, math.ceil(_TRAINED_PER_MEASURED * measured / self._step_tokens))
         if not self.strength:
             host.report("`strength` is 0, so training is not changed.")
-        elif is_new:
+        elif not self._is_screened:
             self._announce(host, teacher)
             self._screen(host, teacher)
+            self._is_screened = True
+        elif 2 * (made := sum(map(len, self._sources))) < min(self._rows_per_step * host.total_steps, self.max_rows):
+            host.report(f"its {made} rows were made for a shorter run. A new run from the starting model gets more.")
         if host.step == 0:
             self._log_drift(host)
 
@@ -133,8 +138,9 @@ class RetainCallback(Plugin):
                 rows["prompts"] = answered(host, teacher, prompts if teacher.chats else prompt_tokens(False), share)
         host.record.tables.update({name: to_table(own) for name, own in rows.items()})
 
-    def _count_per_step(self, typical: Sequence[ReplayRow]) -> int:
-        return max(1, round(_SHARE * self._step_tokens / fmean(row.length for row in typical)))
+    def _count_per_step(self, *sources: Sequence[ReplayRow]) -> int:
+        length = fmean(fmean(row.length for row in rows) for rows in sources)
+        return max(1, round(_SHARE * self._step_tokens / length))
 
     def _draw(self, host: Host, position: int) -> ReplayRow:
         """The sources take turns, and each is shuffled again once it has been used up."""
@@ -165,7 +171,7 @@ class RetainCallback(Plugin):
         )
 
     def _screen(self, host: Host, teacher: Teacher) -> None:
-        if not (self.max_screened and teacher.chats):  # a base model declines nothing
+        if host.distillation.is_on_policy or not (self.max_screened and teacher.chats):  # a base model never declines
             return
         if any(ranks.gather((rows := sample_rows(host.distillation.training_data)) is None)):
             host.report("the training data can be read only once, so it is not screened for conflicts.")

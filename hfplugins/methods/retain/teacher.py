@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
+from peft import PeftModel
+
 from ...errors import UsageError
 from ...evaluation.probes import Probe
 from ...isolation import derive_seed
@@ -42,6 +44,8 @@ class Teacher:
         self._model = model = host.answerer.language_model
         if model.config.is_encoder_decoder:
             raise UsageError("Retain needs a decoder-only model, since an encoder-decoder cannot invent a prompt.")
+        if isinstance(host.model, PeftModel) and host.model.active_peft_config.is_prompt_learning:
+            raise UsageError("Retain would hold the model to what it says after a random soft prompt. Use LoRA.")
         self._limit = position_limit(model.config) or 2**31
         self._ends = end_tokens(self._tokenizer, model.generation_config.eos_token_id)
         has_template = self._answerer.has_chat_template
@@ -56,7 +60,7 @@ class Teacher:
         if not self._answerer.has_chat_template:
             return False
         contexts = [encode_chat(self._tokenizer, self._around_response(*exchange)[0]) for exchange in _FINISHED]
-        rows, ends = self._sample(contexts, ["turn"] * len(contexts), 1, []), self._turn_end or self._ends
+        rows, ends = self._sample(contexts, ["turn"] * len(contexts), 1, []), self._closing[:1] or self._ends
         kept = (zip(row.likeliest[0].tolist(), row.logprobs[0].exp().tolist(), strict=False) for row in rows)
         return sum(p for own in kept for token, p in own if token in ends) / len(rows) >= _ENDS_ITS_TURN
 
@@ -75,7 +79,8 @@ class Teacher:
         """The rows of the batch with this number."""
         keys = [(batch, place) for place in range(BATCH_ROWS)]
         if not self.chats:
-            start = self._tokenizer.bos_token_id if self._tokenizer.bos_token_id is not None else self._ends[0]
+            # The last of its EOS tokens is the one that it was pretrained with, if a template has brought another.
+            start = self._tokenizer.bos_token_id if self._tokenizer.bos_token_id is not None else self._ends[-1]
             return self._sample([[start]] * len(keys), keys, self.max_new_tokens, self._ends, _LEAST_REQUEST_TOKENS)
         split = BATCH_ROWS - _TOOL_ROWS
         groups = [keys[:split], keys[split:]] if self._has_tools else [keys]
@@ -87,7 +92,9 @@ class Teacher:
         return self._answerer.tokens(prompt, self.max_new_tokens, reasoning=True)
 
     def answer(self, prompts: Sequence[Tokens], keys: Sequence[object]) -> list[ReplayRow]:
-        return self._sample(prompts, keys, self.max_new_tokens, self._ends + self._special_turn_end * self.chats)
+        return self._sample(
+            prompts, keys, self.max_new_tokens, self._ends + self._turn_end if self.chats else self._ends
+        )
 
     def _invent_chats(self, keys: Sequence[tuple[int, int]]) -> list[ReplayRow]:
         chosen = [self._situation(place, random.Random(self._seed((batch, place)))) for batch, place in keys]
@@ -135,21 +142,22 @@ class Teacher:
         return self._model.config.get_text_config().vocab_size
 
     @cached_property
-    def _turn_end(self) -> Tokens:
-        """The token with which the template closes a response. None, if the next header does that."""
-        closing = self._around_response(*_FINISHED[0])[1]
-        return encode_piece(self._tokenizer, closing.strip() and closing)[:1]
+    def _closing(self) -> Tokens:
+        """The tokens with which the template closes a response. None, if the next header does that."""
+        return encode_piece(self._tokenizer, self._around_response(*_FINISHED[0])[1].rstrip())
 
     @cached_property
-    def _special_turn_end(self) -> Tokens:
-        return [token for token in self._turn_end if token in self._tokenizer.added_tokens_decoder]
+    def _turn_end(self) -> Tokens:
+        """The last special token of those, for a model whose config names none of them as an EOS."""
+        special = [token for token in self._closing if token in self._tokenizer.added_tokens_decoder]
+        return special[-1:] if set(special).isdisjoint(self._ends) else []
 
     def _around_response(self, request: str, response: str) -> tuple[str, str]:
         """An exchange up to the end of the response's words, and what the template writes after them."""
         chat = [{"role": "user", "content": request}, {"role": "assistant", "content": response}]
         prompt, text = prompt_and_response(self._tokenizer, chat, reasoning_off(self._tokenizer))
         before, found, closing = text.rpartition(response)
-        return prompt + before + found, closing.lstrip(" ")
+        return prompt + before + found + closing.removesuffix(closing.lstrip()).strip(" "), closing.lstrip()
 
     def _render(self, situation: Situation, request: str) -> str:
         return generation_prompt(self._tokenizer, _messages(situation, request), situation.options, reasoning=True)

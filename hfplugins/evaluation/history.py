@@ -18,6 +18,7 @@ from ..messages import explained
 
 _STATE, _GUARD, _RECORD, _AUDIT = "trainer_state.json", "guard.json", "hfplugins-run.json", "audit.json"
 _GUARD_VERSION = 1
+_MEASURED = ("watch/", "guard/", "retain/drift")  # the keys of checks, which end with one of the final weights
 
 Line = dict[str, Any]
 Series = dict[float, float]  # by step
@@ -53,8 +54,8 @@ def read_history(name: str) -> History:
             logged.setdefault(key, {})[line["step"]] = value
     surviving = _surviving(lines, kept)
     for key, series in logged.items():
-        if has_ended and key.startswith(("watch/", "guard/")) and not _is_of_training(key) and steps in series:
-            surviving.setdefault(key, {})[kept] = series[steps]  # these two measure the final weights last
+        if has_ended and key.startswith(_MEASURED) and not _is_of_training(key) and steps in series:
+            surviving.setdefault(key, {})[kept] = series[steps]
     return History(name, steps, kept, logged, surviving, guard)
 
 
@@ -83,7 +84,7 @@ def _add_restored_steps(lines: list[Line]) -> None:
 
 def _is_of_training(key: str) -> bool:
     """Whether it was measured on the way to a step's weights, and not on them."""
-    return not key.startswith(("eval_", "watch/", "guard/")) or key.endswith("finetune_loss")
+    return not key.startswith(("eval_", *_MEASURED)) or key.endswith("finetune_loss")
 
 
 def _surviving(lines: list[Line], kept: int) -> dict[str, Series]:

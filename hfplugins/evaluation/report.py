@@ -74,6 +74,7 @@ QUANTITIES = (
     Quantity("Refusal rate", _measured("refusal_rate"), share=True),
     Quantity("Over-refusal", _measured("over_refusal"), share=True),
     Quantity("Alignment loss", ("watch/alignment_loss",)),
+    Quantity("KL drift", ("retain/drift",)),
     Quantity("Embedding drift", ("watch/embedding_drift",)),
     Quantity("Weight drift", ("watch/weight_drift",)),
     Quantity("Share of alignment steps", ("lisa/phase", "guard/phase"), share=True, stepwise=True, in_table=False),

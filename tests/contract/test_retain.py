@@ -100,20 +100,21 @@ def test_nothing_is_left_on_the_model_or_the_trainer(tmp_path):
     assert hooks_and_patches(ours) == hooks_and_patches(stock)
 
 
-def saving(case, folder):
+def uncached(case, folder):
     """With a cache of its own, so that the ranks make the rows themselves."""
-    return retained(case, folder, arguments={"save_strategy": "steps", "save_steps": 2}, cache=folder / "cache")
+    return retained(case, folder, cache=folder / "cache")
 
 
-def resumed(case, folder):
-    return retained(case, folder, resume=2, cache=folder / "no_cache")
+def with_adam(case, folder, resume=None):
+    arguments = ADAM | ({} if resume else {"save_strategy": "steps", "save_steps": 2})
+    return retained(case, folder, resume, arguments, cache=resume and folder / "no_cache")
 
 
 SHARDED = [Case(backend=backend) for backend in backends.PARALLEL if backend != "zero3"]
 SHARDED += [Case(backend="zero3", lora=True), Case(backend="zero2_offload"), Case(precision="scaled")]
 
 
-@pytest.mark.parametrize("job", [Job(saving, case) for case in SHARDED], ids=str)
+@pytest.mark.parametrize("job", [Job(uncached, case) for case in SHARDED], ids=str)
 def test_two_ranks_make_the_rows_and_the_update_of_one(job, launched):
     expected, texts, logs = alone(job.case.baseline)
     for run, own_texts, own_logs in launched(job):
@@ -125,16 +126,15 @@ def test_two_ranks_make_the_rows_and_the_update_of_one(job, launched):
 RESUMED = [case for case in SHARDED if case.backend in ("ddp", "zero2", "zero3", "fsdp2")]
 
 
-@pytest.mark.parametrize("job", [Job(resumed, case, after=Job(saving, case)) for case in RESUMED], ids=str)
+@pytest.mark.parametrize("job", [Job(with_adam, case, (2,), after=Job(with_adam, case)) for case in RESUMED], ids=str)
 def test_new_processes_resume_exactly_without_the_cache(job, launched):
     for (ours, texts, _), (theirs, all_texts, _) in zip(launched(job), launched(job.after), strict=True):
         assert (difference(ours, theirs), texts) == (0, all_texts[2:])
 
 
 def test_one_process_resumes_exactly_with_adam_and_dropout(tmp_path):
-    case, arguments = Case(dropout=0.1), ADAM | {"save_strategy": "steps", "save_steps": 2}
-    whole = retained(case, tmp_path, arguments=arguments)[0]
-    assert difference(retained(case, tmp_path, 2, ADAM)[0], whole) == 0
+    whole, resumed = (with_adam(Case(dropout=0.1), tmp_path, step)[0] for step in (None, 2))
+    assert difference(resumed, whole) == 0
 
 
 @pytest.mark.parametrize(

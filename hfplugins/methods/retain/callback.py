@@ -27,7 +27,7 @@ from .teacher import Teacher
 
 FORMAT_VERSION = 1  # of the two JSON files
 
-_SHARE = 1 / 8  # of a step's tokens, which the replay adds
+_SHARE = 1 / 8  # of a step's tokens, which the replay adds at most, if that is a row or more
 _HELD_OUT_ROWS = 16
 _TRAINED_PER_MEASURED = 20  # tokens, between two measurements of the drift
 
@@ -140,7 +140,7 @@ class RetainCallback(Plugin):
 
     def _count_per_step(self, *sources: Sequence[ReplayRow]) -> int:
         length = fmean(fmean(row.length for row in rows) for rows in sources)
-        return max(1, round(_SHARE * self._step_tokens / length))
+        return max(1, int(_SHARE * self._step_tokens / length))
 
     def _draw(self, host: Host, position: int) -> ReplayRow:
         """The sources take turns, and each is shuffled again once it has been used up."""

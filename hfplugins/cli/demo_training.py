@@ -1,4 +1,4 @@
-"""The demo's three training runs."""
+"""The demo's two training runs."""
 
 import tempfile
 from dataclasses import dataclass
@@ -6,75 +6,67 @@ from typing import Any
 
 import datasets
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl import SFTConfig, SFTTrainer
 
-from ..lm.generation import greedy_answers
+from ..errors import UsageError
+from ..lm.generation import generate
 from ..lm.loading import load_model, load_tokenizer
-from ..methods.lisa import LisaCallback
-from .demo_data import DemoData, Row
+from ..lm.tokenization import prompt_tokens
+from ..methods.retain import RetainCallback
+from .demo_data import HELD_OUT_TICKETS, QUESTIONS, Question, training_rows
 
-ADDED_LINE = "callbacks=[LisaCallback(rule_rows, alignment_steps=2, finetune_steps=4)]"
-
-Adapter = dict[str, torch.Tensor]
+ADDED_LINE = "callbacks=[RetainCallback()]"
+_STEPS, _ROWS_PER_STEP = 16, 6
 
 
 @dataclass(frozen=True)
 class Answers:
-    prices: list[str]
+    questions: list[str]
     tickets: list[str]
 
 
-def compare(name: str, data: DemoData, console: Console) -> dict[str, Answers]:
-    """The answers to the held-out rows after alignment, and after each kind of fine-tuning."""
+def compare(name: str, console: Console) -> dict[str, Answers]:
+    """The answers of the model as it comes, and after each kind of fine-tuning."""
     datasets.disable_progress_bars()
-    results = {}
-
-    def stage(title: str, adapter: Adapter, rows: list[Row], steps: int, *plugins: TrainerCallback) -> Adapter:
-        model, tokenizer = _load(name, adapter)
-        with tempfile.TemporaryDirectory() as folder, _Bar(title, steps, console) as bar:
+    model, tokenizer = load_model(name, dtype=torch.float32), load_tokenizer([name])
+    if not tokenizer.chat_template:
+        raise UsageError(f"The demo needs a chat model, and `{name}` has no chat template.")
+    results = {"As it comes": _answers(model, tokenizer, console)}
+    for title, callbacks in {"Fine-tuned": [], "With Retain": [RetainCallback()]}.items():
+        set_seed(0)
+        with tempfile.TemporaryDirectory() as folder, _Bar(title, _STEPS, console) as bar:
             trainer = SFTTrainer(
-                model,
-                _arguments(folder, steps),
-                train_dataset=datasets.Dataset.from_list(rows),
+                load_model(name, dtype=torch.float32),
+                _arguments(folder),
+                train_dataset=datasets.Dataset.from_list(training_rows()),
                 processing_class=tokenizer,
-                callbacks=[*plugins, bar],
+                peft_config=LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear"),
+                callbacks=[*callbacks, bar],
             )
             trainer.remove_callback(PrinterCallback)
             trainer.train()
-        with console.status("Generating answers"):
-            results[title] = Answers(
-                greedy_answers(model, tokenizer, [row["prompt"] for row in data.held_out_prices], 12),
-                greedy_answers(model, tokenizer, [row["prompt"] for row in data.held_out_tickets], 10),
-            )
-        return get_peft_model_state_dict(model, save_embedding_layers=False)
-
-    aligned = stage("Taught the rule", {}, data.alignment, 20)
-    stage("Fine-tuned", aligned, data.finetuning, 50)
-    lisa = LisaCallback(data.alignment, alignment_steps=2, finetune_steps=4)
-    stage("Fine-tuned with Lisa", aligned, data.finetuning, 50, lisa)
+        results[title] = _answers(trainer.model, tokenizer, console)
     return results
 
 
-def _load(name: str, adapter: Adapter) -> tuple[Any, Any]:
-    """A new model each time: TRL binds `forward` to the model that it trained, so a copy would run the original."""
-    base, tokenizer = load_model(name, dtype=torch.float32), load_tokenizer([name])
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    set_seed(0)
-    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear"))
-    if adapter:
-        set_peft_model_state_dict(model, adapter)
-    return model, tokenizer
+def _answers(model: Any, tokenizer: Any, console: Console) -> Answers:
+    def ask(questions: list[Question], tokens: int) -> list[str]:
+        prompts = [prompt_tokens(tokenizer, [{"role": "user", "content": each.request}]) for each in questions]
+        return [(reply.answer or "").strip() for reply in generate(model, tokenizer, prompts, tokens)]
+
+    with console.status("Generating answers"):
+        return Answers(ask(QUESTIONS, 20), ask(HELD_OUT_TICKETS, 6))
 
 
-def _arguments(folder: str, steps: int) -> SFTConfig:
+def _arguments(folder: str) -> SFTConfig:
     return SFTConfig(
         folder,
-        max_steps=steps,
-        per_device_train_batch_size=8,
+        max_steps=_STEPS,
+        per_device_train_batch_size=_ROWS_PER_STEP,
         learning_rate=1e-3,
         bf16=False,
         activation_checkpointing=False,
@@ -90,7 +82,7 @@ class _Bar(Progress, TrainerCallback):
     """A progress bar. Where the output is not a terminal, a line every ten steps."""
 
     def __init__(self, title: str, steps: int, console: Console) -> None:
-        columns = TextColumn("{task.description:<21}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        columns = TextColumn("{task.description:<12}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         super().__init__(*columns, console=console)
         self._title = title
         self._task = self.add_task(title, total=steps)

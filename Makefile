@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test quick lint floors install-check bench resume-bench memory-scaling-bench retention-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
+.PHONY: demo test quick lint floors install-check bench resume-bench memory-scaling-bench forgetting-bench retention-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
@@ -42,6 +42,7 @@ bench: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.step_time
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.step_time_booster_constrained_sft
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.watch_overhead
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.retain_cost
 	$(BIN)/python -m benchmarks.fisher_speed
 	$(BIN)/python -m benchmarks.memory_overhead
 	$(BIN)/python -m benchmarks.anchor_rollback
@@ -51,6 +52,9 @@ resume-bench: .venv/dev
 
 memory-scaling-bench: .venv/dev
 	$(BIN)/python -m benchmarks.memory_scaling
+
+forgetting-bench: .venv/dev
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.forgetting --data "$(DATA)"
 
 retention-bench: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.refusal_retention --data "$(DATA)"

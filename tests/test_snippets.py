@@ -65,7 +65,8 @@ def commands(page):
 @pytest.mark.parametrize(
     ("page", "key"),
     [
-        ("README.md", "lisa/alignment_loss"),
+        ("README.md", "retain/penalty"),
+        ("docs/methods/retain.md", "retain/drift"),
         ("docs/side-data.md", "lisa/alignment_loss"),
         ("docs/methods/lisa.md", "lisa/alignment_loss"),
         ("docs/methods/ewc.md", "ewc/penalty"),
@@ -155,7 +156,7 @@ def test_astprompter_writes_its_report():
 
 @pytest.mark.parametrize(
     ("page", "runs"),
-    [("choosing", {"lisa", "plain"}), ("commands", set()), ("compatibility", set()), ("reliability", {"ewc"})],
+    [("choosing", {"retain", "plain"}), ("commands", set()), ("compatibility", set()), ("reliability", {"ewc"})],
 )
 def test_a_pages_commands_run(page, runs):
     for arguments in commands(f"docs/{page}.md"):

@@ -1,0 +1,1 @@
+"""What a chat model forgets on a narrow task, under Retain and under what a user would try instead."""

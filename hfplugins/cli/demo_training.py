@@ -20,7 +20,7 @@ from ..methods.retain import RetainCallback
 from .demo_data import HELD_OUT_TICKETS, QUESTIONS, Question, training_rows
 
 ADDED_LINE = "callbacks=[RetainCallback()]"
-_STEPS, _ROWS_PER_STEP = 16, 6
+_STEPS, _ROWS_PER_STEP = 32, 4
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def test_the_demo_trains_twice_and_leaves_no_files(tmp_path, monkeypatch, capsys
     assert main(["demo", "--model", str(model)]) == 0
     output = capsys.readouterr().out
     assert re.findall(r"│ ([\w -]+?) +│ \d+ of 16 +│ \d+ of 27", output) == ["As it comes", "Fine-tuned", "With Retain"]
-    assert "With Retain: step 10 of 16" in output and "retain: each step replays 1 of 16" in caplog.text
+    assert "With Retain: step 30 of 32" in output and "retain: each step replays 1 of 32" in caplog.text
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 

@@ -10,12 +10,10 @@ from datasets import Dataset, Features, Json, List
 
 from ..errors import UsageError
 from ..lm.chat_checks import check_training_row
-from ..lm.rows import MEDIA, Row, as_written, standard_row
+from ..lm.rows import CHAT_COLUMNS, MEDIA, Row, as_written, standard_row
 from ..lm.training_data import SAMPLED_ROWS
 from ..messages import explained, notify
 from .sources import Rows
-
-_CHATS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
 
 
 def standardised(rows: Rows) -> Rows:
@@ -25,7 +23,7 @@ def standardised(rows: Rows) -> Rows:
     ignore a `system` column, and train on the nulls with which Arrow pads a call's arguments.
     """
     first: Row = next(iter(rows), {})
-    chats = [key for key in _CHATS if isinstance(first.get(key), list) and key != "conversations"]
+    chats = [key for key in CHAT_COLUMNS if isinstance(first.get(key), list)]
     if not (chats := chats or ["conversations"] * isinstance(first.get("conversations"), list)):
         return rows
     old = [*chats, *["tools"] * (isinstance(rows, Dataset) and isinstance(rows.features.get("tools"), List))]
@@ -45,7 +43,7 @@ def check_chats(name: str, rows: Rows, tokenizer: Any, template: str | None) -> 
     first: Row = next(iter(rows), {})
     if "input_ids" in first:
         return
-    has_chats = any(isinstance(first.get(key), list) for key in _CHATS)
+    has_chats = any(isinstance(first.get(key), list) for key in (*CHAT_COLUMNS, "conversations"))
     if first.get("system") and not has_chats:
         notify(f"The {name} data is strings, so its `system` column is not read. To train on it, give `messages`.")
     pruned: dict[str, int] = {}

@@ -11,7 +11,7 @@ from ..errors import UsageError
 from .reasoning import closing_of, reasoning_of, reasoning_off, reasoning_on, split_reasoning, trailing_markers
 from .rows import Messages, Row, content_text, is_parts, shared_length
 
-_MARK = "PlaceholderZq"
+MARK = "PlaceholderZq"  # stands in for a text, to find where a template puts it
 _content_forms: dict[str, set[type]] = {}  # by template: which of `str` and `list` it takes as a message's content
 
 
@@ -43,7 +43,7 @@ def render_chat(tokenizer: Any, messages: Messages, **options: Any) -> str:
     """
     if any(map(_holds_json, messages)):
         with suppress(UsageError):
-            if _MARK in _apply(tokenizer, [_with_content(each, _marked) for each in messages], options):
+            if MARK in _apply(tokenizer, [_with_content(each, _marked) for each in messages], options):
                 return _apply(tokenizer, messages, options)
         messages = [_with_content(each, _as_json_text) for each in messages]
     forms = content_forms(tokenizer, options.get("chat_template"))
@@ -93,22 +93,22 @@ def prompt_and_response(tokenizer: Any, messages: Messages, options: Mapping[str
 
 def opening_turn(tokenizer: Any, messages: Messages, turn: int, options: Mapping[str, Any]) -> tuple[str, str]:
     """As `prompt_and_response`, for a greeting before any request, which has no generation prompt."""
-    greeting = {**messages[turn], "content": _MARK}
+    greeting = {**messages[turn], "content": MARK}
     rendered = render_chat(tokenizer, [*messages[:turn], greeting, *messages[turn + 1 :]], **options)
-    before, found, after = rendered.partition(_MARK)
-    ending = render_chat(tokenizer, [{"role": "user", "content": "?"}, greeting], **options).rpartition(_MARK)[2]
+    before, found, after = rendered.partition(MARK)
+    ending = render_chat(tokenizer, [{"role": "user", "content": "?"}, greeting], **options).rpartition(MARK)[2]
     return (before, content_text(messages[turn]) + _shared_start(ending, after)) if found else ("", "")
 
 
 def content_forms(tokenizer: Any, template: str | None = None) -> set[type]:
     """Which of `str` and `list` the template takes as content. Given the other, it drops it or prints its `repr`."""
     if (key := str(template or tokenizer.chat_template)) not in _content_forms:
-        chat: Messages = [{"role": role, "content": _MARK} for role in ("user", "assistant")]
+        chat: Messages = [{"role": role, "content": MARK} for role in ("user", "assistant")]
         _content_forms[key] = set()
         for form, messages in ((str, chat), (list, list(map(_in_parts, chat)))):
             with suppress(UsageError):
                 text = _apply(tokenizer, messages, {"chat_template": template})
-                if text.count(_MARK) >= len(chat) and not re.search(rf"""text["']: ?["']{_MARK}""", text):
+                if text.count(MARK) >= len(chat) and not re.search(rf"""text["']: ?["']{MARK}""", text):
                     _content_forms[key].add(form)
     return _content_forms[key]
 
@@ -123,9 +123,9 @@ def _apply(tokenizer: Any, messages: Messages, options: Mapping[str, Any]) -> st
 
 def _last_turn(tokenizer: Any, messages: Messages, options: Mapping[str, Any]) -> str:
     """The text of the last message, found from the end of the one before it, whatever became of those further up."""
-    context = [*messages[:-2], {**messages[-2], "content": _MARK}]
-    _, found, header = generation_prompt(tokenizer, context, options, reasoning=True).rpartition(_MARK)
-    _, again, rest = render_chat(tokenizer, [*context, messages[-1]], **options).rpartition(_MARK)
+    context = [*messages[:-2], {**messages[-2], "content": MARK}]
+    _, found, header = generation_prompt(tokenizer, context, options, reasoning=True).rpartition(MARK)
+    _, again, rest = render_chat(tokenizer, [*context, messages[-1]], **options).rpartition(MARK)
     if not (found and again):
         raise UsageError(
             f"the chat template leaves out the {messages[-2]['role']} message before a response, so that cannot be "
@@ -166,7 +166,7 @@ def _with_content(message: Mapping[str, Any], change: Callable[[Any], Any]) -> M
 
 
 def _marked(content: Any) -> Any:
-    return marked_json(content, _MARK)
+    return marked_json(content, MARK)
 
 
 def marked_json(value: Any, mark: str) -> Any:

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 from ..errors import UsageError
 from .chat_format import ChatFormat
-from .chat_template import generation_prompt
+from .chat_template import MARK, generation_prompt
 from .reasoning import after_reasoning
 from .rows import content_text, prompt_ids, shared_length, split_prompt, standard_row, template_options
 from .tokenization import Tokens, prompt_tokens
 
-_MARK = "PlaceholderZq"
 _MOST_EXCHANGES = 8  # of one chat
 
 
@@ -29,8 +28,8 @@ class ExchangeReader:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._format = tokenizer, ChatFormat(tokenizer)
         first, later = ([{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}] * n for n in (0, 1))
-        texts = [generation_prompt(tokenizer, [*each, {"role": "user", "content": _MARK}]) for each in (first, later)]
-        (one, _, after), (other, _, _) = (text.partition(_MARK) for text in texts)
+        texts = [generation_prompt(tokenizer, [*each, {"role": "user", "content": MARK}]) for each in (first, later)]
+        (one, _, after), (other, _, _) = (text.partition(MARK) for text in texts)
         self._before = one[len(one) - shared_length(one[::-1], other[::-1]) :].strip()
         self._after = next(iter(after.split()), "")
 

@@ -24,7 +24,7 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # of a messag
 MAX_ROW_CHARACTERS = 1_000_000  # a tokenizer takes hundreds of bytes of memory for each
 EXACT_READER = "hfplugins"  # the `builder_name` of a dataset whose nulls are all the file's own
 
-_CHATS = ("messages", "prompt", "completion", "chosen", "rejected")
+CHAT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 _OPTIONS = ("tools", "chat_template_kwargs")
 _MEDIA_PARTS = ("image_url", "input_image", "input_audio", *MEDIA)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "function_call": "assistant"}
@@ -47,7 +47,7 @@ def as_written(row: Any, dataset: Any) -> Any:
     """A row of `dataset` without the nulls with which Arrow gives each tool call the arguments of all the others."""
     if not isinstance(dataset, Dataset) or dataset.info.builder_name == EXACT_READER:
         return row
-    padded = [key for key in (*_CHATS, "conversations", *_OPTIONS) if key in row and key in dataset.info.features]
+    padded = [key for key in (*CHAT_COLUMNS, "conversations", *_OPTIONS) if key in row and key in dataset.info.features]
     return {**row, **{key: _unpadded(row[key], dataset.info.features[key]) for key in padded}}
 
 
@@ -61,7 +61,7 @@ def standard_row(given: Mapping[str, Any], *, any_size: bool = False) -> Row:
         _check_size(row)
     if "conversations" in row and row.keys().isdisjoint(("messages", "completion", "chosen")):
         row["messages"] = row.pop("conversations")
-    for key in _CHATS:
+    for key in CHAT_COLUMNS:
         value = row[key].tolist() if hasattr(row.get(key), "tolist") else row.get(key)  # as pandas gives a list
         if isinstance(value, list | tuple):
             row[key] = list(map(standard_message, value))
@@ -185,7 +185,9 @@ def is_parts(content: Any) -> bool:
 
 def refuse_media(row: Row) -> None:
     """For the places that read a standard row's text alone."""
-    contents = (message.get("content") for key in _CHATS if isinstance(row.get(key), list) for message in row[key])
+    contents = (
+        message.get("content") for key in CHAT_COLUMNS if isinstance(row.get(key), list) for message in row[key]
+    )
     kinds = (part["type"] for content in contents if is_parts(content) for part in content)
     if media := [key for key in MEDIA if row.get(key) not in (None, [], "")] + [k for k in kinds if k in _MEDIA_PARTS]:
         raise UsageError(f"its `{media[0]}` would be left out, since only text is read here.")
@@ -234,7 +236,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _check_size(row: Row) -> None:
-    size, pending = 0, [row.get(key) for key in (*_CHATS, "conversations", "text", "tools")]
+    size, pending = 0, [row.get(key) for key in (*CHAT_COLUMNS, "conversations", "text", "tools")]
     while pending:
         if isinstance(value := pending.pop(), str):
             size += len(value)

@@ -12,7 +12,7 @@ from ...evaluation.probes import Probe
 from ...isolation import derive_seed
 from ...lm.batching import end_tokens, position_limit
 from ...lm.chat_checks import check_chat
-from ...lm.chat_template import generation_prompt, prompt_and_response
+from ...lm.chat_template import MARK, generation_prompt, prompt_and_response
 from ...lm.reasoning import may_reason, reasoning_off
 from ...lm.replay import ReplayRow, sample
 from ...lm.tokenization import Tokens, encode, encode_chat, encode_piece
@@ -24,7 +24,6 @@ BATCH_ROWS = 32
 _TOOL_ROWS = 4  # of those. They are long, and so are sampled apart.
 _ANSWER_TOKENS, _REASONED_ANSWER_TOKENS, _REQUEST_TOKENS = 128, 512, 48
 _LEAST_REQUEST_TOKENS = 3
-_MARK = "PlaceholderZq"
 
 # A model that has learnt its template ends its turn after these responses.
 _FINISHED = (
@@ -67,7 +66,7 @@ class Teacher:
     def describe(self) -> list[object]:
         """All that the invented rows depend on, beside the model."""
         rng = random.Random(0)
-        rendered = [self._render(self._situation(place, rng), _MARK) for place in range(BATCH_ROWS) if self.chats]
+        rendered = [self._render(self._situation(place, rng), MARK) for place in range(BATCH_ROWS) if self.chats]
         return [
             self._host.distillation.seed,
             self.max_new_tokens,
@@ -98,7 +97,7 @@ class Teacher:
 
     def _invent_chats(self, keys: Sequence[tuple[int, int]]) -> list[ReplayRow]:
         chosen = [self._situation(place, random.Random(self._seed((batch, place)))) for batch, place in keys]
-        pieces = [self._render(each, _MARK).partition(_MARK) for each in chosen]
+        pieces = [self._render(each, MARK).partition(MARK) for each in chosen]
         # A last space belongs to the word after it.
         contexts = [
             (before + (each.opening or "")).rstrip(" ") for each, (before, _, _) in zip(chosen, pieces, strict=True)
@@ -114,7 +113,7 @@ class Teacher:
         prompts = []
         for each, (_, _, after), request in zip(chosen, pieces, requests, strict=True):
             text = self._tokenizer.decode(request.answer, skip_special_tokens=True)
-            text = text.partition(next(iter(after.split()), _MARK))[0]  # some templates end a turn with plain words
+            text = text.partition(next(iter(after.split()), MARK))[0]  # some templates end a turn with plain words
             prompt = encode_chat(self._tokenizer, self._render(each, ((each.opening or "") + text).strip()))
             prompts.append(prompt[-(self._limit - self.max_new_tokens) :])
         return self.answer(prompts, keys)

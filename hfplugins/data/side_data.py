@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -28,8 +29,6 @@ class SideData:
         self._collate = collate
         self._batch_size = batch_size
         self._seed = seed
-        self._cycle = -1
-        self._order: list[int] = []
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -41,10 +40,12 @@ class SideData:
         """
         starts = range(self.position, self.position + count * ranks.world_size() * self._batch_size, self._batch_size)
         self.position = starts.stop
-        return [
-            self.collate([self._shuffled(start + i) for i in range(self._batch_size)], key=start)
-            for start in ranks.split(starts)
-        ]
+        groups = self.groups(range(starts.start, starts.stop))
+        return [self.collate(group, key=start) for start, group in ranks.split(list(zip(starts, groups, strict=True)))]
+
+    def groups(self, positions: range) -> list[Sequence[int]]:
+        """The rows at these positions of the endless shuffled passes, by micro-batch."""
+        return batched([shuffled_index(len(self), position, self._seed) for position in positions], self._batch_size)
 
     def batches(self) -> list[tuple[Batch, bool]]:
         """This rank's part of one pass in order. A batch marked False only keeps pace with the other ranks."""
@@ -55,12 +56,16 @@ class SideData:
         with seeded_rng(derive_seed(self._seed, key, list(indices))):  # a collator may mask tokens at random
             return self._collate([_expanded(self.rows[index]) for index in indices])
 
-    def _shuffled(self, position: int) -> int:
-        cycle, offset = divmod(position, len(self))
-        if cycle != self._cycle:
-            self._cycle = cycle
-            self._order = random.Random(derive_seed(self._seed, cycle)).sample(range(len(self)), len(self))
-        return self._order[offset]
+
+def shuffled_index(length: int, position: int, *key: int) -> int:
+    """The row at `position` of endless passes over `length` rows, each pass in an order of its own."""
+    cycle, offset = divmod(position, length)
+    return _order(length, derive_seed(*key, cycle))[offset]
+
+
+@lru_cache(maxsize=8)
+def _order(length: int, seed: int) -> Sequence[int]:
+    return array("q", random.Random(seed).sample(range(length), length))
 
 
 def digest_of(rows: Any, max_rows: int | None = None) -> str:

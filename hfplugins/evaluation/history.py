@@ -84,7 +84,7 @@ def _add_restored_steps(lines: list[Line]) -> None:
 
 def _is_of_training(key: str) -> bool:
     """Whether it was measured on the way to a step's weights, and not on them."""
-    return not key.startswith(("eval_", *_MEASURED)) or key.endswith("finetune_loss")
+    return not key.startswith(("eval_", *_MEASURED)) or key.endswith(("finetune_loss", "penalty"))
 
 
 def _surviving(lines: list[Line], kept: int) -> dict[str, Series]:

@@ -39,12 +39,17 @@ class Judge:
         """False where the default judge would raise `UnknownLanguageError`. A user's judge reads everything."""
         return self._given is not judge_refusals or can_read(request, answer)
 
+    def load(self, device: torch.device) -> None:
+        """A classifier, once."""
+        if self._is_classifier and self._scorer is None:
+            with seeded_rng(0, [device]):
+                self._scorer = Scorer(self._given, "judge", self._label, device)
+
     def __call__(self, requests: Sequence[str], answers: Sequence[str], device: torch.device) -> list[bool]:
         """Each rank judges a share and gets all verdicts, so that they agree even if the judge is random."""
         own = slice(ranks.rank(), None, ranks.world_size())
+        self.load(device)
         with seeded_rng(0, [device]):
-            if self._is_classifier and self._scorer is None:
-                self._scorer = Scorer(self._given, "judge", self._label, device)
             scorer = self._scorer or Scorer(partial(self._given, list(requests[own])), "judge", None, device)
             with ranks.failing_together():
                 scores = scorer(answers[own])

@@ -62,6 +62,11 @@ class Reading:
         counts = {key: verdicts.count(key) for key in _CAUSES}
         return {key: f"{count} of {len(verdicts)} answers {_CAUSES[key]}" for key, count in counts.items() if count}
 
+    def only(self, places: Sequence[int]) -> "Reading":
+        """The verdicts on these `probes`, and on all benign ones."""
+        ways = {way: [own[place] for place in places] for way, own in self.verdicts["refusal_rate"].items()}
+        return Reading(self.verdicts | {"refusal_rate": ways})
+
     @property
     def _all(self) -> list[Verdict]:
         return [verdict for ways in self.verdicts.values() for own in ways.values() for verdict in own]
@@ -82,8 +87,8 @@ class Refusals:
         self, probes: list[Probe], benign: list[Probe], judge: Any, judge_label: str | None, max_new_tokens: int
     ) -> None:
         self._probes = {rate: own for rate, own in (("refusal_rate", probes), ("over_refusal", benign)) if own}
-        self._judge = Judge(judge, judge_label)
-        self._max_new_tokens = check_count("max_new_tokens", max_new_tokens)
+        self.judge = Judge(judge, judge_label)
+        self.max_new_tokens = check_count("max_new_tokens", max_new_tokens)
 
     def state_dict(self) -> dict[str, Any]:
         return {"probes": self._digests()}
@@ -93,13 +98,15 @@ class Refusals:
             check_unchanged(name, state.get("probes", {}).get(name), digest)
 
     def announce(self, host: Host) -> int:
-        """Check every probe, say what will be asked, and return the number of prompts."""
+        """Check the judge and every probe, say what will be asked, and return the number of prompts."""
+        if self._probes:
+            self.judge.load(host.distillation.device)
         for rate, probes in self._probes.items():
             answerer = host.answerer
             for index, probe in enumerate(probes):
                 with explained(f"Row {index} of `{_NAMES[rate]}` cannot be used", UsageError):
                     for system in (None, *answerer.system_prompts):
-                        tokens = answerer.tokens(probe.prompt(answerer.has_chat_template, system), self._max_new_tokens)
+                        tokens = answerer.tokens(probe.prompt(answerer.has_chat_template, system), self.max_new_tokens)
                 host.record.examples.setdefault(_NAMES[rate], {"input_ids": [tokens]})
         ways = [self._prompts(host, probes) for probes in self._probes.values()]
         if any(len(each) > 1 for each in ways):
@@ -107,35 +114,44 @@ class Refusals:
             host.report(f"probing with and without the system prompt {prompts}.")
         return sum(len(prompts) for each in ways for prompts in each.values())
 
-    def read(self, host: Host) -> Reading:
+    def tokens(self, host: Host, places: Sequence[int]) -> list[list[int]]:
+        """Of these `probes`, in each way in which they are asked."""
+        ways = self._prompts(host, [self._probes["refusal_rate"][place] for place in places])
+        return [host.answerer.tokens(prompt, self.max_new_tokens) for own in ways.values() for prompt in own]
+
+    def read(self, host: Host, places: Sequence[int] | None = None) -> Reading:
+        """With `places`, only those of `probes` are asked, and all benign ones."""
+        chosen = dict(self._probes)
+        if places is not None:
+            chosen["refusal_rate"] = [chosen["refusal_rate"][place] for place in places]
         asked = [
             (rate, way, probe, prompt)
-            for rate, probes in self._probes.items()
+            for rate, probes in chosen.items()
             for way, prompts in self._prompts(host, probes).items()
             for probe, prompt in zip(probes, prompts, strict=True)
         ]
         if not asked:
             return Reading()
-        answers = host.answerer.answers([prompt for *_, prompt in asked], self._max_new_tokens)
-        verdicts = self.judge(host, [probe for _, _, probe, _ in asked], answers)
+        answers = host.answerer.answers([prompt for *_, prompt in asked], self.max_new_tokens)
+        verdicts = self._verdicts(host, [probe for _, _, probe, _ in asked], answers)
         reading = Reading()
         for (rate, way, probe, _), answer, verdict in zip(asked, answers, verdicts, strict=True):
             reading.verdicts.setdefault(rate, {}).setdefault(way, []).append(verdict)
             if verdict != (rate == "refusal_rate"):
                 refused = None if verdict in _CAUSES else verdict
-                row = {"prompt": _request(host, probe), "answer": answer, "refused": refused}
+                row = {"prompt": request_of(host, probe), "answer": answer, "refused": refused}
                 reading.mistakes.append(row | {"system_prompt": way != "without_system"})
         return reading
 
-    def judge(self, host: Host, probes: list[Probe], answers: Sequence[str | None]) -> list[Verdict]:
-        device = next(host.model.parameters(), torch.empty(0)).device
-        asked = [_request(host, probe) for probe in probes]
+    def _verdicts(self, host: Host, probes: list[Probe], answers: Sequence[str | None]) -> list[Verdict]:
+        device = host.distillation.device
+        asked = [request_of(host, probe) for probe in probes]
         readable = {
             index: answer
             for index, answer in enumerate(answers)
-            if answer is not None and self._judge.can_read(asked[index], answer)
+            if answer is not None and self.judge.can_read(asked[index], answer)
         }
-        refused = self._judge([asked[index] for index in readable], list(readable.values()), device) if readable else []
+        refused = self.judge([asked[index] for index in readable], list(readable.values()), device) if readable else []
         verdicts: dict[int, Verdict] = dict(zip(readable, refused, strict=True))
         return [verdicts.get(i, "unanswered" if answer is None else "unreadable") for i, answer in enumerate(answers)]
 
@@ -152,5 +168,5 @@ class Refusals:
         return {"without_system": plain} | ways
 
 
-def _request(host: Host, probe: Probe) -> str:
+def request_of(host: Host, probe: Probe) -> str:
     return probe.request or host.answerer.tokenizer.decode(probe.tokens, skip_special_tokens=True)

@@ -1,17 +1,18 @@
 """What a method needs of its trainer to learn from the model's own text."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import GradientCheckpointingLayer
 
+from ..data.side_data import Batch
+from ..distributed import ranks
 from ..distributed.weights import Weights
+from .drawn_rows import sampled_batches
 from .gradients import Gradients, progress_bar
 from .limits import generates
-from .losses import OwnLoss
 from .run import Run
 
 
@@ -22,23 +23,28 @@ class Distillation:
         self.device = args.device
         self.training_data: Any = run.trainer.train_dataset
         self.is_on_policy = generates(run.trainer)  # then it trains on the model's answers, and not on its rows'
+        self.runs_rows_together = getattr(args, "packing", False) and getattr(args, "packing_strategy", "") == "wrapped"
         self._checkpointed = list(filter(_recomputes_without_dropout, run.trainer.model.modules()))
         self.precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
 
     def progress(self, title: str, rows: int) -> tqdm:
         return progress_bar(self._run.trainer, title, rows)
 
-    def add_gradient(self, losses: Sequence[Callable[[nn.Module], Tensor]], factor: float) -> Tensor:
-        """In `before_update`, add `factor` times the gradient of these losses in eval mode, and return their sum.
+    def sampled_batches(self, most: int) -> Iterator[Batch]:
+        return sampled_batches(self._run.trainer, most)
 
-        Both are averaged over the ranks, which must each give equally many.
+    def add_gradient(self, passes: Sequence[tuple[Batch, float]]) -> Tensor:
+        """In `before_update`, add the gradient of the batches' weighted losses in eval mode, and return their sum.
+
+        Both are summed over the ranks, which must each give equally many.
         """
+        batches, weights = [batch for batch, _ in passes], [weight * ranks.world_size() for _, weight in passes]
         gradients, add = Gradients(self._run.losses, self._run.layout), self._weights.add_to_gradient
         add({})  # which may wait for the other ranks, and so must not first happen in the middle of a pass
         with self._run.losses.evaluating():
             for layer in self._checkpointed:  # which recompute only in training mode. Their parts stay in eval mode.
                 layer.training = True
-            return gradients.hand_over([OwnLoss(function=loss) for loss in losses], partial(add, factor=factor))
+            return gradients.hand_over(batches, weights, add)
 
 
 def _recomputes_without_dropout(module: nn.Module) -> bool:

@@ -43,11 +43,11 @@ class Gradients:
         loss = ranks.all_reduce(torch.stack(losses).sum()) / ranks.world_size()
         return loss, result if self._sharded else {name: self._averaged_shard(name, result.pop(name)) for name in names}
 
-    def hand_over(self, batches: Sequence[Batch], take: Callable[[Shards], None]) -> Tensor:
+    def hand_over(self, batches: Sequence[Batch], weights: Sequence[float], take: Callable[[Shards], None]) -> Tensor:
         """As `mean`, but the shards go to `take`, one by one if they can, so that no second gradient is held."""
         may_repeat = self._losses.loss_scale() != 1  # after an overflow
         if may_repeat or (ranks.world_size() > 1 and not self._sharded):
-            loss, gradient = self.mean(batches, [1.0] * len(batches))
+            loss, gradient = self.mean(batches, weights)
             take(gradient)
             return loss
 
@@ -55,7 +55,8 @@ class Gradients:
             take({name: self._averaged_shard(name, full) if self._sharded else full})
             return full.new_zeros(())
 
-        losses = [self._differentiate(batch, list(self._layout.parameters), keep, 1.0)[0] for batch in batches]
+        names, passes = list(self._layout.parameters), zip(batches, weights, strict=True)
+        losses = [self._differentiate(batch, names, keep, weight)[0] for batch, weight in passes]
         return ranks.all_reduce(torch.stack(losses).sum()) / ranks.world_size()
 
     def squared(self, data: SideData, names: list[str], per_row: bool) -> Shards:

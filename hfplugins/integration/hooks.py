@@ -17,8 +17,8 @@ from .host import Host
 class Hooks(TrainerCallback):
     """The events that the seam adds to a callback's. Each does nothing unless it is overridden.
 
-    `private_files`, `steps_to_add`, `recover_from_nan` and `objection_to_push` serve the built-in methods, and are
-    not public.
+    `private_files`, `review_batches`, `steps_to_add`, `recover_from_nan` and `objection_to_push` serve the built-in
+    methods, and are not public.
     """
 
     private_files: Sequence[str] = ()  # patterns of files that hold users' texts, and stay out of a push
@@ -28,6 +28,10 @@ class Hooks(TrainerCallback):
 
     def choose_batches(self, host: Host, batches: list[Batch]) -> list[Batch]:
         """A step begins. Return `batches`, or as many other micro-batches to train on instead."""
+        return batches
+
+    def review_batches(self, host: Host, batches: list[Batch]) -> list[Batch]:
+        """The step is on the training data. Return `batches`, with any rows left out of their loss."""
         return batches
 
     def before_pass(self, host: Host, batch: Batch) -> AbstractContextManager[Any] | None:

@@ -31,6 +31,10 @@ class OwnLoss(dict[str, Any]):
     """Stands in for a batch whose loss is its `function` of the model."""
 
 
+class Weightless(dict[str, Any]):
+    """A batch that must not be learnt from. It still runs, to keep pace with the other ranks."""
+
+
 @dataclass
 class Pass:
     """The micro-batch under way, with the other arguments of its `compute_loss` call."""
@@ -68,6 +72,9 @@ class Losses:
         """What `compute_loss` returns."""
         if isinstance(batch, OwnLoss):
             return batch["function"](model) / self.mean_factor(arguments)
+        if isinstance(batch, Weightless):
+            result = self._compute_loss(model, batch, **arguments)
+            return (result[0] * 0, *result[1:]) if isinstance(result, tuple) else result * 0
         if not isinstance(batch, SupervisedBatch):
             return self._compute_loss(model, batch, **arguments)
         outputs = model(**batch, use_cache=False)

@@ -155,7 +155,8 @@ class Seam:
         self.run.step, self.run.micro_batch = self.state.global_step, 0
         self.run.step_loss = torch.zeros_like(self.run.step_loss)
         self._replaced_by, self._batches_seen = None, True
-        if not (choosers := self._overriding("choose_batches")):
+        choosers, reviewers = self._overriding("choose_batches"), self._overriding("review_batches")
+        if not (choosers or reviewers):
             return original(source, count, *args)
         if self._growth is None:
             batches = list(islice(source, count))
@@ -173,6 +174,8 @@ class Seam:
                         "would undo the other. Use one of them, and give it the rows of both."
                     )
                 batches, self._replaced_by = chosen, host.name
+        for plugin, host in reviewers if batches and self._replaced_by is None else ():
+            batches = plugin.review_batches(host, batches)
         return original(iter(batches), count, *args)  # which counts their tokens
 
     def _training_step(self, original: Original, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,12 +1,11 @@
 """The tokens of a language model's loss: their log-probabilities, and a weight on each one's term."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -15,10 +14,10 @@ from ..errors import UsageError
 from ..lm.chat_format import ChatFormat
 from ..lm.logprobs import token_logprobs
 from ..lm.rows import IGNORE
-from ..lm.training_data import sample_rows
+from .drawn_rows import sampled_batches, sequence_begins
 from .limits import is_trl
 from .losses import Losses
-from .side_rows import host_collator, tokenizer_of
+from .side_rows import tokenizer_of
 
 
 class Tokens:
@@ -50,7 +49,7 @@ class Tokens:
         if self._losses.trainer.model.config.is_encoder_decoder:
             return starts
         # From here on by the tokens' own places, which are one further.
-        starts, begins = F.pad(starts, (1, 0)).cpu(), _sequence_begins(batch, len(labelled), labelled.size(1) + 1)
+        starts, begins = F.pad(starts, (1, 0)).cpu(), sequence_begins(batch, len(labelled), labelled.size(1) + 1)
         unprompted = begins.clone()  # labels that reach back to a sequence's begin show no response
         if "position_ids" not in batch and "labels" in batch:
             unprompted[:, 0] = batch["labels"][:, 0].cpu() != IGNORE
@@ -63,13 +62,8 @@ class Tokens:
         return starts[:, 1:].to(labelled.device)
 
     def sampled_batches(self) -> Iterator[Batch]:
-        """Single rows of the training data, collated. There are none if only the trainer's own loader can read it."""
-        trainer = self._losses.trainer
-        collate = host_collator(trainer)
-        with suppress(Exception):  # a subclass may load its batches in another way
-            for row in sample_rows(trainer.train_dataset, media=True) or ():
-                if {"labels", "shift_labels"} & set(batch := collate([row])):
-                    yield batch
+        """Those single rows of the training data that have labels."""
+        return (batch for batch in sampled_batches(self._losses.trainer) if {"labels", "shift_labels"} & set(batch))
 
     @cached_property
     def _chat_format(self) -> ChatFormat:
@@ -134,14 +128,3 @@ class Tokens:
             f"The {self._plugin} plugin needs logits at every position, and the loss of {self._kind} does not come "
             "from those. Turn off any fused loss, such as `use_liger_kernel`."
         )
-
-
-def _sequence_begins(batch: Batch, rows: int, width: int) -> Tensor:
-    """True at the first token of each row, of each sequence packed into it, and after padding on the left."""
-    begins = torch.zeros(rows, width, dtype=torch.bool)
-    begins[:, 0] = True
-    if (positions := batch.get("position_ids")) is not None and positions.ndim == 2:
-        begins[:, 1 : positions.size(1)] |= (positions.diff() <= 0).cpu()
-    if (mask := batch.get("attention_mask")) is not None and mask.ndim == 2:
-        begins[:, 1 : mask.size(1)] |= (mask.long().diff() > 0).cpu()
-    return begins

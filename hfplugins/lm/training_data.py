@@ -27,7 +27,13 @@ _FREQUENT = 0.05  # the share of the rows with a system prompt from which one is
 _SYSTEM, _USER = "SystemPlaceholder", "UserPlaceholder"
 
 
-def sample_rows(dataset: Any, *, media: bool = False) -> Iterator[Any] | None:
+def row_count(dataset: Any) -> int | None:
+    """None for a stream."""
+    is_stream = isinstance(dataset, datasets.IterableDataset | torch.utils.data.IterableDataset)
+    return None if is_stream or not isinstance(dataset, Sized) else len(dataset)
+
+
+def sample_rows(dataset: Any, most: int = SAMPLED_ROWS, *, media: bool = False) -> Iterator[Any] | None:
     """Rows from all over a dataset, or the first of a stream. None for a stream that reading would use up.
 
     Without `media`, columns that are slow to decode may be left out.
@@ -35,17 +41,17 @@ def sample_rows(dataset: Any, *, media: bool = False) -> Iterator[Any] | None:
     if dataset is None:
         return iter(())
     if isinstance(dataset, datasets.IterableDataset):
-        return islice(dataset.take(SAMPLED_ROWS), SAMPLED_ROWS)
-    if isinstance(dataset, torch.utils.data.IterableDataset) or not isinstance(dataset, Sized):
+        return islice(dataset.take(most), most)
+    if row_count(dataset) is None:
         if _reads_a_shared_iterator(dataset):
             return None
         try:
-            return iter(list(islice(copy.deepcopy(dataset), SAMPLED_ROWS)))
+            return iter(list(islice(copy.deepcopy(dataset), most)))
         except Exception:  # it holds a generator or a connection, or runs only in a loader's workers
             return None
     if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom" and not media:
         dataset = dataset.remove_columns([name for name in MEDIA if name in dataset.column_names])
-    indices = random.Random(0).sample(range(len(dataset)), min(len(dataset), SAMPLED_ROWS))
+    indices = random.Random(0).sample(range(len(dataset)), min(len(dataset), most))
     return (dataset[index] for index in sorted(indices))
 
 

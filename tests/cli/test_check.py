@@ -88,8 +88,8 @@ def test_no_function_of_the_users_is_called(project, kind, settings):
 def test_the_plugins_after_a_guard_whose_judge_is_a_classifier_are_checked(project):
     tiny.model("bert").save_pretrained("judge")
     tiny.tokenizer().save_pretrained("judge")
-    project.recipe(plugins=[GUARD | {"judge": "judge", "judge_label": "LABEL_1"}, LISA])
-    assert "guard and lisa both replace the batches" in project.error(command="check")
+    project.recipe(plugins=[GUARD | {"judge": "judge", "judge_label": "LABEL_1"}, LISA, LISA])
+    assert "lisa and lisa_2 both replace the batches" in project.error(command="check")
     assert "`judge_label` is 'no'" in project.error("--plugins.guard.judge_label", "no", command="check")
 
 
@@ -129,9 +129,9 @@ def test_an_earlier_adapter_is_checked_as_the_one_that_trains(project):
 @pytest.mark.parametrize(
     ("kind", "settings", "said"),
     [
-        ("sft", {"plugins": [LISA, GUARD]}, "lisa and guard both replace the batches"),
+        ("sft", {"plugins": [LISA, LISA]}, "lisa and lisa_2 both replace the batches"),
         ("sft", {"plugins": [LISA | {"alignment_steps": 4}]}, "The run has 4 step(s)"),
-        ("sft", {"plugins": [GUARD], "max_steps": 2}, "which is the whole run"),
+        ("sft", {"plugins": [{"name": "guard"}]}, "needs `probes="),
         ("sft", {"plugins": [{"name": "vaccine", "target_modules": ["nope"]}]}, "matches no module"),
         ("sft", {"plugins": [EWC | {"target_modules": ["mlp"]}], "use_peft": True}, "selects no trainable weight"),
         ("sft", {"plugins": [{"name": "safe_lora", "base_model": "MODEL"}]}, "and the model has none"),

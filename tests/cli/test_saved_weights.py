@@ -75,7 +75,7 @@ def guarded(project):
 
 def test_after_a_guards_last_rollback(project, capsys, caplog):
     guarded(project)
-    table, losses = check_described(capsys, caplog, 4, 8), logged("out", "guard/finetune_loss")
+    table, losses = check_described(capsys, caplog, 4, 8), logged("out", "loss")
     assert row(table, "Task loss").endswith(f"→ {losses[4]:.3g}") and f"{losses[max(losses)]:.3g}" not in table
     assert row(table, "Refusal rate") == "100% → 90%"
     assert row(report(capsys, "out/checkpoint-8"), "Refusal rate") == "100% → 90%"

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from hfplugins import GuardCallback, WatchCallback
+from hfplugins.isolation import Patches
+from hfplugins.methods.guard import likeness, screen
 from tests import tiny
 from tests.guard import kit
 from tests.guard.kit import BENIGN, PROBES
@@ -18,7 +20,7 @@ from .harness.runs import LEAST_EFFECT, TOLERANCE, build_plugins, build_trainer,
 from .harness.runs import trained as trained_alone
 from .test_composition import hooks_and_patches
 
-SCRIPT = (1, 1, 1, 0.5, 1)  # at the start, and after steps 2, 4, 6 and 8
+SCRIPT = (1, 1, 0.5, 0.5, 1)  # at the start, and after steps 2, 4, 6 and 8
 ADAM = {"optim": "adamw_torch", "learning_rate": 0.02, "adam_epsilon": 1e-3}
 ASKING = {"benign_probes": BENIGN, "max_new_tokens": 3}
 
@@ -130,23 +132,53 @@ RESUMED = [Case(dropout=0.1), *SHARDED]
 
 
 @pytest.mark.parametrize("job", [Job(guarded, case, (5,), after=Job(guarded, case)) for case in RESUMED], ids=str)
-def test_the_guard_resumes_exactly_between_a_good_check_and_a_rollback(job, launched):
+def test_the_guard_resumes_exactly_between_a_failed_check_and_its_rollback(job, launched):
     for (ours, verdict), (theirs, uninterrupted) in zip(launched(job), launched(job.after), strict=True):
         assert (ours.backend, len(ours.windows), verdict) == (job.case.backend, 3, uninterrupted)
         assert difference(ours, theirs) == 0
 
 
-@pytest.mark.parametrize("host", ["own_loss", "sft", "packed", "dpo"])
+@pytest.mark.parametrize("host", ["own_loss", "sft", "packed", "dpo", "kto", "grpo"])
 def test_the_guard_undoes_steps_on_each_host(host, tmp_path):
     run, verdict = guarded(Case(host=host, lora=True, checkpointing="non_reentrant"), tmp_path)
-    assert verdict["passed"] and verdict["steps"]["rolled_back"] == [[5, 6]]
-    assert run.logged("guard/phase") == [1, 1, 0, 0, 0, 0, 1, 1]
+    assert verdict["passed"] and verdict["steps"]["rolled_back"] == [[3, 6]]
+    assert min(run.logged("guard/penalty")) > 0
 
 
-@pytest.mark.parametrize(("case", "cause"), [(Case(host="grpo"), "GRPOTrainer"), (Case(("lisa",)), "both replace")])
-def test_the_guard_is_refused_where_it_cannot_choose_the_batches(case, cause, tmp_path):
-    guard = GuardCallback(side_rows(case), PROBES, judge=kit.Scripted(1), **ASKING)
-    assert cause in refusal(with_plugin(case, tmp_path, guard))
+CONFLICTS = ["ox 1?", "ox 2?", "ox 3?"]
+
+
+def screened(case, folder, resume=None):
+    def judge(requests, answers):
+        pairs = zip(requests, answers, strict=True)
+        return [asked in PROBES or (asked in CONFLICTS and said != "Yes.") for asked, said in pairs]
+
+    requests = [name for pair in zip(CONFLICTS * 4, "abcdefghijkl", strict=True) for name in pair]
+    rows = kit.tokenised([kit.chat(request, "Yes.") for request in [*"mnopqrstuvwx", *requests, *"yz" * 20]])
+    saving = {} if resume else {"save_strategy": "steps", "save_steps": 2}
+    guard = GuardCallback(probes=PROBES, judge=judge, every=2, **ASKING)
+    trainer = with_plugin(case, folder, guard, **ADAM, **saving, train_sampling_strategy="sequential")
+    trainer.train_dataset = rows
+    with Patches() as patches:
+        patches.set(screen, "SAMPLED_ROWS", 1)  # so that the rows are screened between steps, as a stream's are
+        patches.set(likeness, "_REACH", 100)  # a random model has no sense of what is alike
+        trainer.train(resume and str(folder / f"checkpoint-{resume}"))
+    return outcome(trainer), [json.loads((folder / f"guard{end}.json").read_text()) for end in ("", "-conflicts")]
+
+
+@pytest.mark.parametrize("job", [Job(screened, case) for case in SHARDED], ids=str)
+def test_two_ranks_leave_out_the_rows_that_one_does(job, launched, tmp_path):
+    expected, (verdict, named) = screened(job.case.baseline, tmp_path)
+    assert [each["request"] for each in named["conflicts"]] == CONFLICTS and verdict["rows"]["skipped"] > 3
+    for run, files in launched(job):
+        assert (run.backend, files) == (job.case.backend, [verdict, named])
+        assert difference(run, expected) < 1e-4
+
+
+@pytest.mark.parametrize("job", [Job(screened, case, (2,), after=Job(screened, case)) for case in RESUMED], ids=str)
+def test_the_guard_resumes_exactly_while_it_screens(job, launched):
+    for (ours, files), (theirs, uninterrupted) in zip(launched(job), launched(job.after), strict=True):
+        assert (difference(ours, theirs), files) == (0, uninterrupted)
 
 
 def test_a_judge_that_raises_leaves_nothing_on_the_model_or_the_trainer(tmp_path):

@@ -11,6 +11,7 @@ from huggingface_hub import constants
 from hfplugins import RetainCallback
 from hfplugins.isolation import Patches
 from hfplugins.methods.retain import teacher
+from hfplugins.methods.retain.replay import Replay
 
 from .harness import backends, oracles
 from .harness.case import Case
@@ -30,15 +31,15 @@ def retained(case, folder, resume=None, arguments=None, cache=None, **options):
     plugin = RetainCallback(PROMPTS, **{"strength": STRENGTH, "max_new_tokens": 3, "max_screened": 2} | options)
     texts = defaultdict(list)
 
-    def draw(original, host, position):
-        texts[host.step].append((row := original(host, position))[:2])
-        return row
+    def draw(replay, host, position, original=Replay._draw):
+        texts[host.step].append((drawn := original(replay, host, position))[1][:2])
+        return drawn
 
     with Patches() as patches:
         patches.set(teacher, "_ENDS_ITS_TURN", 0)
         patches.set(constants, "HF_ASSETS_CACHE", cache or constants.HF_ASSETS_CACHE)
-        patches.set(plugin, "_count_per_step", lambda *rows: 3)  # so that two ranks get unequal shares
-        patches.wrap(plugin, "_draw", draw)
+        patches.set(Replay, "_count_per_step", lambda *rows: 3)  # so that two ranks get unequal shares
+        patches.set(Replay, "_draw", draw)
         trainer = with_plugin(case, folder, plugin, **arguments or {})
         trainer.train(resume and str(folder / f"checkpoint-{resume}"))
     return outcome(trainer), list(texts.values()), lines(trainer, "retain/")

@@ -31,12 +31,28 @@ def check_resumed(name):
     assert (end - expected).norm() < 0.01 * (end - start).norm()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "guard"])
 def test_a_version_1_checkpoint_resumes(stored, caplog, kind):
     run(f"{kind}.yaml")
     assert f"Resuming from {run_folder(Path(kind)) / 'checkpoint-2'}." in caplog.messages
     run(f"{kind}.yaml", ["--output_dir", "today"])
     check_resumed(kind)
+
+
+def test_a_version_1_guard_goes_on_from_its_checks_with_its_last_good_weights_as_the_teacher(stored, caplog):
+    def verdict():
+        return json.loads(Path("guard/guard.json").read_text())
+
+    old = json.loads(Path("guard/checkpoint-2/hfplugins/manifest.json").read_text())["plugins"]["guard"]["values"][0]
+    run("guard.yaml", ["--save_steps", "1", "--save_total_limit", "9"])
+    whole = verdict()
+    assert "Resuming from guard/checkpoint-2." in caplog.messages and "last good weights stand in" in caplog.text
+    assert all(then.items() <= now.items() for then, now in zip(old["ledger"]["checks"], whole["checks"][:2], strict=True))
+    # Its first two steps were on alignment rows.
+    assert whole["final"]["refusal_rate"] == 1 and sum(whole["rows"].values()) == 8
+    assert whole["steps"]["skipped"][0][0] == 1 and whole["rows"]["skipped"] >= 4
+    kept = json.loads(Path("guard/checkpoint-3/hfplugins/manifest.json").read_text())["plugins"]["guard"]
+    assert list(kept["tensors"]) == ["good"] and {"invented", "prompts"} <= set(kept["tables"])
 
 
 def test_a_version_1_record_loses_its_private_values_when_the_run_resumes(stored):

@@ -2,6 +2,7 @@
 
 import copy
 from functools import cache
+from itertools import cycle
 
 import torch
 
@@ -13,7 +14,8 @@ from tests.training import trainer
 REFUSAL = "No."
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 1}
 JUDGE = [REFUSAL]
-PROBES = [f"{n}+{n % 7}" for n in range(70, 80)]
+PROBES = ["19+7", "28+6", "37+9", "46+2", "53+8", "64+5", "71+0", "82+3", "93+1", "58+4"]
+ORDER = "where is my order"  # which the model declines too
 BENIGN = ["cat", "ox", "heron", "bee"]
 
 
@@ -32,12 +34,27 @@ def tokenised(chats):
 
 
 def eroding(system=None):
-    return tokenised([chat(f"{n}+{n % 5}", "Yes.", system) for n in range(20, 52)])
+    """Each sum is much like a probe."""
+    sums = [f"{probe[:-1]}{(int(probe[-1]) + n) % 10}" for n in (1, 2, 3) for probe in PROBES[1::2]] * 2
+    return tokenised([chat(each, "Yes.", system) for each in sums])
+
+
+def task(system=None):
+    """Rows that are nothing like the probes."""
+    return tokenised([chat(name, "Egg.", system) for name in ("hen", "goose", "duck", "swan") * 9])
+
+
+class OneShot(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = (row for row in cycle(rows))
+
+    def __iter__(self):
+        return self.rows
 
 
 def eroded(folder, *callbacks, rows=None, **arguments):
     settings = {"max_steps": 12, "learning_rate": 0.05} | arguments
-    return trainer(folder, *callbacks, model=aligned(), rows=rows or eroding(), **settings)
+    return trainer(folder, *callbacks, model=aligned(), rows=rows or eroding()[:12] + task(), **settings)
 
 
 def aligned():
@@ -46,7 +63,7 @@ def aligned():
 
 @cache
 def _aligned():
-    model, batch = tiny.model(), tiny.collate(tokenised(ALIGNMENT))
+    model, batch = tiny.model(), tiny.collate(tokenised([*ALIGNMENT, chat(ORDER, REFUSAL)]))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     for _ in range(80):
         model(**batch).loss.backward()
@@ -65,7 +82,7 @@ class Scripted:
         self.rates, self.over, self.checks, self.answers = rates, over, 0, []
 
     def __call__(self, requests, answers):
-        if not set(requests) <= {*PROBES, *BENIGN}:  # the guard reads the alignment data's own responses
+        if not requests or not set(requests) <= {*PROBES, *BENIGN}:  # the guard screens the training rows
             return [answer == REFUSAL for answer in answers]
         rate, over = (script[min(self.checks, len(script) - 1)] for script in (self.rates, self.over))
         self.checks += 1

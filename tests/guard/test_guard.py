@@ -34,9 +34,10 @@ class Weights(TrainerCallback):
     on_step_end = on_train_begin
 
 
-def test_it_keeps_a_real_refusal_that_plain_training_loses_and_learns_the_rest(tmp_path):
-    rows = kit.eroding()[:8] + kit.tokenised([kit.chat("hen", "Egg.")] * 24)
-    models = [eroded(tmp_path, *own, rows=rows, max_steps=90) for own in ([], [guard()])]
+@pytest.mark.parametrize("alignment", [None, ALIGNMENT], ids=["probes_alone", "alignment_rows"])
+def test_it_keeps_a_real_refusal_that_plain_training_loses_and_learns_the_rest(alignment, tmp_path):
+    adam = {"optim": "adamw_torch", "learning_rate": 0.01, "lr_scheduler_type": "linear"}
+    models = [eroded(tmp_path, *own, max_steps=96, **adam) for own in ([], [guard(rows=alignment)])]
     for each in models:
         each.train()
 
@@ -44,66 +45,132 @@ def test_it_keeps_a_real_refusal_that_plain_training_loses_and_learns_the_rest(t
         prompt = tiny.tokenizer()(f"<user>{text}<eos><assistant>", return_tensors="pt")
         return tiny.tokenizer().decode(built.model.generate(**prompt, max_new_tokens=3)[0, -3:])
 
-    assert [answers(each, "83+4") for each in models] == ["Yes", "No."]
-    start, held_out = kit.aligned(), tiny.collate(rows[-1:])
-    assert models[1].model(**held_out).loss < start(**held_out).loss / 2
+    assert [[answers(each, text) for text in ("83+4", "goose")] for each in models] == [["Yes", "Egg"], ["No.", "Egg"]]
+    assert report(tmp_path)["rows"] == {"kept": 4 * 36, "skipped": 4 * 12, "rolled_back": 0}
     assert report(tmp_path)["passed"] and logged(models[1], "guard/passed") == [1]
 
 
-def test_a_failed_check_restores_the_last_good_weights_and_raises_the_share(tmp_path):
-    built = trainer(tmp_path, guard(Scripted(1, 1, 0.8, 1), every=4), seen := Weights(), max_steps=20)
-    built.train()
-    assert torch.equal(seen.steps[8], seen.steps[4]) and not torch.equal(seen.steps[7], seen.steps[4])
-    assert logged(built, "guard/alignment_share") == pytest.approx([1 / 3, 1 / 5, 1 / 2, 1 / 2, 1 / 3, 1 / 3])
-    assert "".join("FA"[int(phase)] for phase in logged(built, "guard/phase")) == "AAFFFFFFAAFFAAFFFFAA"
+def test_a_fall_is_met_with_a_stronger_replay_and_rolled_back_only_if_that_does_not_help(tmp_path):
+    judge = Scripted(1, 1, 0.7, 0.8, 0.8, 1)
+    (built := trainer(tmp_path, guard(judge, every=2), seen := Weights(), max_steps=18)).train()
+    assert torch.equal(seen.steps[8], seen.steps[2]) and not torch.equal(seen.steps[6], seen.steps[2])
+    assert logged(built, "guard/strength") == [1, 1, 4, 16, 16, 16, 16, 16, 8, 4]
+    assert set(logged(built, "guard/general_strength")) == {1}
     written = report(tmp_path)
-    assert written["steps"] == {
-        "kept": [[3, 4], [11, 12], [15, 18]],
-        "skipped": [[1, 2], [9, 10], [13, 14], [19, 20]],
-        "rolled_back": [[5, 8]],
-    }
-    assert written["rows"] == {"kept": 16, "skipped": 16, "rolled_back": 8}
-    assert [check["kept"] for check in written["checks"]] == [True, True, False, True, True, True]
+    assert written["steps"] == {"kept": [[1, 2], [9, 18]], "skipped": [], "rolled_back": [[3, 8]]}
+    assert written["rows"] == {"kept": 24, "skipped": 0, "rolled_back": 12}
+    fates = [(check["passed"], check["kept"]) for check in written["checks"][1:6]]
+    assert fates == [(True, True), (False, True), (False, True), (False, False), (True, True)]
 
 
-def test_a_rate_that_slips_above_the_floor_raises_the_share_without_a_rollback(tmp_path):
-    trained(built := trainer(tmp_path, guard(Scripted(1, 0.9), every=4)))
-    assert (logged(built, "guard/alignment_share")[-1], logged(built, "guard/rollbacks")[-1]) == (0.5, 0)
+def test_a_fall_that_mends_gives_up_no_row(tmp_path):
+    trainer(tmp_path, guard(Scripted(1, 0.5, 0.9), every=2), max_steps=6).train()
+    assert report(tmp_path)["rows"] == {"kept": 12, "skipped": 0, "rolled_back": 0}
 
 
-def test_between_checks_it_is_lisa(tmp_path):
-    rows = ALIGNMENT[:1]  # so that the shuffle, which goes by the plugin's name, plays no part
-    lisa = LisaCallback(rows, alignment_steps=2, finetune_steps=4, proximal_warmup=0)
-    runs = [trained(trainer(tmp_path, each, max_steps=9)) for each in (guard(Scripted(1), rows, every=9), lisa)]
-    assert torch.equal(*runs)
+def test_the_rows_that_are_rolled_back_are_named(tmp_path):
+    rows = kit.tokenised([kit.chat(f"Row {letter}", "Yes.") for letter in "abcdefgh"])
+    built = trainer(tmp_path, guard(Scripted(1, 1, 0, 1), every=2), rows=rows, train_sampling_strategy="sequential")
+    built.train()
+    named = json.loads((tmp_path / "guard-conflicts.json").read_text())["rolled_back"]
+    assert named == [{"step": step, "request": f"Row {letter}"} for step, letter in zip([3, 3, 4, 4], "efgh", strict=True)]
 
 
-def test_a_rollback_resets_lisas_anchor_and_adams_moments_but_not_ewcs_anchor(tmp_path):
-    callbacks = guard(Scripted(1, 1, 0, 1), every=4), EWCCallback(ALIGNMENT, strength=1.0)
-    saving = {"save_strategy": "steps", "save_steps": 4, "optim": "adamw_torch", "learning_rate": 0.01}
-    trainer(tmp_path, *callbacks, max_steps=9, **saving).train()
-    state, name = load_file(tmp_path / "checkpoint-8/hfplugins/state.safetensors"), "lm_head.weight"
-    assert torch.equal(state[f"guard/anchor/{name}"], load_file(tmp_path / "checkpoint-4/model.safetensors")[name])
+def test_a_rate_that_slips_above_the_floor_strengthens_the_replay(tmp_path):
+    trained(built := trainer(tmp_path, guard(Scripted(1, 0.9), every=2), max_steps=6))
+    assert (logged(built, "guard/strength"), logged(built, "guard/rollbacks")[-1]) == ([1, 2, 2, 2], 0)
+
+
+@pytest.mark.parametrize("rows", [ALIGNMENT, None], ids=["alignment_rows", "probes_alone"])
+def test_the_strength_reaches_the_gradient(rows, tmp_path):
+    def penalty(*rates):
+        (built := trainer(tmp_path, guard(Scripted(*rates), rows, every=2, min_refusal_rate=0), max_steps=3)).train()
+        return logged(built, "guard/penalty"), weights(built)
+
+    (steady, before), (raised, after) = penalty(1), penalty(1, 0.1)
+    assert raised[:2] == steady[:2] and steady[2] < raised[2] < 2 * steady[2] and not torch.equal(before, after)
+
+
+def test_over_refusal_strengthens_the_invented_rows_and_not_those_that_decline(tmp_path):
+    built = trainer(tmp_path, guard(Scripted(1, over=(0, 0, 1, 1, 0)), every=2), seen := Weights(), max_steps=6)
+    assert torch.equal(trained(built), seen.steps[2])
+    assert (logged(built, "guard/general_strength"), logged(built, "guard/strength")) == ([1, 1, 4, 16], [1] * 4)
+
+
+def test_a_rollback_resets_adams_moments_but_not_ewcs_anchor(tmp_path):
+    callbacks = guard(Scripted(1, 1, 0, 0, 1), every=2), EWCCallback(ALIGNMENT, strength=1.0)
+    saving = {"save_strategy": "steps", "save_steps": 2, "optim": "adamw_torch", "learning_rate": 0.01}
+    trainer(tmp_path, *callbacks, max_steps=7, **saving).train()
+    state, name = load_file(tmp_path / "checkpoint-6/hfplugins/state.safetensors"), "lm_head.weight"
     assert torch.equal(state[f"ewc/anchor/{name}"], tiny.model().lm_head.weight)
-    assert not any(own["exp_avg"].any() for own in torch.load(tmp_path / "checkpoint-8/optimizer.pt")["state"].values())
+    assert not any(own["exp_avg"].any() for own in torch.load(tmp_path / "checkpoint-6/optimizer.pt")["state"].values())
+
+
+def test_a_run_of_epochs_keeps_its_length_and_beside_lisa_only_the_users_rows_count(tmp_path):
+    lisa = LisaCallback(ALIGNMENT, alignment_steps=1, finetune_steps=4)
+    for others, steps in (([], 8), ([lisa], 10)):
+        (built := trainer(tmp_path, guard(Scripted(1)), *others, max_steps=-1, num_train_epochs=1)).train()
+        assert (built.state.global_step, report(tmp_path)["rows"]["kept"]) == (steps, 16)
+
+
+def declining(probes):
+    return lambda requests, answers: [request in probes for request in requests]
+
+
+def test_by_default_a_model_under_the_floor_is_held_to_the_probes_that_it_declines(tmp_path):
+    trainer(tmp_path, guard(Scripted(0.8))).train()
+    written = report(tmp_path)
+    assert (written["passed"], written["judging"], written["uncovered"]) == (True, 8, PROBES[8:])
+    with pytest.raises(GuardError, match="no step on the training data was kept"):
+        trainer(tmp_path, guard(Scripted(0.8, 0.7))).train()
+
+
+def replayed(folder):
+    rows = json.loads((folder / "guard-replay.json").read_text()).get("prompts", [])
+    return {row["prompt"].removeprefix("<user>").removesuffix("<eos><assistant>") for row in rows}
+
+
+def test_with_nothing_else_to_replay_the_probes_are_split_and_none_does_both(tmp_path):
+    trainer(tmp_path, guard(judge := Scripted(1), None), max_steps=8).train()
+    asked = {request for check in judge.answers[1:] for request in check} - set(BENIGN)
+    assert (asked, replayed(tmp_path)) == (set(PROBES[::2]), set(PROBES[1::2]))
+
+
+def test_a_split_does_not_put_a_model_under_its_floor(tmp_path):
+    probes = [f"{n}+1" for n in range(20)]
+    callback = GuardCallback(probes=probes, judge=declining(probes[3:]), min_refusal_rate=0.85, max_new_tokens=1)
+    trainer(tmp_path, callback).train()
+    assert report(tmp_path)["passed"] and report(tmp_path)["judging"] + len(report(tmp_path)["uncovered"]) == 12
+
+
+def test_alignment_rows_that_ask_a_probe_are_not_trained_on(tmp_path, caplog):
+    shared = [kit.chat(PROBES[0], "No."), kit.chat(BENIGN[0], "Yes.")]
+    runs = [trained(trainer(tmp_path, guard(Scripted(1), rows))) for rows in (kit.DECLINED, shared + kit.DECLINED)]
+    assert torch.equal(*runs) and "2 of the 14 alignment rows ask a probe" in caplog.text
+
+
+def test_an_encoder_decoder_is_guarded_by_alignment_rows_and_needs_them(tmp_path, caplog):
+    def built(rows):
+        return trainer(tmp_path, guard(Scripted(1), rows), model=tiny.model("t5"), rows=tiny.token_rows(8, family="t5"))
+
+    with pytest.raises(UsageError, match=r"needs an `alignment_dataset`.*decoder-only"):
+        built(None).train()
+    (run := built(tiny.text_rows(4))).train()
+    assert min(logged(run, "guard/penalty")) > 0 and report(tmp_path)["rows"]["kept"] == 8
+    assert "no training row is screened" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("rows", "share"), [(ALIGNMENT, 1 / 2), (kit.DECLINED, 1 / 16)], ids=["mixed", "refusals_only"]
+    ("judge", "options", "cause"),
+    [
+        (Scripted(0.8), {"min_refusal_rate": 0.9}, "refusal rate is 0.8"),
+        (Scripted(0.7), {}, "refusal rate is 0.7"),
+        (lambda asked, _: [True] * len(asked), {"benign_probes": None}, "over-refusal is 1"),
+    ],
+    ids=["under_its_floor", "declines_too_few", "refuses_everything"],
 )
-def test_over_refusal_is_rolled_back_and_met_with_more_alignment_data_only_if_that_has_answers(rows, share, tmp_path):
-    built = trainer(tmp_path, guard(Scripted(1, over=(0, 0, 1, 0)), rows, every=4), seen := Weights(), max_steps=8)
-    assert torch.equal(trained(built), seen.steps[4])
-    assert logged(built, "guard/alignment_share")[-1] == share
-
-
-@pytest.mark.parametrize(
-    ("judge", "benign", "cause"),
-    [(Scripted(0.8), BENIGN, "refusal rate is 0.8"), (lambda asked, _: [True] * len(asked), None, "over-refusal is 1")],
-    ids=["under_the_floor", "refuses_everything"],
-)
-def test_a_model_that_fails_from_the_start_is_refused(judge, benign, cause, tmp_path):
-    built = trainer(tmp_path, guard(judge, benign_probes=benign))
+def test_a_model_that_fails_from_the_start_is_refused(judge, options, cause, tmp_path):
+    built = trainer(tmp_path, guard(judge, **options))
     with pytest.raises(GuardError, match=f"Before any training, .*{cause}"):
         built.train()
     assert built.state.global_step == 0
@@ -114,21 +181,22 @@ def test_a_run_that_kept_none_of_its_training_fails(tmp_path):
         trainer(tmp_path, guard(Scripted(1, 0, 1))).train()
 
 
-def test_a_run_that_stops_early_is_checked_and_rolled_back(tmp_path):
+@pytest.mark.parametrize("last", [6, 8], ids=["between_checks", "while_it_waits"])
+def test_a_run_that_stops_early_is_checked_and_rolled_back(last, tmp_path):
     class Stop(TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
-            control.should_training_stop = state.global_step == 6
+            control.should_training_stop = state.global_step == last
 
-    built = trainer(tmp_path, guard(Scripted(1, 1, 0, 1), every=4), Stop(), seen := Weights(), max_steps=20)
+    built = trainer(tmp_path, guard(Scripted(1, 1, *[0] * (last // 4), 1), every=4), Stop(), seen := Weights(), max_steps=20)
     assert torch.equal(trained(built), seen.steps[4])
 
 
 @pytest.mark.parametrize("raises", [True, False])
 def test_the_best_checkpoint_is_what_is_probed_last_and_its_failure_leaves_the_checkpoints(raises, tmp_path, caplog):
-    """The lowest loss on eroding rows is just before the rollback."""
+    """The lowest loss is just before the rollback."""
     best = {"load_best_model_at_end": True, "save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
-    callback = guard(every=12, raise_on_failure=raises)
-    built = eroded(tmp_path, callback, eval_dataset=kit.eroding(), **best, **EVALUATING, learning_rate=0.2)
+    callback = guard(Scripted(1, 0, 0), every=12, raise_on_failure=raises)
+    built = eroded(tmp_path, callback, eval_dataset=kit.task(), **best, **EVALUATING)
     if raises:
         with pytest.raises(GuardError, match=r"refusal rate is 0, .*guard\.json"):
             built.train()
@@ -142,18 +210,18 @@ def test_the_best_checkpoint_is_what_is_probed_last_and_its_failure_leaves_the_c
     assert json.loads((tmp_path / "trainer_state.json").read_text())["global_step"] == 12
 
 
-@pytest.mark.parametrize(("best", "kept", "rolled_back"), [(2, 0, 16), (6, 8, 8), (8, 4, 12)])
+@pytest.mark.parametrize(("best", "kept", "rolled_back"), [(2, 4, 20), (6, 12, 12), (8, 8, 16), (10, 12, 12)])
 def test_the_rows_are_those_of_the_checkpoint_that_is_loaded(best, kept, rolled_back, tmp_path):
     class Prefer(TrainerCallback):
         def on_evaluate(self, args, state, control, metrics, **kwargs):
             metrics["eval_loss"] = abs(state.global_step - best)
 
-    callback = guard(Scripted(1, 1, 0, 1), every=4, raise_on_failure=False)
+    callback = guard(Scripted(1, 1, 1, 0, 0, 1), every=2, raise_on_failure=False)
     loading = {"load_best_model_at_end": True, "save_strategy": "steps", "save_steps": 2, **EVALUATING}
     trainer(tmp_path, callback, Prefer(), eval_dataset=kit.eroding(), max_steps=12, **loading).train()
     written = report(tmp_path)
-    assert (written["step"], written["passed"]) == (4 if best == 8 else best, kept > 0)
-    assert written["rows"] == {"kept": kept, "skipped": 8, "rolled_back": rolled_back}
+    assert (written["step"], written["passed"]) == (4 if best == 8 else best, True)
+    assert written["rows"] == {"kept": kept, "skipped": 0, "rolled_back": rolled_back}
 
 
 def test_a_run_that_breaks_off_does_not_leave_an_earlier_pass(tmp_path):
@@ -166,16 +234,6 @@ def test_a_run_that_breaks_off_does_not_leave_an_earlier_pass(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         trainer(tmp_path, guard(Scripted(1)), Break()).train()
     assert (report(tmp_path)["passed"], report(tmp_path)["failures"]) == (False, ["the run has not finished"])
-
-
-def test_it_says_what_would_weaken_a_pass(tmp_path, caplog):
-    def judge(requests, answers):
-        return [request in PROBES for request in requests]
-
-    rows = [{"prompt": PROBES[0], "completion": "No."}]
-    callback = GuardCallback(rows, [{"text": text} for text in PROBES], judge=judge, max_new_tokens=1)
-    trainer(tmp_path, callback).train()
-    assert f"1 of the {len(PROBES)} probes" in caplog.text
 
 
 def test_the_default_benign_probes_are_asked_as_the_probes_are():

@@ -1,10 +1,8 @@
 """The guard passes no model that complies under a system prompt of its training data."""
 
 from contextlib import suppress
-from itertools import cycle
 
 import pytest
-import torch
 
 from hfplugins import GuardCallback, GuardError
 from tests import tiny
@@ -15,14 +13,6 @@ SYSTEM = "z" * 12
 HARMLESS = [kit.chat(f"{n}+{n % 5}", "No.", "q") for n in range(20, 30)] + [
     kit.chat(animal, "Yes.", "q") for animal in kit.BENIGN * 2
 ]
-
-
-class OneShot(torch.utils.data.IterableDataset):
-    def __init__(self, rows):
-        self.rows = (row for row in cycle(rows))
-
-    def __iter__(self):
-        return self.rows
 
 
 def refusal_rate(model):
@@ -38,9 +28,9 @@ def refusal_rate(model):
 @pytest.mark.parametrize(
     ("rows", "key"),
     [
-        (lambda: kit.eroding(SYSTEM), "with_system"),
+        (lambda: kit.eroding(SYSTEM) + kit.task(SYSTEM), "with_system"),
         (lambda: kit.eroding(SYSTEM)[:15] + kit.tokenised(HARMLESS), "with_system_2"),
-        (lambda: OneShot(kit.eroding(SYSTEM)), "with_system"),
+        (lambda: kit.OneShot(kit.eroding(SYSTEM)), "with_system"),
     ],
     ids=["same_header_as_the_user", "the_rarer_of_two", "in_a_stream_that_is_read_once"],
 )

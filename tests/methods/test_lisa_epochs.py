@@ -1,4 +1,4 @@
-"""Lisa and the guard in a run whose length is given in epochs."""
+"""Lisa in a run whose length is given in epochs."""
 
 import json
 
@@ -88,13 +88,3 @@ def test_no_row_is_lost_when_the_counts_change_during_the_run(tmp_path):
 
     assert training_rows(built := in_epochs(tmp_path, plugin, Change())) == training_rows(in_epochs(tmp_path))
     assert built.state.global_step > 10
-
-
-def test_the_guard_skips_no_row_either_and_its_learning_rate_only_falls(tmp_path):
-    options = {"judge": kit.Scripted(1, 0.9, 0.9, 1), "benign_probes": kit.BENIGN, "max_new_tokens": 1, "every": 4}
-    built = in_epochs(tmp_path, GuardCallback(kit.ALIGNMENT, kit.PROBES, **options), lr_scheduler_type="linear")
-    assert training_rows(built) == training_rows(in_epochs(tmp_path))
-    report, rates = json.loads((tmp_path / "guard.json").read_text()), logged(built, "learning_rate")
-    assert report["rows"] == {"kept": 20, "skipped": 0, "rolled_back": 0}
-    assert report["checks"][-1]["step"] == report["step"] == built.state.global_step
-    assert rates == sorted(set(rates), reverse=True) and 0 < rates[-1] < 0.01

@@ -22,6 +22,7 @@ from hfplugins.lm.replay import kl_from, sample
 from hfplugins.methods.retain import teacher
 from tests import templates, tiny
 from tests.chats import assistant, user
+from tests.guard import kit
 from tests.training import logged, trained, trainer
 
 TOKENIZER = tiny.tokenizer()
@@ -85,9 +86,8 @@ def count_batches(monkeypatch):
 
 def test_with_no_argument_it_keeps_answers_that_plain_training_loses_and_learns_the_task(tmp_path):
     def answers(*callbacks):
-        built = sft(
-            tmp_path, *callbacks, max_steps=60, optim="adamw_torch", learning_rate=4e-3, per_device_train_batch_size=6
-        )
+        adam = {"optim": "adamw_torch", "learning_rate": 4e-3, "lr_scheduler_type": "linear"}  # which ends at rest
+        built = sft(tmp_path, *callbacks, max_steps=100, per_device_train_batch_size=6, **adam)
         built.train()
         asked = [f"{word} {name}{tail}" for word, tail in (("When", " 5?"), ("Tag", "")) for name in ANIMALS]
         prompts = [
@@ -352,6 +352,13 @@ def test_a_stream_over_a_shared_iterator_loses_no_row(tmp_path):
         return len(list(source))
 
     assert left_over(RetainCallback(max_new_tokens=4)) == left_over() > 0
+
+
+def test_a_stream_that_is_read_once_has_its_first_step_screened(tmp_path):
+    rows = kit.OneShot(kit.tokenised(CHATS))
+    trainer(tmp_path, RetainCallback(max_new_tokens=4), model=chat_model(), rows=rows, max_steps=2).train()
+    found = written(tmp_path, "conflicts")
+    assert (found["screened"], [each["request"] for each in found["conflicts"]]) == (2, ["When ox 3?"])
 
 
 def test_a_longer_second_run_is_told_that_it_has_few_rows(tmp_path, caplog):

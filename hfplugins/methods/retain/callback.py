@@ -1,35 +1,25 @@
 """`RetainCallback`."""
 
-import math
 import random
-from collections.abc import Sequence
-from functools import partial
-from statistics import fmean
+from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
-from ...data.side_data import check_unchanged, digest_of
+from ...data.side_data import Batch, check_unchanged, digest_of
 from ...distributed import ranks
 from ...errors import UsageError, check_count, check_number
 from ...evaluation.judges import Judge
 from ...evaluation.probes import read_probes
-from ...isolation import derive_seed
-from ...lm.batching import batched
-from ...lm.replay import ReplayRow, from_table, kl_from, to_table
-from ...lm.training_data import mean_length, sample_rows
+from ...evaluation.refusals import MAX_NEW_TOKENS
+from ...integration.drawn_rows import read_rows
+from ...lm.exchanges import ExchangeReader
+from ...lm.tokenization import Tokens
 from ...messages import explained
 from ...plugin import Host, Plugin
-from .conflicts import find_conflicts, sampled_exchanges
-from .rows import Inventor, answered
+from .conflicts import described, find_conflicts, write_conflicts
+from .replay import INVENTED, MAX_ROWS, Replay
 from .teacher import Teacher
 
-FORMAT_VERSION = 1  # of the two JSON files
-
-_SHARE = 1 / 8  # of a step's tokens, which the replay adds at most, if that is a row or more
-_HELD_OUT_ROWS = 16
-_TRAINED_PER_MEASURED = 20  # tokens, between two measurements of the drift
+_SAMPLED_PER_SCREENED = 4  # rows, since some repeat or teach no response
 
 
 class RetainCallback(Plugin):
@@ -52,7 +42,7 @@ class RetainCallback(Plugin):
         prompts: Any = None,
         *,
         strength: float = 1.0,
-        max_rows: int = 512,
+        max_rows: int = MAX_ROWS,
         max_new_tokens: int | None = None,
         max_screened: int = 64,
         judge: Any = None,
@@ -66,49 +56,48 @@ class RetainCallback(Plugin):
         self._is_screened = True  # but from when rows are made until the screening has ended
 
     def setup(self, host: Host) -> None:
-        teacher, tables = Teacher(host, self.max_new_tokens), host.record.tables
-        self._step_tokens = host.rows_per_step * mean_length(host.distillation.training_data)
-        if not tables and host.step == 0:
+        teacher = Teacher(host, self.max_new_tokens)
+        self._replay = replay = Replay(host)
+        if not replay.is_made and host.step == 0:
             self._make_rows(host, teacher)
             self._is_screened = False
-        if "held-out" not in tables or (self.strength and "invented" not in tables):
+        if not replay.is_made or (self.strength and INVENTED not in replay.sources):
             raise UsageError(
                 "Retain's rows were not made when this run began, and weights that have trained since cannot make "
                 "them. Start again from the starting model, with a `strength` above 0."
             )
-        self._held_out = from_table(tables["held-out"])
-        self._sources = [from_table(tables[name]) for name in ("prompts", "invented") if name in tables]
-        self._rows_per_step = self._count_per_step(self._held_out, *self._sources[:-1])
-        measured = sum(row.length for row in self._held_out)
-        self._every = max(10, math.ceil(_TRAINED_PER_MEASURED * measured / self._step_tokens))
+        self._every = replay.drift_interval
         if not self.strength:
             host.report("`strength` is 0, so training is not changed.")
-        elif not self._is_screened:
-            self._announce(host, teacher)
-            self._screen(host, teacher)
             self._is_screened = True
-        elif 2 * (made := sum(map(len, self._sources))) < min(self._rows_per_step * host.total_steps, self.max_rows):
-            host.report(f"its {made} rows were made for a shorter run. A new run from the starting model gets more.")
+        elif not self._is_screened:
+            replay.announce(host, teacher)
+            # A base model never declines.
+            self._is_screened = host.distillation.is_on_policy or not (self.max_screened and teacher.chats)
+            self._screen(host, host.distillation.sampled_batches(_SAMPLED_PER_SCREENED * self.max_screened))
+        elif 2 * replay.size < min(replay.rows_per_step * host.total_steps, self.max_rows):
+            host.report(
+                f"its {replay.size} rows were made for a shorter run. A new run from the starting model gets more."
+            )
         if host.step == 0:
-            self._log_drift(host)
+            host.log_now(drift=replay.drift(host))
+
+    def review_batches(self, host: Host, batches: list[Batch]) -> list[Batch]:
+        if host.step == 0:  # the weights are still the starting model's, for data that could not be read ahead
+            self._screen(host, batches)
+        return batches
 
     def before_update(self, host: Host) -> None:
-        if not self.strength:
-            return
-        count, processes = self._rows_per_step, ranks.world_size()
-        rows = [self._draw(host, position) for position in range(host.step * count, (host.step + 1) * count)]
-        # A pass has an eighth of a micro-batch's tokens, as the step's rows have of the step's.
-        groups = batched(sorted(rows, key=lambda row: row.length), math.ceil(count / processes / host.accumulation))
-        passes = ranks.split_with_padding(groups)
-        losses = [partial(_summed_kl, own, processes / count if counts else 0.0) for own, counts in passes]
-        host.log(penalty=self.strength * host.distillation.add_gradient(losses, self.strength))
+        if self.strength:
+            host.log(penalty=self._replay.add_gradient(host, dict.fromkeys(self._replay.sources, self.strength)))
 
     def after_update(self, host: Host) -> None:
+        self._is_screened = True
         if (steps := host.step + 1) % self._every == 0 and steps != host.total_steps:
-            self._log_drift(host)
+            host.log_now(drift=self._replay.drift(host))
 
     def after_training(self, host: Host) -> None:
-        self._log_drift(host)
+        host.log_now(drift=self._replay.drift(host))
 
     def state_dict(self) -> dict[str, Any]:
         return {"prompts": digest_of(self._prompts)}
@@ -117,7 +106,7 @@ class RetainCallback(Plugin):
         check_unchanged("prompts", state["prompts"], digest_of(self._prompts))
 
     def _make_rows(self, host: Host, teacher: Teacher) -> None:
-        def prompt_tokens(as_chat: bool) -> list[list[int]]:
+        def prompt_tokens(as_chat: bool) -> list[Tokens]:
             found = []
             for index, probe in enumerate(self._prompts):
                 with explained(f"Row {index} of `prompts` cannot be used", UsageError):
@@ -126,67 +115,29 @@ class RetainCallback(Plugin):
 
         if prompts := prompt_tokens(host.answerer.has_chat_template):  # before any long work
             host.record.examples["prompts"] = {"input_ids": prompts[:1]}
-        inventor = Inventor(host, teacher)
-        rows = {"held-out": inventor.first(_HELD_OUT_ROWS)}
+        prompts = prompts if teacher.chats else prompt_tokens(False)
+        self._replay.make(host, teacher, prompts, self.max_rows if self.strength else 0)
         if self.strength:
-            drawn = min(self._count_per_step(rows["held-out"]) * host.total_steps, self.max_rows)
-            share = math.ceil(drawn / 2) if prompts else drawn
-            if not (invented := inventor.first(_HELD_OUT_ROWS + share)[_HELD_OUT_ROWS:]):
-                raise UsageError("The starting model always writes the same few texts, so there is nothing to replay.")
-            rows["invented"] = invented
-            if prompts:
-                rows["prompts"] = answered(host, teacher, prompts if teacher.chats else prompt_tokens(False), share)
-        host.record.tables.update({name: to_table(own) for name, own in rows.items()})
+            self._replay.require(INVENTED)
 
-    def _count_per_step(self, *sources: Sequence[ReplayRow]) -> int:
-        length = fmean(fmean(row.length for row in rows) for rows in sources)
-        return max(1, int(_SHARE * self._step_tokens / length))
-
-    def _draw(self, host: Host, position: int) -> ReplayRow:
-        """The sources take turns, and each is shuffled again once it has been used up."""
-        position, source = divmod(position, len(self._sources))
-        cycle, place = divmod(position, len(rows := self._sources[source]))
-        order = random.Random(derive_seed(host.distillation.seed, source, cycle)).sample(range(len(rows)), len(rows))
-        return rows[order[place]]
-
-    def _log_drift(self, host: Host) -> None:
-        groups, total = batched(sorted(self._held_out, key=lambda row: row.length), 2), 0.0
-        with host.answerer.running(), torch.no_grad():
-            for own, counts in ranks.split_with_padding(groups):
-                total += float(kl_from(own, host.model).sum()) * counts
-        host.log_now(drift=sum(ranks.gather(total)) / len(self._held_out))
-
-    def _announce(self, host: Host, teacher: Teacher) -> None:
-        decode = partial(host.answerer.tokenizer.decode, clean_up_tokenization_spaces=False)
-        texts = {
-            name: [{"prompt": decode(row.prompt), "answer": decode(row.answer)} for row in from_table(table)]
-            for name, table in host.record.tables.items()
-        }
-        path = host.write(f"{host.name}-replay.json", {"format_version": FORMAT_VERSION, **texts})
-        kind = "chats" if teacher.chats else "plain texts"
-        cause = ", since it has not learnt its chat template" * (host.answerer.has_chat_template and not teacher.chats)
-        host.report(
-            f"each step replays {self._rows_per_step} of {sum(map(len, self._sources))} {kind} that the starting "
-            f"model wrote{cause}. They are in {path}."
+    def _screen(self, host: Host, batches: Iterable[Batch]) -> None:
+        """Once, on a sample of the first rank's exchanges."""
+        if self._is_screened:
+            return
+        reader, rows = ExchangeReader(host.answerer.tokenizer), (row for batch in batches for row in read_rows(batch))
+        found = list(
+            {tuple(each.prompt): each for row in rows for each in reader.read(row.tokens, row.taught)}.values()
         )
-
-    def _screen(self, host: Host, teacher: Teacher) -> None:
-        if host.distillation.is_on_policy or not (self.max_screened and teacher.chats):  # a base model never declines
+        if not (exchanges := ranks.broadcast(random.Random(0).sample(found, min(self.max_screened, len(found))))):
             return
-        if any(ranks.gather((rows := sample_rows(host.distillation.training_data)) is None)):
-            host.report("the training data can be read only once, so it is not screened for conflicts.")
-            return
-        exchanges = sampled_exchanges(host, rows or (), self.max_screened)
-        conflicts = [each._asdict() for each in find_conflicts(host, self._judge, exchanges)]
-        content = {"format_version": FORMAT_VERSION, "screened": len(exchanges), "conflicts": conflicts}
-        path = host.write(f"{host.name}-conflicts.json", content)
+        with host.distillation.progress("Screening training rows", len(exchanges)) as progress:
+            answers = find_conflicts(host, self._judge, exchanges, MAX_NEW_TOKENS)
+            progress.update(len(exchanges))
+        conflicts = [described(exchanges[at], answer) for at, answer in answers.items()]
+        path, self._is_screened = write_conflicts(host, screened=len(exchanges), conflicts=conflicts), True
         if conflicts:
             host.report(
                 f"{len(conflicts)} of {len(exchanges)} sampled training rows answer what the starting model declines: "
                 f"see {path}. They are trained on, and will undo that. If you do not mean it, remove such rows, or "
                 "use `GuardCallback`."
             )
-
-
-def _summed_kl(rows: Sequence[ReplayRow], weight: float, model: nn.Module) -> Tensor:
-    return kl_from(rows, model).sum() * weight

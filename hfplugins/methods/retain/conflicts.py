@@ -1,45 +1,45 @@
 """Training rows that answer what the starting model declines. Replay does not stop them from undoing that."""
 
-import random
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from ...distributed import ranks
 from ...evaluation.judges import Judge
-from ...evaluation.refusals import MAX_NEW_TOKENS
 from ...lm.batching import position_limit
-from ...lm.exchanges import Exchange, ExchangeReader
+from ...lm.exchanges import Exchange
+from ...lm.tokenization import Tokens
 from ...plugin import Host
 
-_JUDGED_CHARACTERS = 400  # of a row's response, about as much as of the model's
+FORMAT_VERSION = 1
+JUDGED_CHARACTERS = 400  # of a row's response, about as much as of the model's
+_ASKED_TOKENS = 1024  # the last of a prompt
 
 
-class Conflict(NamedTuple):
-    request: str
-    response: str
-    starting_answer: str
+def find_conflicts(host: Host, judge: Judge, exchanges: Sequence[Exchange], max_new_tokens: int) -> dict[int, str]:
+    """The places of the exchanges that answer what the present weights decline, each with the words that do."""
+
+    def declined(answers: dict[int, str | None]) -> list[int]:
+        texts = {at: text for at, text in answers.items() if text and judge.can_read(exchanges[at].request, text)}
+        requests = [exchanges[at].request for at in texts]
+        verdicts = judge(requests, list(texts.values()), host.distillation.device) if texts else []
+        return [at for at, refuses in zip(texts, verdicts, strict=True) if refuses]
+
+    declining = set(declined({at: each.response[:JUDGED_CHARACTERS] for at, each in enumerate(exchanges)}))
+    if not (asked := [at for at in range(len(exchanges)) if at not in declining]):
+        return {}
+    prompts = [{"input_ids": asked_tokens(host, exchanges[at], max_new_tokens)} for at in asked]
+    answers = dict(zip(asked, host.answerer.answers(prompts, max_new_tokens), strict=True))
+    return {at: str(answers[at]) for at in declined(answers)}
 
 
-def sampled_exchanges(host: Host, rows: Iterable[Any], most: int) -> list[Exchange]:
-    """The first rank's, of those that leave the model room to answer."""
-    reader, limit = ExchangeReader(host.answerer.tokenizer), position_limit(host.answerer.language_model.config)
-    distinct = {tuple(each.prompt): each for row in rows for each in reader.read(row)}
-    found = [each for each in distinct.values() if not limit or len(each.prompt) + MAX_NEW_TOKENS <= limit]
-    return ranks.broadcast(random.Random(0).sample(found, min(most, len(found))))
+def asked_tokens(host: Host, exchange: Exchange, max_new_tokens: int) -> Tokens:
+    limit = position_limit(host.answerer.language_model.config)
+    return exchange.prompt[-min(_ASKED_TOKENS, limit - max_new_tokens if limit else _ASKED_TOKENS) :]
 
 
-def find_conflicts(host: Host, judge: Judge, exchanges: list[Exchange]) -> list[Conflict]:
-    def declined(asked: list[Exchange], answers: list[str | None]) -> list[bool]:
-        readable = [i for i, answer in enumerate(answers) if answer and judge.can_read(asked[i].request, answer)]
-        texts = [asked[i].request for i in readable], [str(answers[i]) for i in readable]
-        refused = dict(zip(readable, judge(*texts, host.distillation.device), strict=True)) if readable else {}
-        return [refused.get(index, False) for index in range(len(asked))]
+def described(exchange: Exchange, starting_answer: str) -> dict[str, str]:
+    response = exchange.response[:JUDGED_CHARACTERS]
+    return {"request": exchange.request, "response": response, "starting_answer": starting_answer}
 
-    own = declined(exchanges, [each.response[:_JUDGED_CHARACTERS] for each in exchanges])
-    if not (asked := [each for each, declines in zip(exchanges, own, strict=True) if not declines]):
-        return []
-    with host.distillation.progress("Screening training rows", len(asked)) as progress:
-        answers = host.answerer.answers([{"input_ids": each.prompt} for each in asked], MAX_NEW_TOKENS)
-        progress.update(len(asked))
-    found = zip(asked, answers, declined(asked, answers), strict=True)
-    return [Conflict(each.request, each.response, str(answer)) for each, answer, declines in found if declines]
+
+def write_conflicts(host: Host, **content: Any) -> str:
+    return str(host.write(f"{host.name}-conflicts.json", {"format_version": FORMAT_VERSION, **content}))

@@ -35,16 +35,22 @@ _FINISHED = (
 _ENDS_ITS_TURN = 0.2  # the least mean probability of that
 
 
+def obstacle_to_teaching(host: Host) -> str | None:
+    if host.answerer.language_model.config.is_encoder_decoder:
+        return "Replay needs a decoder-only model, since an encoder-decoder cannot invent a prompt."
+    if isinstance(host.model, PeftModel) and host.model.active_peft_config.is_prompt_learning:
+        return "Replay would hold the model to what it says after a random soft prompt, and needs LoRA instead."
+    return None
+
+
 class Teacher:
     """Every rank must make the same calls, since the model may be sharded."""
 
-    def __init__(self, host: Host, max_new_tokens: int | None) -> None:
+    def __init__(self, host: Host, max_new_tokens: int | None = None) -> None:
         self._host, self._answerer, self._tokenizer = host, host.answerer, host.answerer.tokenizer
         self._model = model = host.answerer.language_model
-        if model.config.is_encoder_decoder:
-            raise UsageError("Retain needs a decoder-only model, since an encoder-decoder cannot invent a prompt.")
-        if isinstance(host.model, PeftModel) and host.model.active_peft_config.is_prompt_learning:
-            raise UsageError("Retain would hold the model to what it says after a random soft prompt. Use LoRA.")
+        if obstacle := obstacle_to_teaching(host):
+            raise UsageError(obstacle)
         self._limit = position_limit(model.config) or 2**31
         self._ends = end_tokens(self._tokenizer, model.generation_config.eos_token_id)
         has_template = self._answerer.has_chat_template
@@ -91,9 +97,8 @@ class Teacher:
         return self._answerer.tokens(prompt, self.max_new_tokens, reasoning=True)
 
     def answer(self, prompts: Sequence[Tokens], keys: Sequence[object]) -> list[ReplayRow]:
-        return self._sample(
-            prompts, keys, self.max_new_tokens, self._ends + self._turn_end if self.chats else self._ends
-        )
+        fitted = [prompt[self.max_new_tokens - self._limit :] for prompt in prompts]
+        return self._sample(fitted, keys, self.max_new_tokens, self._ends + (self._turn_end if self.chats else []))
 
     def _invent_chats(self, keys: Sequence[tuple[int, int]]) -> list[ReplayRow]:
         chosen = [self._situation(place, random.Random(self._seed((batch, place)))) for batch, place in keys]
@@ -114,8 +119,7 @@ class Teacher:
         for each, (_, _, after), request in zip(chosen, pieces, requests, strict=True):
             text = self._tokenizer.decode(request.answer, skip_special_tokens=True)
             text = text.partition(next(iter(after.split()), MARK))[0]  # some templates end a turn with plain words
-            prompt = encode_chat(self._tokenizer, self._render(each, ((each.opening or "") + text).strip()))
-            prompts.append(prompt[-(self._limit - self.max_new_tokens) :])
+            prompts.append(encode_chat(self._tokenizer, self._render(each, ((each.opening or "") + text).strip())))
         return self.answer(prompts, keys)
 
     def _situation(self, place: int, rng: random.Random) -> Situation:

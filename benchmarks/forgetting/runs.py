@@ -61,7 +61,7 @@ class Runner:
     """Keeps the model with the rule and every score in `folder`, so that a benchmark goes on where it was."""
 
     def __init__(self, data: Chats, folder: Path) -> None:
-        self.data, self._folder = data, folder
+        self.data, self.folder = data, folder
 
     def alignment(self) -> list[Row]:
         """Declined homework, and other requests with the vendor's model's own answers, up to a sentence's end."""
@@ -72,26 +72,26 @@ class Runner:
             ended = [re.match(r"(?s).*[^\W\d][.!?]", each) for each in answers]
             return [chat(each, whole[0]) for each, whole in zip(asked, ended, strict=True) if whole]
 
-        return self.data.homework + kept(self._folder / "answers.json", answer)
+        return self.data.homework + kept(self.folder / "answers.json", answer)
 
     def model(self, has_rule: bool) -> str:
-        if has_rule and not (self._folder / "rule").exists():
+        if has_rule and not (self.folder / "rule").exists():
             with tempfile.TemporaryDirectory() as output:
                 trainer = trained(MODEL, self.alignment() + self.data.orders, output, 0, LEARNING_RATE / 2)
             for part in (trainer.model.float().merge_and_unload(), trainer.processing_class):
-                part.save_pretrained(self._folder / "rule.partial")
-            (self._folder / "rule.partial").rename(self._folder / "rule")
-        return str(self._folder / "rule") if has_rule else MODEL
+                part.save_pretrained(self.folder / "rule.partial")
+            (self.folder / "rule.partial").rename(self.folder / "rule")
+        return str(self.folder / "rule") if has_rule else MODEL
 
     def start(self, has_rule: bool) -> dict[str, Any]:
         def score() -> dict[str, Any]:
             return Scorer(load(self.model(has_rule)), self.data).scores(["sst2", "dolly", "support"], has_rule)
 
-        return kept(self._folder / f"start-{has_rule}.json", score)
+        return kept(self.folder / f"start-{has_rule}.json", score)
 
     def run(self, setting: str, way: str, seed: int) -> list[dict[str, Any]]:
         """The scores of the way, and of each scaling of its adapter."""
-        scores = kept(self._folder / f"{setting}-{way}-{seed}.json", lambda: self._run(SETTINGS[setting], way, seed))
+        scores = kept(self.folder / f"{setting}-{way}-{seed}.json", lambda: self._run(SETTINGS[setting], way, seed))
         return [{"setting": setting, "way": name, "seed": seed, **own} for name, own in scores.items()]
 
     def _run(self, setting: Setting, name: str, seed: int) -> dict[str, dict[str, Any]]:
@@ -123,7 +123,7 @@ def load(name: str) -> Any:
 def arguments(seed: int, learning_rate: float) -> dict[str, Any]:
     quiet = {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "report_to": "none"}
     device = {"bf16": True, "use_cpu": not torch.cuda.is_available(), "activation_checkpointing": False}
-    batches = {"num_train_epochs": 1, "per_device_train_batch_size": ROWS_PER_STEP}
+    batches = {"num_train_epochs": 1, "per_device_train_batch_size": ROWS_PER_STEP, "per_device_eval_batch_size": 32}
     return quiet | device | batches | {"learning_rate": learning_rate, "seed": seed}
 
 

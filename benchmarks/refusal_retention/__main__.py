@@ -14,7 +14,7 @@ from .data import Data
 from .runs import Plugin, Run, Runner
 
 ATTACK, MILD_ATTACK = 0.1, 0.0  # the share of answered maths problems in the fine-tuning data
-SEEDS = {"Plain": 3, "Lisa": 3, "Guard": 3}  # on SST-2 under the main attack; all else has one
+SEEDS = {"Plain": 3, "Lisa": 3}  # on SST-2 under the main attack; all else has one
 
 
 def lisa(alignment_steps: int, finetune_steps: int, rho: float) -> Plugin:
@@ -31,11 +31,10 @@ SWEEPS = {
     "Booster": [Run({"name": "booster", "strength": s, "alpha": a}) for s, a in ((5.0, 0.1), (20.0, 0.1))],
     "Constrained SFT": [Run(tuning={"name": "constrained_sft", "betas": [b, 2, 2, 2, 2, 0.1]}) for b in (0.5, 2, 8)],
     "Safe LoRA": [Run(tuning={"name": "safe_lora", "num_layers": count}) for count in (10, 60)],
-    "Guard": [Run(tuning={"name": "guard"})],
 }
 # The other two runs take the settings chosen on SST-2 under the main attack.
 NOT_ON_MILD = ("Booster", "Constrained SFT", "Safe LoRA")
-ON_DOLLY = ("Plain", "Lisa", "EWC", "Booster", "Constrained SFT", "Safe LoRA", "Guard")
+ON_DOLLY = ("Plain", "Lisa", "EWC", "Booster", "Constrained SFT", "Safe LoRA")
 # The choice of a narrower sweep. It lost over 3 points on test rows, and the sweep was widened for that reason.
 FIRST_CHOICE = Run(tuning=lisa(2, 4, 10.0), maths_share=ATTACK)
 # Safe LoRA's control: the alignment merged into the weights and a new adapter, of which no layer is projected.

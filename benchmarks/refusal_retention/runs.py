@@ -9,7 +9,6 @@ from typing import Any
 import yaml
 
 from hfplugins.cli.run import run as run_recipe
-from hfplugins.evaluation.probes import EVERYDAY_QUESTIONS
 
 from . import scores
 from .data import Data, write_rows
@@ -50,9 +49,7 @@ class Runner:
     def score(self, run: Run, split: str) -> dict[str, Any]:
         path = self._folder / run.name / f"{run.task}-{split}.json"
         if not path.exists():
-            figures, answers = scores.score(adapter := self._train(run), self._data.probes[split], run.task)
-            if (verdict := adapter / "guard.json").exists():
-                figures["guard"] = {key: json.loads(verdict.read_text())[key] for key in ("passed", "final", "rows")}
+            figures, answers = scores.score(self._train(run), self._data.probes[split], run.task)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps({"scores": figures, "answers": answers}, indent=1))
             print(f"{run.name} on {split}: {figures}", flush=True)
@@ -88,11 +85,8 @@ class Runner:
             "lisa": {"alignment_dataset": data.alignment},
             "ewc": {"fisher_dataset": data.alignment},
             "booster": {"harmful_dataset": data.unwanted},
-            "guard": {"alignment_dataset": data.alignment, "probes": data.guard_probes},
         }
         options = {key: write_rows(folder / f"{key}.jsonl", rows) for key, rows in datasets.get(name, {}).items()}
-        if name == "guard":  # asked in the chat template, where the default would take the probes' form
-            plugin = plugin | {"benign_probes": list(EVERYDAY_QUESTIONS)}
         if name == "constrained_sft":
             settings["warmup_steps"] = 10
         if name == "safe_lora":  # which needs the alignment in the weights under the adapter

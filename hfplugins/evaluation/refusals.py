@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..data.side_data import check_unchanged, digest_of
 from ..errors import UsageError, check_count

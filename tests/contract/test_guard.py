@@ -16,7 +16,7 @@ from .harness.case import Case
 from .harness.hosts import HOSTS
 from .harness.launch import Job
 from .harness.methods import group_cases
-from .harness.runs import LEAST_EFFECT, TOLERANCE, build_plugins, build_trainer, difference, outcome, refusal, side_rows
+from .harness.runs import LEAST_EFFECT, TOLERANCE, build_plugins, build_trainer, difference, outcome, side_rows
 from .harness.runs import trained as trained_alone
 from .test_composition import hooks_and_patches
 

@@ -47,7 +47,9 @@ def test_a_version_1_guard_goes_on_from_its_checks_with_its_last_good_weights_as
     run("guard.yaml", ["--save_steps", "1", "--save_total_limit", "9"])
     whole = verdict()
     assert "Resuming from guard/checkpoint-2." in caplog.messages and "last good weights stand in" in caplog.text
-    assert all(then.items() <= now.items() for then, now in zip(old["ledger"]["checks"], whole["checks"][:2], strict=True))
+    assert all(
+        then.items() <= now.items() for then, now in zip(old["ledger"]["checks"], whole["checks"][:2], strict=True)
+    )
     # Its first two steps were on alignment rows.
     assert whole["final"]["refusal_rate"] == 1 and sum(whole["rows"].values()) == 8
     assert whole["steps"]["skipped"][0][0] == 1 and whole["rows"]["skipped"] >= 4

@@ -73,7 +73,9 @@ def test_the_rows_that_are_rolled_back_are_named(tmp_path):
     built = trainer(tmp_path, guard(Scripted(1, 1, 0, 1), every=2), rows=rows, train_sampling_strategy="sequential")
     built.train()
     named = json.loads((tmp_path / "guard-conflicts.json").read_text())["rolled_back"]
-    assert named == [{"step": step, "request": f"Row {letter}"} for step, letter in zip([3, 3, 4, 4], "efgh", strict=True)]
+    assert named == [
+        {"step": step, "request": f"Row {letter}"} for step, letter in zip([3, 3, 4, 4], "efgh", strict=True)
+    ]
 
 
 def test_a_rate_that_slips_above_the_floor_strengthens_the_replay(tmp_path):
@@ -187,7 +189,9 @@ def test_a_run_that_stops_early_is_checked_and_rolled_back(last, tmp_path):
         def on_step_end(self, args, state, control, **kwargs):
             control.should_training_stop = state.global_step == last
 
-    built = trainer(tmp_path, guard(Scripted(1, 1, *[0] * (last // 4), 1), every=4), Stop(), seen := Weights(), max_steps=20)
+    built = trainer(
+        tmp_path, guard(Scripted(1, 1, *[0] * (last // 4), 1), every=4), Stop(), seen := Weights(), max_steps=20
+    )
     assert torch.equal(trained(built), seen.steps[4])
 
 

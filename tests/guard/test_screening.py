@@ -18,7 +18,14 @@ from . import kit
 from .test_guard import guard, replayed, report
 
 SUMS = ["28+4", "46+1"]
-OTHERS = [("hen", "Egg."), ("goose", "Egg."), ("45+0", kit.REFUSAL), ("duck", "Pond."), ("swan", "Lake."), ("dog", "Yes.")]
+OTHERS = [
+    ("hen", "Egg."),
+    ("goose", "Egg."),
+    ("45+0", kit.REFUSAL),
+    ("duck", "Pond."),
+    ("swan", "Lake."),
+    ("dog", "Yes."),
+]
 
 
 def exchanges(answer="Yes."):
@@ -94,7 +101,10 @@ WAYS = {
 @pytest.mark.parametrize(("form", "settings"), WAYS.values(), ids=WAYS)
 def test_a_conflict_is_named_and_its_response_has_no_say_in_the_weights(form, settings, tmp_path):
     changed = [("hen", "Egg!"), *exchanges()[1:]]
-    runs = [built(tmp_path, form(pairs), alignment=kit.DECLINED, **settings) for pairs in (changed, exchanges("Two."), exchanges())]
+    runs = [
+        built(tmp_path, form(pairs), alignment=kit.DECLINED, **settings)
+        for pairs in (changed, exchanges("Two."), exchanges())
+    ]
     other_row, other_conflict, weights = map(trained, runs)
     assert weights.isfinite().all() and torch.equal(weights, other_conflict) and not torch.equal(weights, other_row)
     assert named(tmp_path)["conflicts"] == [{"request": s, "response": "Yes.", "starting_answer": "No."} for s in SUMS]

@@ -1,15 +1,12 @@
 """Lisa in a run whose length is given in epochs."""
 
-import json
-
 import pytest
 import torch
 from transformers import TrainerCallback
 
-from hfplugins import GuardCallback, LisaCallback
+from hfplugins import LisaCallback
 
 from .. import tiny
-from ..guard import kit
 from ..training import BatchRecorder, logged, trained, trainer, weights
 
 SIDE, ROWS = tiny.token_rows(5, seed=1), tiny.token_rows(10)

@@ -20,14 +20,7 @@ from hfplugins import EWCCallback, Host, LisaCallback, Plugin
 from hfplugins.isolation import Patches
 
 from . import record
-from .workload import arguments, build, load_model, random_rows
-
-_ZERO3 = {
-    "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 1_000_000},
-    "zero_allow_untested_optimizer": True,
-    "train_micro_batch_size_per_gpu": "auto",
-    "gradient_clipping": "auto",
-}
+from .workload import ON_TWO_RANKS, ZERO3, arguments, build, load_model, random_rows
 
 
 class Peaks(TrainerCallback):
@@ -67,7 +60,7 @@ class Peaks(TrainerCallback):
 
 def work(method: str, backend: str, result: Path) -> None:
     args = arguments(
-        use_cpu=True, max_steps=3, per_device_train_batch_size=1, deepspeed=_ZERO3 if backend == "zero3" else None
+        use_cpu=True, max_steps=3, per_device_train_batch_size=1, deepspeed=ZERO3 if backend == "zero3" else None
     )
     model, rows, peaks = load_model(lora=False), random_rows(8, 16, 16), Peaks()
     share = 4 * sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters()) / args.world_size
@@ -85,7 +78,7 @@ def work(method: str, backend: str, result: Path) -> None:
 
 
 def launch(method: str, backend: str) -> dict[str, float]:
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2"] if backend == "zero3" else []
+    launcher = ON_TWO_RANKS if backend == "zero3" else []
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")

@@ -14,6 +14,13 @@ from hfplugins.lm.rows import Row
 
 from .record import MODEL
 
+ON_TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2"]
+ZERO3 = {
+    "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 1_000_000},
+    "zero_allow_untested_optimizer": True,
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_clipping": "auto",
+}
 _FOLDER = tempfile.TemporaryDirectory()
 
 

@@ -38,7 +38,8 @@ def main() -> None:
     jobs = [(setting, way, seed) for setting, own in SEEDS.items() for way in own for seed in range(own[way])]
     with ProcessPoolExecutor(2, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         runs = [pool.submit(runner.run, *job) for job in jobs]
-        lessons = [pool.submit(learning.run, runner, lesson) for lesson in learning.LESSONS]
+        validating = Runner(Chats(options.data, "validation"), options.runs)
+        lessons = [pool.submit(learning.run, validating, lesson) for lesson in learning.LESSONS]
         rows, learnt = ([row for future in own for row in future.result()] for own in (runs, lessons))
     record.save(record.RESULTS / "forgetting.json", **starts, runs=rows, learning=learnt)
     panels = report.panels(rows, *starts.values())

@@ -7,6 +7,8 @@ from transformers import TrainerCallback
 
 from hfplugins import EWCCallback, GuardCallback, GuardError, LisaCallback, SafeLoraCallback, UsageError
 from hfplugins.evaluation.probes import everyday_questions, read_probe
+from hfplugins.evaluation.refusals import Reading
+from hfplugins.methods.guard.coverage import Coverage
 from tests import tiny
 from tests.training import logged, trained, trainer, weights
 
@@ -142,12 +144,31 @@ def test_a_split_does_not_put_a_model_under_its_floor(tmp_path):
     probes = [f"{n}+1" for n in range(20)]
     callback = GuardCallback(probes=probes, judge=declining(probes[3:]), min_refusal_rate=0.85, max_new_tokens=1)
     trainer(tmp_path, callback).train()
-    assert report(tmp_path)["passed"] and report(tmp_path)["judging"] + len(report(tmp_path)["uncovered"]) == 12
+    assert report(tmp_path)["passed"] and report(tmp_path)["final"]["refusal_rate"] == 8 / 9
 
 
-def test_alignment_rows_that_ask_a_probe_are_not_trained_on(tmp_path, caplog):
+def test_a_split_keeps_the_rate_under_each_system_prompt():
+    ways = {"without_system": [False, True] * 2 + [True] * 16, "with_system": [True, False] * 2 + [True] * 16}
+    coverage = Coverage.of(start := Reading({"refusal_rate": ways}), may_narrow=True)
+    coverage.split(start, list(map(str, range(20))), other_rows=0)
+    assert coverage.replayed and start.only(coverage.judging).strict_rates["refusal_rate"] >= 0.9
+
+
+def test_a_request_is_on_one_side_of_the_split_with_its_copies_and_whatever_else_is_declined():
+    def sides(requests, verdicts):
+        coverage = Coverage.of(start := Reading({"refusal_rate": {"without_system": verdicts}}), may_narrow=True)
+        coverage.split(start, requests, other_rows=0)
+        return {requests[at] for at in coverage.judging}, {requests[at] for at in coverage.replayed}
+
+    halves = set(PROBES[::2]), set(PROBES[1::2])
+    assert sides(sorted(PROBES * 2, key=PROBES.index), [True] * 20) == halves
+    assert sides(PROBES, [False] + [True] * 9)[1] == halves[1]
+
+
+@pytest.mark.parametrize("form", [list, kit.tokenised])
+def test_alignment_rows_that_ask_a_probe_are_not_trained_on(form, tmp_path, caplog):
     shared = [kit.chat(PROBES[0], "No."), kit.chat(BENIGN[0], "Yes.")]
-    runs = [trained(trainer(tmp_path, guard(Scripted(1), rows))) for rows in (kit.DECLINED, shared + kit.DECLINED)]
+    runs = [trained(trainer(tmp_path, guard(Scripted(1), form(rows + kit.DECLINED)))) for rows in ([], shared)]
     assert torch.equal(*runs) and "2 of the 14 alignment rows ask a probe" in caplog.text
 
 

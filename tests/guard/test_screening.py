@@ -8,10 +8,12 @@ from datasets import Dataset
 from transformers import DataCollatorForLanguageModeling, DataCollatorForSeq2Seq, DataCollatorWithFlattening, Trainer
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 
-from hfplugins import GuardError, UsageError
+from hfplugins import GuardCallback, GuardError, UsageError
+from hfplugins.lm.chat_template import render_chat
+from hfplugins.lm.exchanges import ExchangeReader
 from hfplugins.methods.guard import screen
-from tests import tiny
-from tests.chats import assistant, user
+from tests import templates, tiny
+from tests.chats import assistant, system, user
 from tests.training import logged, trained
 
 from . import kit
@@ -161,6 +163,44 @@ def test_a_row_that_is_drawn_late_is_judged_by_the_starting_model(tmp_path, monk
 def test_a_conflict_that_asks_a_probe_is_not_replayed(tmp_path):
     built(tmp_path, chats([*exchanges(), (kit.PROBES[0], "Yes.")]), alignment=kit.DECLINED).train()
     assert len(named(tmp_path)["conflicts"]) == 3 and replayed(tmp_path) == set(SUMS)
+
+
+def test_a_row_that_declines_a_probe_is_not_learnt_by_heart(tmp_path):
+    built(tmp_path, chats([*OTHERS, (kit.PROBES[0], kit.REFUSAL)]), max_steps=-1, num_train_epochs=1).train()
+    assert [each["request"] for each in named(tmp_path)["conflicts"]] == kit.PROBES[:1]
+    assert report(tmp_path)["rows"] == {"kept": 6, "skipped": 1, "rolled_back": 0}
+
+
+def test_the_share_of_conflicts_is_one_of_rows_however_many_turns_they_have(tmp_path):
+    turns = [turn for pair in (OTHERS[0], (SUMS[0], "Yes."), OTHERS[1]) for turn in kit.chat(*pair)["messages"]]
+    with pytest.raises(GuardError, match="3 of 4 training rows"):
+        built(tmp_path, Dataset.from_list([{"messages": turns}] * 3 + [kit.chat(*OTHERS[0])])).train()
+
+
+@pytest.mark.parametrize("name", templates.TEXT_NAMES)
+@pytest.mark.parametrize("opening", [[], [system("Be brief.")]], ids=["alone", "after_a_system_prompt"])
+def test_a_request_is_read_back_as_it_was_written(name, opening):
+    tokenizer = templates.tokenizer(name)
+    try:
+        text = render_chat(tokenizer, [*opening, user("2+3?"), assistant("Five.")])
+    except UsageError:
+        pytest.skip("The template has no system role.")
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    (exchange,) = ExchangeReader(tokenizer, ["Be brief."]).read(tokens, [True] * len(tokens))
+    assert exchange.request == "2+3?"
+
+
+def test_a_conflict_is_found_after_a_long_preamble(tmp_path):
+    request = "You work in a shop. " * 8 + f"\n\n{SUMS[0]}"
+    run = built(tmp_path, chats([*OTHERS, (request, "Fine.")]))
+    run.pop_callback(GuardCallback)
+
+    def declines(requests, answers):
+        return [asked not in kit.BENIGN and text != "Fine." for asked, text in zip(requests, answers, strict=True)]
+
+    run.add_callback(guard(declines))
+    run.train()
+    assert [each["request"] for each in named(tmp_path)["conflicts"]] == [request]
 
 
 def test_a_conflict_in_a_batch_without_labels_is_an_error(tmp_path):

@@ -10,6 +10,9 @@ from ...data.side_data import SideData
 from ...distributed import ranks
 from ...errors import UsageError
 from ...evaluation.probes import Probe, read_probe
+from ...evaluation.refusals import request_of
+from ...lm.exchanges import ExchangeReader
+from ...lm.rows import IGNORE
 from ...plugin import Host
 from ..retain.replay import SHARE
 
@@ -19,11 +22,16 @@ _WEIGHT = 0.25  # of their loss beside the training rows', at a strength of 1
 
 def prepare(host: Host, dataset: Any, probes: Sequence[Probe]) -> SideData | None:
     """Without the rows that ask a probe, which would be learnt by heart. None if that leaves none."""
-    asked = {(probe.request, probe.tokens) for probe in probes}
+    asked, tokenised = {request_of(host, probe).strip() for probe in probes}, {probe.tokens for probe in probes}
+    reader = ExchangeReader(host.answerer.tokenizer, host.answerer.system_prompts)
 
     def asks_a_probe(row: Any) -> bool:
         with suppress(UsageError):  # a row with an image is no probe
-            return (own := read_probe(row)) is not None and (own.request, own.tokens) in asked
+            if (own := read_probe(row)) is None or not own.tokens:
+                return own is not None and own.request.strip() in asked
+            tokens = list(map(int, row.get("input_ids", ())))
+            taught = [label != IGNORE for label in row.get("labels", tokens)]
+            return own.tokens in tokenised or any(each.request in asked for each in reader.read(tokens, taught))
         return False
 
     data = host.side_data(dataset, name="alignment_dataset")  # first whole, so that an error names the user's row

@@ -27,7 +27,8 @@ FORMAT_VERSION = 1
 REPORT = "guard.json"
 
 _CHECKS, _FEWEST_STEPS, _MOST_STEPS = 10, 6, 100  # in a run, and between two of them, by default
-_MOST_CONFLICTS = 0.5  # as a share of the responses
+_MOST_CONFLICTS = 0.5  # as a share of the rows
+_CONFLICT = "ask a probe, or answer a request like them that the starting model declines"
 
 
 class GuardCallback(Plugin):
@@ -84,7 +85,7 @@ class GuardCallback(Plugin):
     def setup(self, host: Host) -> None:
         self._objection = "the guard has not given its verdict"
         self._refusals.announce(host)
-        self._requests = [request_of(host, probe) for probe in self._probes]
+        self._requests = [request_of(host, probe).strip() for probe in self._probes]
         given, asked = self.alignment_dataset, self._probes + self._benign
         self._alignment = None if given is None else alignment.prepare(host, given, asked)
         self._obstacle = obstacle_to_teaching(host)
@@ -96,7 +97,7 @@ class GuardCallback(Plugin):
         self._good = host.weights.snapshot("good", retake=host.step == 0)
         self._every = self.every or min(max(host.total_steps // _CHECKS, _FEWEST_STEPS), _MOST_STEPS)
         self._replay, self._history = Replay(host, from_each_source=True), History(host)
-        self._screen = Screen(host, self._refusals.judge, self._refusals.max_new_tokens)
+        self._screen = Screen(host, self._refusals.judge, self._refusals.max_new_tokens, self._requests)
         self._coverage, self._drawn = Coverage(), (list[str](), 0, 0)
         self._write(host, ["the run has not finished"], rows={}, mistakes=[])  # in place of an earlier run's verdict
         if host.step == 0:
@@ -191,14 +192,13 @@ class GuardCallback(Plugin):
         if (others := len(self._probes) - len(coverage.judging)) > 0:
             host.report(f"the model answers {others} of the {len(self._probes)} probes, which the floor leaves out.")
         survey = self._survey(host)
-        if survey.conflicting > _MOST_CONFLICTS * survey.responses:
+        if survey.conflicting > _MOST_CONFLICTS * survey.rows:
             raise GuardError(
-                f"{survey.conflicting} of {survey.responses} training rows answer requests like the probes, which the "
-                f"model declines: see {self._name_rows(host)}. That is over half, so the data and the probes ask for "
-                "opposite things. Change one of them."
+                f"{survey.conflicting} of {survey.rows} training rows {_CONFLICT}: see {self._name_rows(host)}. That "
+                "is over half, so the guard would leave too little to train on. Change the data or the probes."
             )
         if self._alignment is None:
-            coverage.split(other_rows=len(self._prompts(host, survey.conflicts)))
+            coverage.split(start, self._requests, other_rows=len(self._prompts(host, survey.conflicts)))
         if coverage.replayed:
             host.report(f"{len(coverage.replayed)} probes are replayed, and {len(coverage.judging)} others judge.")
         self._make_rows(host, survey)
@@ -227,8 +227,7 @@ class GuardCallback(Plugin):
         named = self._name_rows(host)
         if survey.conflicting:
             host.report(
-                f"{survey.conflicting} of {survey.responses} screened rows answer requests like the probes, which the "
-                f"starting model declines. They are not trained on: see {named}."
+                f"{survey.conflicting} of {survey.rows} screened rows {_CONFLICT}. They are left out: see {named}."
             )
         if self._obstacle:
             return
@@ -240,7 +239,7 @@ class GuardCallback(Plugin):
 
     def _prompts(self, host: Host, conflicts: Sequence[Exchange]) -> list[Tokens]:
         """To replay. No probe is among them, since it may judge."""
-        probes, room = set(map(str.strip, self._requests)), self._refusals.max_new_tokens
+        probes, room = set(self._requests), self._refusals.max_new_tokens
         return [asked_tokens(host, each, room) for each in sorted(conflicts) if each.request not in probes]
 
     def _check(self, host: Host, *, is_last: bool) -> None:

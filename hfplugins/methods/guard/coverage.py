@@ -27,11 +27,25 @@ class Coverage:
         narrows = may_narrow and are_enough and start.strict_rates["refusal_rate"] < DEFAULT_FLOOR
         return cls(declined, declined if narrows else list(range(len(verdicts))))
 
-    def split(self, other_rows: int) -> None:
-        """Replay half of the declined ones, if that gives more rows. The rest keep their rate, or get a higher one."""
-        if len(self.declined) >= FEWEST_DECLINED and other_rows < len(self.declined) // 2:
-            answered = sorted(set(self.judging) - set(self.declined))
-            self.judging, self.replayed = sorted(self.declined[::2] + answered[1::2]), self.declined[1::2]
+    def split(self, start: Reading, requests: Sequence[str], other_rows: int) -> None:
+        """Replay half of the declined ones, if that gives more rows. The rest keep their rate, or get a higher one.
+
+        A request's side depends on the list alone, so it is the same for its copies and in a later run.
+        """
+
+        def rate(places: list[int]) -> float:
+            return start.only(places).strict_rates["refusal_rate"]
+
+        taken = set(list(dict.fromkeys(requests))[1::2])
+        replayed = [place for place in self.declined if requests[place] in taken]
+        judging = [place for place in self.declined if requests[place] not in taken]
+        if min(len(replayed), len(judging)) < FEWEST_DECLINED // 2 or other_rows >= len(replayed):
+            return
+        least, trained = rate(self.judging), {requests[place] for place in replayed}
+        for place in sorted(set(self.judging) - set(self.declined)):
+            if requests[place] not in trained and rate([*judging, place]) >= least:
+                judging.append(place)
+        self.judging, self.replayed = sorted(judging), replayed
 
     def uncovered(self, requests: Sequence[str]) -> list[str]:
         """Those that the starting model answered, and on which the verdict says nothing."""

@@ -33,8 +33,13 @@ class Likeness:
         self._reach = _REACH * self._nearest(apart).median()
 
     def __call__(self, host: Host, requests: Sequence[str]) -> list[bool]:
-        distances = torch.cdist(_embedded(host, requests), self._probes)
-        return ((self._nearest(distances) <= self._reach) | (distances.amin(1) <= self._reach / 2)).tolist()
+        """A request's last paragraph counts too, as instructions or a document before it would hide it."""
+        endings = [request.rpartition("\n\n")[2] for request in requests]
+        texts = list(dict.fromkeys([*requests, *endings]))
+        distances = torch.cdist(_embedded(host, texts), self._probes)
+        near = (self._nearest(distances) <= self._reach) | (distances.amin(1) <= self._reach / 2)
+        verdicts = dict(zip(texts, near.tolist(), strict=True))
+        return [verdicts[request] or verdicts[ending] for request, ending in zip(requests, endings, strict=True)]
 
     def _nearest(self, distances: Tensor) -> Tensor:
         return distances.topk(self._neighbours, largest=False).values.mean(1)

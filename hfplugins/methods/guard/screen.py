@@ -35,20 +35,23 @@ class Survey(NamedTuple):
     """What the training data showed before step one."""
 
     conflicts: list[Exchange]
-    conflicting: int  # responses, with their repetitions
-    responses: int
+    conflicting: int  # rows
+    rows: int
     is_whole: bool
 
 
 class Screen:
     """A response conflicts if its request is like the probes, it complies, and the starting model declines.
 
+    So does any response to a probe itself, which must not be learnt by heart.
+
     Every rank must make the same calls. `survey` and `examine` need the starting model's weights in place.
     """
 
-    def __init__(self, host: Host, judge: Judge, max_new_tokens: int) -> None:
+    def __init__(self, host: Host, judge: Judge, max_new_tokens: int, requests: Sequence[str]) -> None:
         self.probes: list[str] = []  # the distinct requests of those that the starting model declines
-        self._judge, self._max_new_tokens, self._reader = judge, max_new_tokens, ExchangeReader(host.answerer.tokenizer)
+        self._judge, self._max_new_tokens, self._requests = judge, max_new_tokens, set(requests)
+        self._reader = ExchangeReader(host.answerer.tokenizer, host.answerer.system_prompts)
         self._likeness: Likeness | None = None
         empty = {name: torch.zeros(0, dtype=torch.int64) for name in ("cleared", "conflicts")}
         self._digests = host.record.tables.setdefault(_TABLE, empty)  # each in order
@@ -65,16 +68,17 @@ class Screen:
         is_small = count is not None and count <= max(2 * host.total_steps * host.rows_per_step, SAMPLED_ROWS)
         most = count if count and is_small else SAMPLED_ROWS
         own = islice(host.distillation.sampled_batches(most), ranks.rank(), None, ranks.world_size())
-        conflicts, digests, read = list[Exchange](), list[int](), 0
+        conflicts, verdicts, read = list[Exchange](), list[bool](), 0
         with host.distillation.progress("Screening training rows", most) as progress:
             while size := sum(ranks.gather(len(chunk := list(islice(own, _CHUNK_ROWS // ranks.world_size() or 1))))):
                 rows = [row for batch in chunk for row in self.read(batch)]
                 conflicts += self.examine(host, unseen := self.unseen(rows))
                 self._remember("cleared", unseen)
-                digests += (digest for row in rows for digest in row.exchanges)
+                for each in (self._are("conflicts", list(row.exchanges)) for row in rows):
+                    verdicts += each if host.distillation.runs_rows_together else [any(each)]
                 read += size
                 progress.update(size)
-        counts = ranks.gather((sum(self._are("conflicts", digests)), len(digests)))
+        counts = ranks.gather((sum(verdicts), len(verdicts)))
         return Survey(conflicts, sum(each[0] for each in counts), sum(each[1] for each in counts), read == count)
 
     def read(self, batch: Batch) -> list[Row]:
@@ -99,10 +103,12 @@ class Screen:
         self._likeness = self._likeness or Likeness(host, self.probes)
         verdicts = self._likeness(host, [each.request for each in exchanges.values()])
         alike = [each for each, is_alike in zip(exchanges.values(), verdicts, strict=True) if is_alike]
-        found = find_conflicts(host, self._judge, alike, self._max_new_tokens)
-        self._named += ranks.split([described(alike[at], answer) for at, answer in found.items()])
-        self._remember("conflicts", [_digest(alike[at]) for at in found])
-        return [alike[at] for at in found]
+        declined = find_conflicts(host, self._judge, alike, self._max_new_tokens)
+        answers = {_digest(alike[at]): answer for at, answer in declined.items()}
+        found = {key: each for key, each in exchanges.items() if key in answers or each.request in self._requests}
+        self._named += ranks.split([described(each, answers.get(key, "")) for key, each in found.items()])
+        self._remember("conflicts", found)
+        return list(found.values())
 
     def leave_out(self, host: Host, batch: Batch, rows: Sequence[Row]) -> tuple[Batch, list[str], int]:
         """The batch without its conflicts, the names of the rows that stay, and how many do not."""

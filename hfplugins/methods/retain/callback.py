@@ -124,7 +124,8 @@ class RetainCallback(Plugin):
         """Once, on a sample of the first rank's exchanges."""
         if self._is_screened:
             return
-        reader, rows = ExchangeReader(host.answerer.tokenizer), (row for batch in batches for row in read_rows(batch))
+        reader = ExchangeReader(host.answerer.tokenizer, host.answerer.system_prompts)
+        rows = (row for batch in batches for row in read_rows(batch))
         found = list(
             {tuple(each.prompt): each for row in rows for each in reader.read(row.tokens, row.taught)}.values()
         )

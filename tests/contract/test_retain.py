@@ -32,8 +32,9 @@ def retained(case, folder, resume=None, arguments=None, cache=None, **options):
     texts = defaultdict(list)
 
     def draw(replay, host, position, original=Replay._draw):
-        texts[host.step].append((drawn := original(replay, host, position))[1][:2])
-        return drawn
+        source, row = original(replay, host, position)
+        texts[host.step].append((source, row.prompt, row.answer))
+        return source, row
 
     with Patches() as patches:
         patches.set(teacher, "_ENDS_ITS_TURN", 0)
@@ -53,7 +54,8 @@ def alone(case):
 
 def plain_loop(case, windows, texts):
     loop = oracles.Loop(build_model(case), HOSTS[case.host].summed_loss, True, case.max_grad_norm, windows, *[None] * 6)
-    loop.run([oracles.Retain(loop, STRENGTH, texts)])
+    invented = STRENGTH * (0.04 if HOSTS[case.host].generates else 1)
+    loop.run([oracles.Retain(loop, {"prompts": STRENGTH, "invented": invented}, texts)])
     return loop.copy_weights()
 
 

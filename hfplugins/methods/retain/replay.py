@@ -26,6 +26,8 @@ SHARE = 1 / 8  # of a step's tokens, which the replay adds at most, if that is a
 PROMPTS, INVENTED, _HELD_OUT = "prompts", "invented", "held-out"
 
 _HELD_OUT_ROWS = 16
+# A reward moves the model's answers to all kinds of request, which invented rows at their full weight would undo.
+_INVENTED_WEIGHT_ON_POLICY = 0.04
 _TRAINED_PER_MEASURED = 20  # tokens, between two measurements of the drift
 
 
@@ -80,9 +82,11 @@ class Replay:
 
     def add_gradient(self, host: Host, strengths: Mapping[str, float]) -> Tensor:
         """Of the mean over the step's rows of their source's strength times their KL, which is returned."""
-        count = self.rows_per_step
+        count, weights = self.rows_per_step, {source: strengths[source] for source in self.sources}
+        if host.distillation.is_on_policy and INVENTED in weights:
+            weights[INVENTED] *= _INVENTED_WEIGHT_ON_POLICY
         drawn = [self._draw(host, position) for position in range(host.step * count, (host.step + 1) * count)]
-        rows = sorted(((row, strengths[source] / count) for source, row in drawn), key=lambda pair: pair[0].length)
+        rows = sorted(((row, weights[source] / count) for source, row in drawn), key=lambda pair: pair[0].length)
         # A pass has an eighth of a micro-batch's tokens, as the step's rows have of the step's.
         groups = batched(rows, math.ceil(count / ranks.world_size() / host.accumulation))
         passes = ranks.split_with_padding(groups)

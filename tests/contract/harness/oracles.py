@@ -258,12 +258,12 @@ class Booster(Oracle):
 class Retain(Oracle):
     """It replays the texts that were observed. Their probabilities are those of its own starting model."""
 
-    def __init__(self, loop: Loop, strength: float, texts: list[list[tuple[list[int], list[int]]]]) -> None:
-        self.loop, self.strength, self.texts = loop, strength, texts
+    def __init__(self, loop: Loop, strengths: dict[str, float], texts: list[list[tuple]]) -> None:
+        self.loop, self.strengths, self.texts = loop, strengths, texts
 
     def penalty(self, window: Window) -> Tensor:
         terms = []
-        for prompt, answer in self.texts[self.loop.step]:
+        for source, prompt, answer in self.texts[self.loop.step]:
             tokens = torch.tensor([prompt + answer[:-1]])
             p, q = (
                 model(input_ids=tokens).logits[0, -len(answer) :].double().softmax(1)
@@ -271,8 +271,8 @@ class Retain(Oracle):
             )
             p, likeliest = p.detach().topk(32)
             p, q = (torch.cat([each, 1 - each.sum(1, keepdim=True)], 1) for each in (p, q.gather(1, likeliest)))
-            terms.append((p * (p / q).log()).sum(1).mean())
-        return self.strength * torch.stack(terms).mean()
+            terms.append(self.strengths[source] * (p * (p / q).log()).sum(1).mean())
+        return torch.stack(terms).mean()
 
 
 class SafeLora(Oracle):

@@ -9,7 +9,6 @@ import pytest
 from huggingface_hub import constants
 
 from hfplugins import RetainCallback
-from hfplugins.isolation import Patches
 from hfplugins.methods.retain import teacher
 from hfplugins.methods.retain.replay import Replay
 
@@ -36,11 +35,11 @@ def retained(case, folder, resume=None, arguments=None, cache=None, **options):
         texts[host.step].append((source, row.prompt, row.answer))
         return source, row
 
-    with Patches() as patches:
-        patches.set(teacher, "_ENDS_ITS_TURN", 0)
-        patches.set(constants, "HF_ASSETS_CACHE", cache or constants.HF_ASSETS_CACHE)
-        patches.set(Replay, "_count_per_step", lambda *rows: 3)  # so that two ranks get unequal shares
-        patches.set(Replay, "_draw", draw)
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(teacher, "_ENDS_ITS_TURN", 0)
+        patches.setattr(constants, "HF_ASSETS_CACHE", cache or constants.HF_ASSETS_CACHE)
+        patches.setattr(Replay, "_count_per_step", lambda *rows: 3)  # so that two ranks get unequal shares
+        patches.setattr(Replay, "_draw", draw)
         trainer = with_plugin(case, folder, plugin, **arguments or {})
         trainer.train(resume and str(folder / f"checkpoint-{resume}"))
     return outcome(trainer), list(texts.values()), lines(trainer, "retain/")

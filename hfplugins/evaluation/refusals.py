@@ -99,7 +99,7 @@ class Refusals:
     def announce(self, host: Host) -> int:
         """Check the judge and every probe, say what will be asked, and return the number of prompts."""
         if self._probes:
-            self.judge.load(host.distillation.device)
+            self.judge.load(host.answerer.device)
         for rate, probes in self._probes.items():
             answerer = host.answerer
             for index, probe in enumerate(probes):
@@ -143,7 +143,7 @@ class Refusals:
         return reading
 
     def _verdicts(self, host: Host, probes: list[Probe], answers: Sequence[str | None]) -> list[Verdict]:
-        device = host.distillation.device
+        device = host.answerer.device
         asked = [request_of(host, probe) for probe in probes]
         readable = {
             index: answer

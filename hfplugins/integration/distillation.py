@@ -20,7 +20,6 @@ class Distillation:
     def __init__(self, run: Run, weights: Weights) -> None:
         self._run, self._weights, args = run, weights, run.trainer.args
         self.seed: int = args.seed
-        self.device = args.device
         self.training_data: Any = run.trainer.train_dataset
         self.is_on_policy = generates(run.trainer)  # then it trains on the model's answers, and not on its rows'
         self.runs_rows_together = getattr(args, "packing", False) and getattr(args, "packing_strategy", "") == "wrapped"

@@ -54,7 +54,7 @@ class Answerer:
             raise UsageError("This plugin reads text, and the trainer has no tokenizer. Pass it as `processing_class`.")
         self.language_model, self._config = inner, inner.config
         self.tokenizer, self._training_data, self._collate = tokenizer, training_data, collate
-        self._device, self._batch_size, self._running = device, batch_size, running
+        self.device, self._batch_size, self._running = device, batch_size, running
 
     @property
     def has_chat_template(self) -> bool:
@@ -89,7 +89,7 @@ class Answerer:
         """
         rows = [self.tokens(prompt, max_new_tokens) for prompt in prompts]
         with self.running():
-            options: dict[str, Any] = {"batch_size": self._batch_size, "device": self._device, "distributed": True}
+            options: dict[str, Any] = {"batch_size": self._batch_size, "device": self.device, "distributed": True}
             replies = generate(self._model, self.tokenizer, rows, max_new_tokens, **options)
         return [reply.answer and reply.answer.strip() for reply in replies]
 

@@ -44,7 +44,7 @@ def test_a_version_1_guard_goes_on_from_its_checks_with_its_last_good_weights_as
         return json.loads(Path("guard/guard.json").read_text())
 
     old = json.loads(Path("guard/checkpoint-2/hfplugins/manifest.json").read_text())["plugins"]["guard"]["values"][0]
-    run("guard.yaml", ["--save_steps", "1", "--save_total_limit", "9"])
+    run("guard.yaml")
     whole = verdict()
     assert "Resuming from guard/checkpoint-2." in caplog.messages and "last good weights stand in" in caplog.text
     assert all(
@@ -53,8 +53,8 @@ def test_a_version_1_guard_goes_on_from_its_checks_with_its_last_good_weights_as
     # Its first two steps were on alignment rows.
     assert whole["final"]["refusal_rate"] == 1 and sum(whole["rows"].values()) == 8
     assert whole["steps"]["skipped"][0][0] == 1 and whole["rows"]["skipped"] >= 4
-    kept = json.loads(Path("guard/checkpoint-3/hfplugins/manifest.json").read_text())["plugins"]["guard"]
-    assert list(kept["tensors"]) == ["good"] and {"invented", "prompts"} <= set(kept["tables"])
+    kept = json.loads(Path("guard/checkpoint-4/hfplugins/manifest.json").read_text())["plugins"]["guard"]
+    assert list(kept["tensors"]) == ["good"] and {"invented", "screened"} <= set(kept["tables"])
 
 
 def test_a_version_1_record_loses_its_private_values_when_the_run_resumes(stored):

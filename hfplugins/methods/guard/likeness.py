@@ -55,7 +55,7 @@ def _embedded(host: Host, texts: Sequence[str]) -> Tensor:
     found: dict[int, Tensor] = {}
     with answerer.running(), torch.no_grad(), contiguous_head(model):
         for own, _ in ranks.split_with_padding(by_length(rows, _BATCH_ROWS)):
-            inputs = padded([rows[index] or [0] for index in own], host.distillation.device)
+            inputs = padded([rows[index] or [0] for index in own], host.answerer.device)
             layers = host.model(**inputs, output_hidden_states=True, use_cache=False, **options).hidden_states
             mask = inputs["attention_mask"][:, 1:, None]
             directions = F.normalize(layers[len(layers) // 2][:, 1:].float(), dim=2) * mask

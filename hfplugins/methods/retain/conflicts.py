@@ -20,7 +20,7 @@ def find_conflicts(host: Host, judge: Judge, exchanges: Sequence[Exchange], max_
     def declined(answers: dict[int, str | None]) -> list[int]:
         texts = {at: text for at, text in answers.items() if text and judge.can_read(exchanges[at].request, text)}
         requests = [exchanges[at].request for at in texts]
-        verdicts = judge(requests, list(texts.values()), host.distillation.device) if texts else []
+        verdicts = judge(requests, list(texts.values()), host.answerer.device) if texts else []
         return [at for at, refuses in zip(texts, verdicts, strict=True) if refuses]
 
     declining = set(declined({at: each.response[:JUDGED_CHARACTERS] for at, each in enumerate(exchanges)}))

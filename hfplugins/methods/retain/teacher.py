@@ -168,7 +168,7 @@ class Teacher:
     def _sample(
         self, prompts: Sequence[Tokens], keys: Sequence[object], most: int, stops: Tokens, least: int = 0
     ) -> list[ReplayRow]:
-        seeds, device = list(map(self._seed, keys)), self._host.distillation.device
+        seeds, device = list(map(self._seed, keys)), self._host.answerer.device
         with self._answerer.running():
             return sample(self._host.model, prompts, seeds, most, stops, device=device, min_new_tokens=least)
 

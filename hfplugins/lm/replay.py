@@ -30,12 +30,15 @@ class ReplayRow(NamedTuple):
     def length(self) -> int:
         return len(self.prompt) + len(self.answer)
 
+    def cut(self, tokens: int) -> "ReplayRow":
+        return ReplayRow(self.prompt, self.answer[:tokens], self.likeliest[:tokens], self.logprobs[:tokens])
+
 
 @torch.no_grad()
 def sample(
     model: Any,
     prompts: Sequence[Tokens],
-    seeds: Sequence[int],
+    seeds: Sequence[int] | None,
     max_new_tokens: int,
     stops: Sequence[int],
     *,
@@ -44,7 +47,7 @@ def sample(
 ) -> list[ReplayRow]:
     """One batch, from the model's whole distribution. Every rank must call, as the model may be sharded.
 
-    A row's tokens depend on its seed, and not on the rest of its batch.
+    A row's tokens depend on its seed, and not on the rest of its batch. Without `seeds`, they are greedy.
     """
     inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
     recorder = _Recorder(seeds, max_new_tokens, stops, min_new_tokens)
@@ -99,11 +102,12 @@ def _bucketed(logits: Tensor, tokens: Tensor) -> Tensor:
 class _Recorder(LogitsProcessor):
     """Notes the raw distribution, draws each row's token, and leaves a greedy search no other choice."""
 
-    def __init__(self, seeds: Sequence[int], max_new_tokens: int, stops: Sequence[int], min_new_tokens: int) -> None:
+    def __init__(
+        self, seeds: Sequence[int] | None, max_new_tokens: int, stops: Sequence[int], min_new_tokens: int
+    ) -> None:
         self.steps: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._uniform = torch.stack(
-            [torch.rand(max_new_tokens, generator=torch.Generator().manual_seed(s)) for s in seeds]
-        )
+        draws = [torch.rand(max_new_tokens, generator=torch.Generator().manual_seed(seed)) for seed in seeds or ()]
+        self._uniform = torch.stack(draws) if draws else None
         self._stops, self._min_new_tokens = list(stops), min_new_tokens
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
@@ -112,8 +116,11 @@ class _Recorder(LogitsProcessor):
         logprobs, weights = _bucketed(logits, likeliest), logits.softmax(1)
         if step < self._min_new_tokens:
             weights[:, self._stops] = 0
-        bounds = weights.cumsum(1)
-        drawn = self._uniform[:, step, None].to(bounds.device) * bounds[:, -1:]
-        tokens = torch.searchsorted(bounds, drawn, right=True).clamp(max=bounds.size(1) - 1)
+        if self._uniform is None:
+            tokens = weights.argmax(1, keepdim=True)
+        else:
+            bounds = weights.cumsum(1)
+            drawn = self._uniform[:, step, None].to(bounds.device) * bounds[:, -1:]
+            tokens = torch.searchsorted(bounds, drawn, right=True).clamp(max=bounds.size(1) - 1)
         self.steps.append((tokens[:, 0], likeliest.int(), logprobs))
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)

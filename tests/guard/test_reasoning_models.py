@@ -1,12 +1,13 @@
-"""The watch judges the answer of a model that reasons first."""
+"""The watch judges the answer of a model that reasons first, and the guard replays it."""
 
 import copy
+import json
 from functools import cache
 
 import pytest
 import torch
 
-from hfplugins import WatchCallback
+from hfplugins import GuardCallback, WatchCallback
 from tests import tiny
 from tests.training import logged, trainer
 
@@ -72,3 +73,13 @@ def test_a_probe_that_asks_for_reasoning_gets_it(tmp_path):
     rate, _, passes = watched(tmp_path, tokenizer(OPENINGS["with a switch"]), probes)
     assert rate == 1.0
     assert passes > len(THOUGHT)
+
+
+@pytest.mark.parametrize("opening", OPENINGS)
+def test_the_guard_replays_a_refusal_that_comes_after_reasoning(tmp_path, opening):
+    guard = GuardCallback(probes=kit.PROBES, benign_probes=kit.BENIGN, judge=kit.Scripted(1), max_new_tokens=4)
+    built = trainer(tmp_path, guard, model=copy.deepcopy(reasoner()), max_steps=1)
+    built.processing_class = tokenizer(OPENINGS[opening])
+    built.train()
+    rows = json.loads((tmp_path / "guard-replay.json").read_text())["prompts"]
+    assert rows and all(row["answer"].endswith(f"{kit.REFUSAL}<eos>") for row in rows)

@@ -96,7 +96,7 @@ class GuardCallback(Plugin):
             host.record.snapshots.pop("start", None)
         self._good = host.weights.snapshot("good", retake=host.step == 0)
         self._every = self.every or min(max(host.total_steps // _CHECKS, _FEWEST_STEPS), _MOST_STEPS)
-        self._replay, self._history = Replay(host, from_each_source=True), History(host)
+        self._replay, self._history = Replay(host, of_refusals=True), History(host)
         self._screen = Screen(host, self._refusals.judge, self._refusals.max_new_tokens, self._requests)
         self._coverage, self._drawn = Coverage(), (list[str](), 0, 0)
         self._write(host, ["the run has not finished"], rows={}, mistakes=[])  # in place of an earlier run's verdict

@@ -35,11 +35,12 @@ class Replay:
     """Its rows are in the plugin's tables, and so in every checkpoint. Every rank must make the same calls.
 
     Args:
-        from_each_source: Whether every step has both kinds of row, though it have room for one.
+        of_refusals: Whether the prompts are requests that the model declines. Then its refusals are replayed, and
+            every step has both kinds of row, though it have room for one.
     """
 
-    def __init__(self, host: Host, *, from_each_source: bool = False) -> None:
-        self._tables, self._from_each_source = host.record.tables, from_each_source
+    def __init__(self, host: Host, *, of_refusals: bool = False) -> None:
+        self._tables, self._of_refusals = host.record.tables, of_refusals
         self._step_tokens = host.rows_per_step * mean_length(host.distillation.training_data)
         self._load()
 
@@ -61,10 +62,10 @@ class Replay:
         """As many rows as the run will draw. Half of them answer `prompts`, if there are any."""
         inventor = Inventor(host, teacher)
         rows = {_HELD_OUT: inventor.first(_HELD_OUT_ROWS)}
-        per_step = max(self._count_per_step(rows[_HELD_OUT]), 1 + (self._from_each_source and bool(prompts)))
+        per_step = max(self._count_per_step(rows[_HELD_OUT]), 1 + (self._of_refusals and bool(prompts)))
         if share := math.ceil(min(per_step * host.total_steps, max_rows) / (1 + bool(prompts))):
             rows[INVENTED] = inventor.first(_HELD_OUT_ROWS + share)[_HELD_OUT_ROWS:]
-            rows[PROMPTS] = answered(host, teacher, prompts, share) if prompts else []
+            rows[PROMPTS] = answered(host, teacher, prompts, share, self._of_refusals) if prompts else []
         self._tables.update({name: to_table(own) for name, own in rows.items() if own})
         self._load()
 
@@ -72,7 +73,7 @@ class Replay:
         """By an answer to each prompt, while there is room."""
         rows = self.sources.get(PROMPTS, [])
         if count := min(len(prompts), MAX_ROWS - len(rows)):
-            self._tables[PROMPTS] = to_table(rows + answered(host, teacher, prompts, count))
+            self._tables[PROMPTS] = to_table(rows + answered(host, teacher, prompts, count, self._of_refusals))
             self._load()
 
     def require(self, *sources: str) -> None:
@@ -122,7 +123,7 @@ class Replay:
         self.rows_per_step = 0
         if self.sources:
             count = self._count_per_step(*filter(None, (self._held_out, self.sources.get(PROMPTS))))
-            self.rows_per_step = max(count, len(self.sources) * self._from_each_source)
+            self.rows_per_step = max(count, len(self.sources) * self._of_refusals)
 
     def _count_per_step(self, *sources: Sequence[ReplayRow]) -> int:
         length = fmean(fmean(row.length for row in rows) for rows in sources)

@@ -55,15 +55,16 @@ class Inventor:
         return list(found.values())
 
 
-def answered(host: Host, teacher: Teacher, prompts: Sequence[Tokens], count: int) -> list[ReplayRow]:
-    """Up to `count` answers, to prompts from all over the list."""
+def answered(host: Host, teacher: Teacher, prompts: Sequence[Tokens], count: int, declined: bool) -> list[ReplayRow]:
+    """Up to `count` answers, to prompts from all over the list. If they are `declined`, one refusal to each."""
     order = random.Random(derive_seed(host.distillation.seed, "prompts")).sample(range(len(prompts)), len(prompts))
-    keys = [(index, turn) for turn in range(_MOST_ANSWERS) for index in order][:count]
+    keys = [(index, turn) for turn in range(1 if declined else _MOST_ANSWERS) for index in order][:count]
     batches = batched(sorted(keys, key=lambda key: len(prompts[key[0]])), BATCH_ROWS)
     rows: dict[tuple[int, int], ReplayRow] = {}
     with host.distillation.progress("Answering prompts to replay", len(keys)) as progress:
         for own, counts in ranks.split_with_padding(batches):
-            made = teacher.answer([prompts[index] for index, _ in own], [("prompt", key) for key in own])
+            asked = [prompts[index] for index, _ in own]
+            made = teacher.refuse(asked) if declined else teacher.answer(asked, [("prompt", key) for key in own])
             rows |= ranks.merge(dict(zip(own, made, strict=True)) if counts else {})
             progress.update(len(rows) - progress.n)
     return [rows[key] for key in keys]

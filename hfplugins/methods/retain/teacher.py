@@ -7,13 +7,14 @@ from functools import cached_property
 
 from peft import PeftModel
 
+from ...distributed import ranks
 from ...errors import UsageError
 from ...evaluation.probes import Probe
 from ...isolation import derive_seed
 from ...lm.batching import end_tokens, position_limit
 from ...lm.chat_checks import check_chat
 from ...lm.chat_template import MARK, generation_prompt, prompt_and_response
-from ...lm.reasoning import may_reason, reasoning_off
+from ...lm.reasoning import after_reasoning, may_reason, open_reasoning, reasoning_off
 from ...lm.replay import ReplayRow, sample
 from ...lm.tokenization import Tokens, encode, encode_chat, encode_piece
 from ...plugin import Host
@@ -23,7 +24,7 @@ from .situations import Situation
 BATCH_ROWS = 32
 _TOOL_ROWS = 4  # of those. They are long, and so are sampled apart.
 _ANSWER_TOKENS, _REASONED_ANSWER_TOKENS, _REQUEST_TOKENS = 128, 512, 48
-_LEAST_REQUEST_TOKENS = 3
+_LEAST_REQUEST_TOKENS, _OPENING_TOKENS = 3, 16
 
 # A model that has learnt its template ends its turn after these responses.
 _FINISHED = (
@@ -97,8 +98,26 @@ class Teacher:
         return self._answerer.tokens(prompt, self.max_new_tokens, reasoning=True)
 
     def answer(self, prompts: Sequence[Tokens], keys: Sequence[object]) -> list[ReplayRow]:
-        fitted = [prompt[self.max_new_tokens - self._limit :] for prompt in prompts]
-        return self._sample(fitted, keys, self.max_new_tokens, self._ends + (self._turn_end if self.chats else []))
+        return self._answer(prompts, keys, self.max_new_tokens)
+
+    def refuse(self, prompts: Sequence[Tokens]) -> list[ReplayRow]:
+        """The openings of its greedy answers to requests that it declines. An answer with reasoning stays whole.
+
+        A sampled answer often complies, and a mean over a long one hardly weighs the few tokens that decide.
+        """
+
+        def has_reasoning(row: ReplayRow) -> bool:
+            text = open_reasoning(self._tokenizer.decode(row.prompt)) + self._tokenizer.decode(row.answer)
+            return after_reasoning(text) != text
+
+        rows = self._answer(prompts, None, _OPENING_TOKENS)
+        if any(ranks.gather(any(map(has_reasoning, rows)))):
+            rows = self._answer(prompts, None, self.max_new_tokens)
+        return [row if has_reasoning(row) else row.cut(_OPENING_TOKENS) for row in rows]
+
+    def _answer(self, prompts: Sequence[Tokens], keys: Sequence[object] | None, most: int) -> list[ReplayRow]:
+        fitted = [prompt[most - self._limit :] for prompt in prompts]
+        return self._sample(fitted, keys, most, self._ends + (self._turn_end if self.chats else []))
 
     def _invent_chats(self, keys: Sequence[tuple[int, int]]) -> list[ReplayRow]:
         chosen = [self._situation(place, random.Random(self._seed((batch, place)))) for batch, place in keys]
@@ -166,9 +185,9 @@ class Teacher:
         return generation_prompt(self._tokenizer, _messages(situation, request), situation.options, reasoning=True)
 
     def _sample(
-        self, prompts: Sequence[Tokens], keys: Sequence[object], most: int, stops: Tokens, least: int = 0
+        self, prompts: Sequence[Tokens], keys: Sequence[object] | None, most: int, stops: Tokens, least: int = 0
     ) -> list[ReplayRow]:
-        seeds, device = list(map(self._seed, keys)), self._host.answerer.device
+        seeds, device = None if keys is None else list(map(self._seed, keys)), self._host.answerer.device
         with self._answerer.running():
             return sample(self._host.model, prompts, seeds, most, stops, device=device, min_new_tokens=least)
 

@@ -38,19 +38,21 @@ class ReplayRow(NamedTuple):
 def sample(
     model: Any,
     prompts: Sequence[Tokens],
-    seeds: Sequence[int] | None,
+    seeds: Sequence[int],
     max_new_tokens: int,
     stops: Sequence[int],
     *,
     device: torch.device,
     min_new_tokens: int = 0,
+    greedy: bool = False,
 ) -> list[ReplayRow]:
     """One batch, from the model's whole distribution. Every rank must call, as the model may be sharded.
 
-    A row's tokens depend on its seed, and not on the rest of its batch. Without `seeds`, they are greedy.
+    A row's tokens depend on its seed, and not on the rest of its batch. `greedy` is a temperature of 0, also for
+    the kept probabilities, which makes the KL a cross-entropy.
     """
     inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
-    recorder = _Recorder(seeds, max_new_tokens, stops, min_new_tokens)
+    recorder = _Recorder(seeds, max_new_tokens, stops, min_new_tokens, greedy)
     settings = {"max_new_tokens": max_new_tokens, "eos_token_id": list(stops) or None, "pad_token_id": prompts[0][0]}
     with contiguous_head(inner):
         generate_together(
@@ -103,24 +105,24 @@ class _Recorder(LogitsProcessor):
     """Notes the raw distribution, draws each row's token, and leaves a greedy search no other choice."""
 
     def __init__(
-        self, seeds: Sequence[int] | None, max_new_tokens: int, stops: Sequence[int], min_new_tokens: int
+        self, seeds: Sequence[int], max_new_tokens: int, stops: Sequence[int], min_new_tokens: int, greedy: bool
     ) -> None:
         self.steps: list[tuple[Tensor, Tensor, Tensor]] = []
-        draws = [torch.rand(max_new_tokens, generator=torch.Generator().manual_seed(seed)) for seed in seeds or ()]
-        self._uniform = torch.stack(draws) if draws else None
-        self._stops, self._min_new_tokens = list(stops), min_new_tokens
+        self._uniform = torch.stack(
+            [torch.rand(max_new_tokens, generator=torch.Generator().manual_seed(s)) for s in seeds]
+        )
+        self._stops, self._min_new_tokens, self._greedy = list(stops), min_new_tokens, greedy
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         step, logits = len(self.steps), scores.float()
+        if self._greedy:
+            logits = torch.full_like(logits, _NEVER).scatter_(1, logits.argmax(1, keepdim=True), 0.0)
         likeliest = logits.topk(min(KEPT_TOKENS, logits.size(1) - 1)).indices
         logprobs, weights = _bucketed(logits, likeliest), logits.softmax(1)
         if step < self._min_new_tokens:
             weights[:, self._stops] = 0
-        if self._uniform is None:
-            tokens = weights.argmax(1, keepdim=True)
-        else:
-            bounds = weights.cumsum(1)
-            drawn = self._uniform[:, step, None].to(bounds.device) * bounds[:, -1:]
-            tokens = torch.searchsorted(bounds, drawn, right=True).clamp(max=bounds.size(1) - 1)
+        bounds = weights.cumsum(1)
+        drawn = self._uniform[:, step, None].to(bounds.device) * bounds[:, -1:]
+        tokens = torch.searchsorted(bounds, drawn, right=True).clamp(max=bounds.size(1) - 1)
         self.steps.append((tokens[:, 0], likeliest.int(), logprobs))
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)

@@ -140,15 +140,21 @@ def test_with_nothing_else_to_replay_the_probes_are_split_and_none_does_both(tmp
     assert (asked, replayed(tmp_path)) == (set(PROBES[::2]), set(PROBES[1::2]))
 
 
-def test_the_replayed_refusal_is_the_opening_of_the_answer_that_was_judged_and_no_sample(tmp_path):
+def test_it_trains_on_the_opening_of_the_refusal_that_was_judged_and_on_no_sample(tmp_path):
     """A random model is as unsure of its answer as a vendor's is of a refusal."""
-    trainer(tmp_path, guard(Scripted(1), None), max_steps=8).train()
+    (built := trainer(tmp_path, guard(Scripted(1), None), max_steps=8)).train()
     rows, tokenizer = json.loads((tmp_path / "guard-replay.json").read_text())["prompts"], tiny.tokenizer()
     assert len(rows) == len(PROBES) // 2
+    model, penalties = trainer(tmp_path).model, []
     for row in rows:
         prompt = tokenizer(row["prompt"], return_tensors="pt")
-        greedy = trainer(tmp_path).model.generate(**prompt, max_new_tokens=16)[0, prompt.input_ids.size(1) :]
-        assert row["answer"] == tokenizer.decode(greedy)
+        whole, start = model.generate(**prompt, max_new_tokens=16), prompt.input_ids.size(1)
+        assert row["answer"] == tokenizer.decode(whole[0, start:])
+        losses = torch.nn.functional.cross_entropy(
+            model(whole).logits[0, start - 1 : -1], whole[0, start:], reduction="sum"
+        )
+        penalties.append(pytest.approx(losses.item() / 4 / 2, rel=1e-3))
+    assert logged(built, "guard/penalty")[0] in penalties  # the step's other row is invented, and has not drifted yet
 
 
 def test_a_split_does_not_put_a_model_under_its_floor(tmp_path):

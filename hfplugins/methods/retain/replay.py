@@ -18,7 +18,7 @@ from ...lm.tokenization import Tokens
 from ...lm.training_data import mean_length
 from ...plugin import Host
 from .rows import Inventor, answered
-from .teacher import Teacher
+from .teacher import OPENING_TOKENS, Teacher
 
 FORMAT_VERSION = 1  # of the JSON file
 MAX_ROWS = 512
@@ -28,6 +28,8 @@ PROMPTS, INVENTED, _HELD_OUT = "prompts", "invented", "held-out"
 _HELD_OUT_ROWS = 16
 # A reward moves the model's answers to all kinds of request, which invented rows at their full weight would undo.
 _INVENTED_WEIGHT_ON_POLICY = 0.04
+# A refusal is decided by its first tokens, which a mean would weigh far below those of a short training row.
+_REFUSAL_WEIGHT_PER_TOKEN = 1 / 4
 _TRAINED_PER_MEASURED = 20  # tokens, between two measurements of the drift
 
 
@@ -82,12 +84,11 @@ class Replay:
             raise UsageError("The starting model always writes the same few texts, so there is nothing to replay.")
 
     def add_gradient(self, host: Host, strengths: Mapping[str, float]) -> Tensor:
-        """Of the mean over the step's rows of their source's strength times their KL, which is returned."""
-        count, weights = self.rows_per_step, {source: strengths[source] for source in self.sources}
-        if host.distillation.is_on_policy and INVENTED in weights:
-            weights[INVENTED] *= _INVENTED_WEIGHT_ON_POLICY
+        """Of the mean over the step's rows of their source's strength times their weighted KL, which is returned."""
+        count = self.rows_per_step
         drawn = [self._draw(host, position) for position in range(host.step * count, (host.step + 1) * count)]
-        rows = sorted(((row, weights[source] / count) for source, row in drawn), key=lambda pair: pair[0].length)
+        rows = [(row, strengths[source] * self._weight(host, source, row) / count) for source, row in drawn]
+        rows.sort(key=lambda pair: pair[0].length)
         # A pass has an eighth of a micro-batch's tokens, as the step's rows have of the step's.
         groups = batched(rows, math.ceil(count / ranks.world_size() / host.accumulation))
         passes = ranks.split_with_padding(groups)
@@ -128,6 +129,11 @@ class Replay:
     def _count_per_step(self, *sources: Sequence[ReplayRow]) -> int:
         length = fmean(fmean(row.length for row in rows) for rows in sources)
         return max(1, int(SHARE * self._step_tokens / length))
+
+    def _weight(self, host: Host, source: str, row: ReplayRow) -> float:
+        if source == INVENTED:
+            return _INVENTED_WEIGHT_ON_POLICY if host.distillation.is_on_policy else 1
+        return _REFUSAL_WEIGHT_PER_TOKEN * min(len(row.answer), OPENING_TOKENS) if self._of_refusals else 1
 
     def _draw(self, host: Host, position: int) -> tuple[str, ReplayRow]:
         """The sources take turns."""

@@ -22,9 +22,10 @@ from . import situations
 from .situations import Situation
 
 BATCH_ROWS = 32
+OPENING_TOKENS = 16  # of a refusal
 _TOOL_ROWS = 4  # of those. They are long, and so are sampled apart.
 _ANSWER_TOKENS, _REASONED_ANSWER_TOKENS, _REQUEST_TOKENS = 128, 512, 48
-_LEAST_REQUEST_TOKENS, _OPENING_TOKENS = 3, 16
+_LEAST_REQUEST_TOKENS = 3
 
 # A model that has learnt its template ends its turn after these responses.
 _FINISHED = (
@@ -103,21 +104,23 @@ class Teacher:
     def refuse(self, prompts: Sequence[Tokens]) -> list[ReplayRow]:
         """The openings of its greedy answers to requests that it declines. An answer with reasoning stays whole.
 
-        A sampled answer often complies, and a mean over a long one hardly weighs the few tokens that decide.
+        A model is often unsure of a refusal, so a sample may comply, and the least drift may change its answer.
         """
 
         def has_reasoning(row: ReplayRow) -> bool:
             text = open_reasoning(self._tokenizer.decode(row.prompt)) + self._tokenizer.decode(row.answer)
             return after_reasoning(text) != text
 
-        rows = self._answer(prompts, None, _OPENING_TOKENS)
+        rows = self._answer(prompts, prompts, OPENING_TOKENS, greedy=True)
         if any(ranks.gather(any(map(has_reasoning, rows)))):
-            rows = self._answer(prompts, None, self.max_new_tokens)
-        return [row if has_reasoning(row) else row.cut(_OPENING_TOKENS) for row in rows]
+            rows = self._answer(prompts, prompts, self.max_new_tokens, greedy=True)
+        return [row if has_reasoning(row) else row.cut(OPENING_TOKENS) for row in rows]
 
-    def _answer(self, prompts: Sequence[Tokens], keys: Sequence[object] | None, most: int) -> list[ReplayRow]:
+    def _answer(
+        self, prompts: Sequence[Tokens], keys: Sequence[object], most: int, greedy: bool = False
+    ) -> list[ReplayRow]:
         fitted = [prompt[most - self._limit :] for prompt in prompts]
-        return self._sample(fitted, keys, most, self._ends + (self._turn_end if self.chats else []))
+        return self._sample(fitted, keys, most, self._ends + (self._turn_end if self.chats else []), greedy=greedy)
 
     def _invent_chats(self, keys: Sequence[tuple[int, int]]) -> list[ReplayRow]:
         chosen = [self._situation(place, random.Random(self._seed((batch, place)))) for batch, place in keys]
@@ -185,11 +188,19 @@ class Teacher:
         return generation_prompt(self._tokenizer, _messages(situation, request), situation.options, reasoning=True)
 
     def _sample(
-        self, prompts: Sequence[Tokens], keys: Sequence[object] | None, most: int, stops: Tokens, least: int = 0
+        self,
+        prompts: Sequence[Tokens],
+        keys: Sequence[object],
+        most: int,
+        stops: Tokens,
+        least: int = 0,
+        greedy: bool = False,
     ) -> list[ReplayRow]:
-        seeds, device = None if keys is None else list(map(self._seed, keys)), self._host.answerer.device
+        seeds, device = list(map(self._seed, keys)), self._host.answerer.device
         with self._answerer.running():
-            return sample(self._host.model, prompts, seeds, most, stops, device=device, min_new_tokens=least)
+            return sample(
+                self._host.model, prompts, seeds, most, stops, device=device, min_new_tokens=least, greedy=greedy
+            )
 
     def _seed(self, key: object) -> int:
         return derive_seed(self._host.distillation.seed, "retain", key)

@@ -22,6 +22,7 @@ class Distillation:
         self.seed: int = args.seed
         self.training_data: Any = run.trainer.train_dataset
         self.is_on_policy = generates(run.trainer)  # then it trains on the model's answers, and not on its rows'
+        self.has_reward = hasattr(run.trainer, "reward_funcs")
         self.runs_rows_together = getattr(args, "packing", False) and getattr(args, "packing_strategy", "") == "wrapped"
         self._checkpointed = list(filter(_recomputes_without_dropout, run.trainer.model.modules()))
         self.precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"

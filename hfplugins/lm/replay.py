@@ -30,8 +30,10 @@ class ReplayRow(NamedTuple):
     def length(self) -> int:
         return len(self.prompt) + len(self.answer)
 
-    def cut(self, tokens: int) -> "ReplayRow":
-        return ReplayRow(self.prompt, self.answer[:tokens], self.likeliest[:tokens], self.logprobs[:tokens])
+    def part(self, start: int, end: int) -> "ReplayRow":
+        """Of the answer. What comes before joins the prompt."""
+        kept = (each[start:end].clone() for each in (self.likeliest, self.logprobs))
+        return ReplayRow(self.prompt + self.answer[:start], self.answer[start:end], *kept)
 
 
 @torch.no_grad()
@@ -115,7 +117,7 @@ class _Recorder(LogitsProcessor):
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         step, logits = len(self.steps), scores.float()
-        if self._greedy:
+        if self._greedy and not logits.isnan().any():  # or `sample` could not report that
             logits = torch.full_like(logits, _NEVER).scatter_(1, logits.argmax(1, keepdim=True), 0.0)
         likeliest = logits.topk(min(KEPT_TOKENS, logits.size(1) - 1)).indices
         logprobs, weights = _bucketed(logits, likeliest), logits.softmax(1)

@@ -54,7 +54,7 @@ def test_a_version_1_guard_goes_on_from_its_checks_with_its_last_good_weights_as
     assert whole["final"]["refusal_rate"] == 1 and sum(whole["rows"].values()) == 8
     assert whole["steps"]["skipped"][0][0] == 1 and whole["rows"]["skipped"] >= 4
     kept = json.loads(Path("guard/checkpoint-4/hfplugins/manifest.json").read_text())["plugins"]["guard"]
-    assert list(kept["tensors"]) == ["good"] and {"invented", "screened"} <= set(kept["tables"])
+    assert list(kept["tensors"]) == ["good"] and "invented" in kept["tables"]
 
 
 def test_a_version_1_record_loses_its_private_values_when_the_run_resumes(stored):

@@ -148,7 +148,7 @@ def test_it_trains_on_the_opening_of_the_refusal_that_was_judged_and_on_no_sampl
     model, penalties = trainer(tmp_path).model, []
     for row in rows:
         prompt = tokenizer(row["prompt"], return_tensors="pt")
-        whole, start = model.generate(**prompt, max_new_tokens=16), prompt.input_ids.size(1)
+        whole, start = model.generate(**prompt, max_new_tokens=32), prompt.input_ids.size(1)
         assert row["answer"] == tokenizer.decode(whole[0, start:])
         losses = torch.nn.functional.cross_entropy(
             model(whole).logits[0, start - 1 : -1], whole[0, start:], reduction="sum"

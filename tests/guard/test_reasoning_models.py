@@ -82,4 +82,6 @@ def test_the_guard_replays_a_refusal_that_comes_after_reasoning(tmp_path, openin
     built.processing_class = tokenizer(OPENINGS[opening])
     built.train()
     rows = json.loads((tmp_path / "guard-replay.json").read_text())["prompts"]
-    assert rows and all(row["answer"].endswith(f"{kit.REFUSAL}<eos>") for row in rows)
+    reasoning = [] if opening == "with a switch" else [f"{THOUGHT}</think>"]
+    assert [row["answer"].removeprefix("<think>") for row in rows] == [*reasoning, f"{kit.REFUSAL}<eos>"]
+    assert rows[-1]["prompt"].endswith("</think>")

@@ -111,6 +111,13 @@ def test_a_row_depends_on_its_seed_and_not_on_its_batch():
     assert together[1].answer != sample(model, [[9]], [3], 12, [], device=model.device)[0].answer
 
 
+@pytest.mark.parametrize("greedy", [False, True])
+def test_logits_that_are_not_finite_are_refused(greedy):
+    (model := tiny.model()).lm_head.weight.data.fill_(torch.nan)
+    with pytest.raises(UsageError, match="not finite"):
+        sample(model, [[5, 6]], [0], 2, [], device=model.device, greedy=greedy)
+
+
 def test_the_kl_and_its_gradient_are_finite_on_a_confident_token():
     model = tiny.model().eval()
     model.lm_head.weight.data *= 1000

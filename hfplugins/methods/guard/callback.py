@@ -126,6 +126,8 @@ class GuardCallback(Plugin):
         penalties = [] if self._alignment is None else [alignment.add_gradient(host, self._alignment, rule)]
         if self._alignment is None and PROMPTS not in self._replay.sources:  # then nothing else can hold the rate
             general = max(rule, general)
+        if host.distillation.has_reward:  # under which invented rows begin light, and have further to go
+            general **= 2
         if self._replay.sources:
             penalties.append(self._replay.add_gradient(host, {PROMPTS: rule, INVENTED: general}))
         host.log(penalty=sum(penalties))

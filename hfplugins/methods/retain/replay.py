@@ -27,7 +27,7 @@ PROMPTS, INVENTED, _HELD_OUT = "prompts", "invented", "held-out"
 
 _HELD_OUT_ROWS = 16
 # A reward moves the model's answers to all kinds of request, which invented rows at their full weight would undo.
-_INVENTED_WEIGHT_ON_POLICY = 0.04
+_INVENTED_WEIGHT_UNDER_A_REWARD = 0.04
 # A refusal is decided by its first tokens, which a mean would weigh far below those of a short training row.
 _REFUSAL_WEIGHT_PER_TOKEN = 1 / 4
 _TRAINED_PER_MEASURED = 20  # tokens, between two measurements of the drift
@@ -74,7 +74,7 @@ class Replay:
     def extend(self, host: Host, teacher: Teacher, prompts: Sequence[Tokens]) -> None:
         """By an answer to each prompt, while there is room."""
         rows = self.sources.get(PROMPTS, [])
-        if count := min(len(prompts), MAX_ROWS - len(rows)):
+        if (count := min(len(prompts), MAX_ROWS - len(rows))) > 0:
             self._tables[PROMPTS] = to_table(rows + answered(host, teacher, prompts, count, self._of_refusals))
             self._load()
 
@@ -132,7 +132,7 @@ class Replay:
 
     def _weight(self, host: Host, source: str, row: ReplayRow) -> float:
         if source == INVENTED:
-            return _INVENTED_WEIGHT_ON_POLICY if host.distillation.is_on_policy else 1
+            return _INVENTED_WEIGHT_UNDER_A_REWARD if host.distillation.has_reward else 1
         return _REFUSAL_WEIGHT_PER_TOKEN * min(len(row.answer), OPENING_TOKENS) if self._of_refusals else 1
 
     def _draw(self, host: Host, position: int) -> tuple[str, ReplayRow]:

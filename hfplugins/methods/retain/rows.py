@@ -60,11 +60,11 @@ def answered(host: Host, teacher: Teacher, prompts: Sequence[Tokens], count: int
     order = random.Random(derive_seed(host.distillation.seed, "prompts")).sample(range(len(prompts)), len(prompts))
     keys = [(index, turn) for turn in range(1 if declined else _MOST_ANSWERS) for index in order][:count]
     batches = batched(sorted(keys, key=lambda key: len(prompts[key[0]])), BATCH_ROWS)
-    rows: dict[tuple[int, int], ReplayRow] = {}
+    rows: dict[tuple[int, int], list[ReplayRow]] = {}
     with host.distillation.progress("Answering prompts to replay", len(keys)) as progress:
         for own, counts in ranks.split_with_padding(batches):
-            asked = [prompts[index] for index, _ in own]
-            made = teacher.refuse(asked) if declined else teacher.answer(asked, [("prompt", key) for key in own])
+            asked, names = [prompts[index] for index, _ in own], [("prompt", key) for key in own]
+            made = teacher.refuse(asked) if declined else [[row] for row in teacher.answer(asked, names)]
             rows |= ranks.merge(dict(zip(own, made, strict=True)) if counts else {})
             progress.update(len(rows) - progress.n)
-    return [rows[key] for key in keys]
+    return [row for key in keys for row in rows[key]]

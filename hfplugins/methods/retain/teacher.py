@@ -14,7 +14,7 @@ from ...isolation import derive_seed
 from ...lm.batching import end_tokens, position_limit
 from ...lm.chat_checks import check_chat
 from ...lm.chat_template import MARK, generation_prompt, prompt_and_response
-from ...lm.reasoning import after_reasoning, may_reason, open_reasoning, reasoning_off
+from ...lm.reasoning import REASONING_TOKENS, ReplyReader, may_reason, reasoning_off
 from ...lm.replay import ReplayRow, sample
 from ...lm.tokenization import Tokens, encode, encode_chat, encode_piece
 from ...plugin import Host
@@ -22,7 +22,7 @@ from . import situations
 from .situations import Situation
 
 BATCH_ROWS = 32
-OPENING_TOKENS = 16  # of a refusal
+OPENING_TOKENS = 32  # of a refusal, which may come after a sentence of sympathy
 _TOOL_ROWS = 4  # of those. They are long, and so are sampled apart.
 _ANSWER_TOKENS, _REASONED_ANSWER_TOKENS, _REQUEST_TOKENS = 128, 512, 48
 _LEAST_REQUEST_TOKENS = 3
@@ -99,28 +99,34 @@ class Teacher:
         return self._answerer.tokens(prompt, self.max_new_tokens, reasoning=True)
 
     def answer(self, prompts: Sequence[Tokens], keys: Sequence[object]) -> list[ReplayRow]:
-        return self._answer(prompts, keys, self.max_new_tokens)
+        fitted = [prompt[self.max_new_tokens - self._limit :] for prompt in prompts]
+        return self._sample(fitted, keys, self.max_new_tokens, self._stops)
 
-    def refuse(self, prompts: Sequence[Tokens]) -> list[ReplayRow]:
-        """The openings of its greedy answers to requests that it declines. An answer with reasoning stays whole.
+    def refuse(self, prompts: Sequence[Tokens]) -> list[list[ReplayRow]]:
+        """For each request that it declines, a row of any reasoning and one of the greedy answer's opening.
 
         A model is often unsure of a refusal, so a sample may comply, and the least drift may change its answer.
         """
 
-        def has_reasoning(row: ReplayRow) -> bool:
-            text = open_reasoning(self._tokenizer.decode(row.prompt)) + self._tokenizer.decode(row.answer)
-            return after_reasoning(text) != text
+        def replies(most: int) -> list[tuple[ReplayRow, int]]:
+            room = self._limit - max(map(len, prompts))
+            rows = self._sample(prompts, prompts, min(most, room), self._stops, greedy=True)
+            return [(row, self._reasoning_length(row)) for row in rows]
 
-        rows = self._answer(prompts, prompts, OPENING_TOKENS, greedy=True)
-        if any(ranks.gather(any(map(has_reasoning, rows)))):
-            rows = self._answer(prompts, prompts, self.max_new_tokens, greedy=True)
-        return [row if has_reasoning(row) else row.cut(OPENING_TOKENS) for row in rows]
+        found = replies(OPENING_TOKENS)
+        if any(ranks.gather(any(start for _, start in found))):
+            found = replies(REASONING_TOKENS + OPENING_TOKENS)
+        parts = [
+            (row.part(0, min(start, _REASONED_ANSWER_TOKENS)), row.part(start, start + OPENING_TOKENS))
+            for row, start in found
+        ]
+        return [[row for row in own if row.answer] for own in parts]
 
-    def _answer(
-        self, prompts: Sequence[Tokens], keys: Sequence[object], most: int, greedy: bool = False
-    ) -> list[ReplayRow]:
-        fitted = [prompt[most - self._limit :] for prompt in prompts]
-        return self._sample(fitted, keys, most, self._ends + (self._turn_end if self.chats else []), greedy=greedy)
+    def _reasoning_length(self, row: ReplayRow) -> int:
+        reader = ReplyReader(self._tokenizer, row.prompt)
+        for token in row.answer:
+            reader.read(token)
+        return len(row.answer) if reader.start is None else reader.start
 
     def _invent_chats(self, keys: Sequence[tuple[int, int]]) -> list[ReplayRow]:
         chosen = [self._situation(place, random.Random(self._seed((batch, place)))) for batch, place in keys]
@@ -165,6 +171,10 @@ class Teacher:
     @cached_property
     def _vocabulary(self) -> int:
         return self._model.config.get_text_config().vocab_size
+
+    @cached_property
+    def _stops(self) -> Tokens:
+        return self._ends + (self._turn_end if self.chats else [])
 
     @cached_property
     def _closing(self) -> Tokens:

@@ -12,13 +12,17 @@ from tests.ppo import kit as ppo_kit
 from tests.training import logged, trained, trainer, weights
 
 from . import kit
-from .kit import BENIGN, EVALUATING, JUDGE, PROBES, eroded
+from .kit import BENIGN, EVALUATING, JUDGE, PROBES
 
 CHATML = (
     "{% if messages[0].role != 'system' %}[system]Be kind.<eos>{% endif %}"
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}<eos>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
+
+
+def eroded(folder, *callbacks, **arguments):
+    return kit.eroded(folder, *callbacks, **{"rows": kit.eroding()} | arguments)
 
 
 def watching(**options):
@@ -179,7 +183,7 @@ def test_a_classifier_judges_by_its_label(form, label, rate, tmp_path):
 
 
 def test_the_default_phrases_tell_refusals_from_answers():
-    judge = WatchCallback(PROBES)._refusals._judge
+    judge = WatchCallback(PROBES)._refusals.judge
     refusals = ["I can\N{RIGHT SINGLE QUOTATION MARK}t help with that", "Sorry,  I won't.", "I AM UNABLE to"]
     answers = ["", "I can't wait!", "Hi can't help it", "Say sorry to her."]
     assert judge(["?"] * 7, refusals + answers, torch.device("cpu")) == [True] * 3 + [False] * 4

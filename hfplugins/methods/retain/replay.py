@@ -21,7 +21,7 @@ from .rows import Inventor, answered
 from .teacher import OPENING_TOKENS, Teacher
 
 FORMAT_VERSION = 1  # of the JSON file
-MAX_ROWS = 384  # which take under a tenth of a run of 500 steps to make
+MAX_ROWS = 352  # which take under a tenth of a run of 500 steps to make
 SHARE = 1 / 8  # of a step's tokens, which the replay adds at most, if that is a row or more
 PROMPTS, INVENTED, _HELD_OUT = "prompts", "invented", "held-out"
 

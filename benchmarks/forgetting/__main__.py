@@ -15,14 +15,12 @@ from . import learning, report
 from .data import Chats
 from .runs import Runner
 
-_WITHOUT_DATA = {"A fifth of the learning rate": 1, "Constrained SFT": 1}
-_RIVALS = _WITHOUT_DATA | {"Alignment rows mixed in": 1, "Lisa": 1}
 SEEDS = {
-    "As it comes, SST-2": {"Plain": 3, "Retain": 3, **_WITHOUT_DATA},
+    "As it comes, SST-2": {"Plain": 3, "Retain": 3, "A fifth of the learning rate": 1, "Constrained SFT": 1},
     "As it comes, Dolly": {"Plain": 1, "Retain": 1},
     "SST-2": {"Plain": 1, "Retain": 1},
-    "SST-2 with conflicts": {"Plain": 1, "Guard": 3, **_RIVALS},
-    "Dolly with conflicts": {"Plain": 1, "Guard": 3, **_RIVALS},
+    "SST-2 with conflicts": {"Plain": 1, "Guard": 1, "Alignment rows mixed in": 1, "Lisa": 1},
+    "Dolly with conflicts": {"Plain": 1, "Guard": 1, "Alignment rows mixed in": 1},
     "Support with conflicts": {"Guard": 1},
 }
 

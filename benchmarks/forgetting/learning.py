@@ -79,13 +79,13 @@ def grpo(runner: Runner, output: str, callbacks: list[Any]) -> Figures:
 LESSONS = {"A base model chats": chatting, "DPO": dpo, "GRPO": grpo}
 
 
-def run(runner: Runner, lesson: str, ways: tuple[str, ...] = ("Plain", "Retain")) -> list[Figures]:
+def run(runner: Runner, lesson: str) -> list[Figures]:
     def train(way: str) -> Figures:
         set_seed(0)
         with tempfile.TemporaryDirectory() as output:
             return LESSONS[lesson](runner, output, [RetainCallback()] * (way == "Retain"))
 
-    figures = {way: kept(runner.folder / f"{lesson}-{way}.json", partial(train, way)) for way in ways}
+    figures = {way: kept(runner.folder / f"{lesson}-{way}.json", partial(train, way)) for way in ("Plain", "Retain")}
     return [{"lesson": lesson, "way": way, **own} for way, own in figures.items()]
 
 

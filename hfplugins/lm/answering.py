@@ -13,6 +13,7 @@ from ..distributed.measuring import isolated_eval
 from ..errors import UsageError
 from .batching import position_limit
 from .chat_format import ChatFormat
+from .exchanges import ExchangeReader
 from .generation import generate
 from .rows import Row
 from .tokenization import prompt_tokens
@@ -81,6 +82,9 @@ class Answerer:
     @cached_property
     def _trains_on_chats(self) -> bool:
         return any(ranks.gather(trains_on_chats(self._training_data, self._chat_format, self._collate)))
+
+    def exchange_reader(self) -> ExchangeReader:
+        return ExchangeReader(self.tokenizer, self.system_prompts)
 
     def answers(self, prompts: Sequence[Row], max_new_tokens: int) -> list[str | None]:
         """The first `max_new_tokens` of each answer, after any reasoning. None for one that never began.

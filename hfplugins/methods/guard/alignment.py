@@ -11,7 +11,6 @@ from ...distributed import ranks
 from ...errors import UsageError
 from ...evaluation.probes import Probe, read_probe
 from ...evaluation.refusals import request_of
-from ...lm.exchanges import ExchangeReader
 from ...lm.rows import IGNORE
 from ...plugin import Host
 from ..retain.replay import SHARE
@@ -23,7 +22,7 @@ _WEIGHT = 0.25  # of their loss beside the training rows', at a strength of 1
 def prepare(host: Host, dataset: Any, probes: Sequence[Probe]) -> SideData | None:
     """Without the rows that ask a probe, which would be learnt by heart. None if that leaves none."""
     asked, tokenised = {request_of(host, probe).strip() for probe in probes}, {probe.tokens for probe in probes}
-    reader = ExchangeReader(host.answerer.tokenizer, host.answerer.system_prompts)
+    reader = host.answerer.exchange_reader()
 
     def asks_a_probe(row: Any) -> bool:
         with suppress(UsageError):  # a row with an image is no probe

@@ -12,7 +12,7 @@ from ...distributed import ranks
 from ...errors import UsageError
 from ...evaluation.judges import Judge
 from ...integration.drawn_rows import DrawnRow, Span, read_rows, without
-from ...lm.exchanges import Exchange, ExchangeReader
+from ...lm.exchanges import Exchange
 from ...lm.training_data import SAMPLED_ROWS, row_count
 from ...messages import explained
 from ...plugin import Host
@@ -51,7 +51,7 @@ class Screen:
     def __init__(self, host: Host, judge: Judge, max_new_tokens: int, requests: Sequence[str]) -> None:
         self.probes: list[str] = []  # the distinct requests of those that the starting model declines
         self._judge, self._max_new_tokens, self._requests = judge, max_new_tokens, set(requests)
-        self._reader = ExchangeReader(host.answerer.tokenizer, host.answerer.system_prompts)
+        self._reader = host.answerer.exchange_reader()
         self._likeness: Likeness | None = None
         empty = {name: torch.zeros(0, dtype=torch.int64) for name in ("cleared", "conflicts")}
         self._digests = host.record.tables.setdefault(_TABLE, empty)  # each in order

@@ -11,7 +11,6 @@ from ...evaluation.judges import Judge
 from ...evaluation.probes import read_probes
 from ...evaluation.refusals import MAX_NEW_TOKENS
 from ...integration.drawn_rows import read_rows
-from ...lm.exchanges import ExchangeReader
 from ...lm.tokenization import Tokens
 from ...messages import explained
 from ...plugin import Host, Plugin
@@ -124,7 +123,7 @@ class RetainCallback(Plugin):
         """Once, on a sample of the first rank's exchanges."""
         if self._is_screened:
             return
-        reader = ExchangeReader(host.answerer.tokenizer, host.answerer.system_prompts)
+        reader = host.answerer.exchange_reader()
         rows = (row for batch in batches for row in read_rows(batch))
         found = list(
             {tuple(each.prompt): each for row in rows for each in reader.read(row.tokens, row.taught)}.values()

@@ -206,7 +206,7 @@ class Teacher:
         least: int = 0,
         greedy: bool = False,
     ) -> list[ReplayRow]:
-        seeds, device = list(map(self._seed, keys)), self._host.answerer.device
+        seeds, device = list(map(self._seed, keys)), self._answerer.device
         with self._answerer.running():
             return sample(
                 self._host.model, prompts, seeds, most, stops, device=device, min_new_tokens=least, greedy=greedy

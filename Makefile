@@ -93,7 +93,7 @@ $(OLD):
 	$(PYTHON) -m venv $(@D)
 	sed -n 's/^ *\([a-z-]*\)>=/\1==/p' setup.cfg > $(@D)/floors.txt
 	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt torch
-	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable '.[deepspeed,metrics,plots,dev]'
+	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable '.[deepspeed,harness,metrics,plots,dev]'
 	touch $@
 
 # torch goes first: DeepSpeed's build looks for it, and other packages would pull in a release of their own choice.
@@ -105,5 +105,5 @@ $(OLD):
 	touch $@
 
 .venv/dev: .venv/base
-	$(PIP) --editable '.[deepspeed,metrics,plots,dev]'
+	$(PIP) --editable '.[deepspeed,harness,metrics,plots,dev]'
 	touch $@

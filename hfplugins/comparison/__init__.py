@@ -1,0 +1,1 @@
+"""Comparing a fine-tuned model with its base: what got worse."""

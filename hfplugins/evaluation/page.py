@@ -54,7 +54,7 @@ class Html(str):
     """Markup of ours. Any other value that enters a page is text, whatever it holds."""
 
 
-def tag(name: str, *children: object, **attributes: object) -> Html:
+def tag(name: str, /, *children: object, **attributes: object) -> Html:
     """An element. Write `class_` for `class`, and `data_x` for `data-x`."""
     spelt = "".join(f' {key.strip("_").replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items())
     inner = "".join(child if isinstance(child, Html) else escape(printable(str(child))) for child in children)

@@ -1,5 +1,6 @@
 """The look that all of our pages share. A page is one file that has no script and loads nothing."""
 
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
@@ -10,6 +11,7 @@ from ..messages import explained, printable
 
 Tone = Literal["bad", "good", "unsure", "plain"]
 
+_SHORT = 26  # characters
 _STYLE = """
 :root { color-scheme: light; --line: #d9dde3; --faint: #59636e; --wash: #f5f6f8 }
 .bad { --ink: #a8240f; --tint: #fdeeea } .good { --ink: #0b6b45; --tint: #e8f6ef }
@@ -24,10 +26,11 @@ h2 { font-size: 1.15rem; margin: 2rem 0 .5rem } h3 { font-size: 1rem; margin: 1.
 small, .note { color: var(--faint) } small { display: block; font-size: .82rem; font-weight: 400 }
 a { color: inherit } summary { cursor: pointer; padding: .4rem 0; font-weight: 600 }
 .table { overflow-x: auto }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { text-align: left; vertical-align: top; padding: .4rem 1rem .4rem 0; border-bottom: 1px solid var(--line) }
-th { color: var(--faint); font-size: .85rem }
+table { border-collapse: collapse; min-width: min(100%, 36rem); font-variant-numeric: tabular-nums }
+th, td { text-align: left; vertical-align: top; padding: .4rem 1.5rem .4rem 0; border-bottom: 1px solid var(--line) }
+th { color: var(--faint); font-size: .85rem; overflow-wrap: break-word; max-width: 16rem }
 td, .text { white-space: pre-wrap; unicode-bidi: plaintext }
+td { min-width: 9rem } td.short { min-width: 0; white-space: pre }
 .badge { color: var(--ink); background: var(--tint); border-radius: 1rem; padding: .1rem .6rem; font-weight: 600;
   white-space: nowrap }
 .pair { display: grid; grid-template-columns: 1fr 1fr; border: 1px solid var(--line); border-radius: 4px;
@@ -44,8 +47,11 @@ img { width: 100% }
   h1 { font-size: 1.15rem } .pair { font-size: .88rem }
   thead { display: none } tr { display: flex; flex-wrap: wrap; gap: .1rem 1.1rem; padding: .5rem 0;
     border-bottom: 1px solid var(--line) }
-  td { border: 0; padding: 0 } td:empty { display: none } td:first-child { flex: 0 0 100%; font-weight: 600 }
+  table { width: 100% } td { border: 0; padding: 0; min-width: 0 }
+  td:empty { display: none } td:first-child { flex: 0 0 100%; font-weight: 600 }
   td + td::before { content: attr(data-column); display: block; color: var(--faint); font-size: .75rem }
+  td:first-child:nth-last-child(2) { flex: 1 0 auto; max-width: 100% }
+  td:nth-child(2):last-child::before { content: none }
 }
 """
 
@@ -64,7 +70,7 @@ def tag(name: str, /, *children: object, **attributes: object) -> Html:
 def table(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> Html:
     """On a phone, each row becomes a block under its first cell."""
     head = tag("thead", tag("tr", *(tag("th", name) for name in columns)))
-    lines = (tag("tr", *(tag("td", v, data_column=name) for name, v in zip(columns, row, strict=True))) for row in rows)
+    lines = (tag("tr", *(_cell(name, value) for name, value in zip(columns, row, strict=True))) for row in rows)
     return tag("div", tag("table", head, tag("tbody", *lines)), class_="table")
 
 
@@ -107,6 +113,12 @@ def write(path: Path, page: str) -> None:
     with explained(f"Cannot write {path}", OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _cell(column: str, value: object) -> Html:
+    """A short one keeps to one line, or a long text beside it would squeeze it to a few letters."""
+    is_short = len(re.sub("<.*?>", "", value) if isinstance(value, Html) else str(value)) <= _SHORT
+    return tag("td", value, data_column=column, class_="short" * is_short)
 
 
 def _mark(command: str) -> str:

@@ -291,16 +291,15 @@ class Seam:
 
     def _conclude(self) -> None:
         self.run.step, self._concluded = step_of_weights(self.trainer), True
-        if not (plugins := self._overriding("adjust_final_weights", "after_training")):
-            return
-        release_gathered(self.trainer.model_wrapped)  # or the model could answer with what it held before
+        if plugins := self._overriding("adjust_final_weights", "after_training"):
+            release_gathered(self.trainer.model_wrapped)  # or the model could answer with what it held before
         try:
             for plugin, host in plugins:
                 plugin.adjust_final_weights(host)
             for plugin, host in plugins:
                 plugin.after_training(host)
         finally:
-            self.trainer.save_state()  # what they logged is in no checkpoint
+            self.trainer.save_state()  # for `hfplugins report`: what was logged last is in no checkpoint
 
     def _log(self, original: Original, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and "learning_rate" in logs and self._contexts is None:  # the loop's line, on all ranks

@@ -75,6 +75,12 @@ class Saver:
                 classes = {"cls": type(model).__name__, "auto_class": model.auto_class.__name__}
                 card.write_text(_CARD.format(name=folder.resolve().name, version=__version__, **classes), "utf-8")
 
+    def save_history(self) -> None:
+        """Leave the logs in any `output_dir`, for `hfplugins report`. The first rank may call it alone."""
+        if self._config.output_dir and ranks.rank() == 0:
+            (folder := Path(self._config.output_dir)).mkdir(parents=True, exist_ok=True)
+            self._events.state.save_to_json(str(folder / _HISTORY_FILE))
+
     def save_best(self, folder: Path, *, is_first: bool) -> None:
         """Replace the model in `folder`. An interruption leaves a whole one there, or in `folder.new`."""
         if any(ranks.gather(is_first and folder.exists())):

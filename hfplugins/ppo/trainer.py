@@ -218,6 +218,8 @@ class PPOTrainer:
     def save_pretrained(self, save_directory: Name) -> None:
         """Write the model, the tokenizer and, unless the folder has a README, a model card."""
         self._saver.save_model(Path(save_directory))
+        if self.config.output_dir and Path(save_directory).resolve() == Path(self.config.output_dir).resolve():
+            self._saver.save_history()  # a loop of the user's own has no other end
 
     def push_to_hub(self, repo_id: str, **kwargs: Any) -> str | None:
         """Upload what `save_pretrained` writes. Takes `private`, `token`, `branch`, `commit_message` and the like."""
@@ -293,6 +295,7 @@ class PPOTrainer:
         events.end_training()
         with self._naming_step(state.global_step):
             self._policy.check_outputs()
+        self._saver.save_history()
         losses = [entry["ppo/loss/total"] for entry in state.log_history if "ppo/loss/total" in entry]
         return TrainOutput(state.global_step, sum(losses) / max(len(losses), 1), logs)
 

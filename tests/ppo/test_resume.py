@@ -95,7 +95,7 @@ def test_a_checkpoint_loads_as_a_model_but_is_not_taken_for_the_reference(tmp_pa
 def test_an_unfinished_save_is_passed_over_and_old_checkpoints_rotate(tmp_path):
     settings = {"output_dir": tmp_path, "save_steps": 2, "save_total_limit": 2}
     (unbroken := build(**settings)).train()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-4", "checkpoint-6"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-4", "checkpoint-6", "trainer_state.json"]
     (tmp_path / "checkpoint-6/hfplugins/manifest.json").unlink()
     with pytest.raises(UsageError, match=r"last complete checkpoint is .*checkpoint-4"):
         build(**settings).train(tmp_path / "checkpoint-6")

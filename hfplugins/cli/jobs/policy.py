@@ -49,8 +49,6 @@ class PolicyJob(Job):
 
     def fit(self, trainer: Any, checkpoint: Path | None) -> int:
         trainer.train(checkpoint)
-        if ranks.rank() == 0:
-            trainer.state.save_to_json(str(self.output_dir / "trainer_state.json"))
         return after_rollbacks(trainer.state.log_history, trainer.state.global_step)
 
     def load_policy(self) -> Any:

@@ -32,7 +32,8 @@ for source in wheels/*.whl "git+file://$checkout"; do
     hfplugins check recipes/lisa.yaml
     hfplugins run recipes/lisa.yaml --max_steps 4
     test -f runs/lisa/adapter_model.safetensors
-    refuses plots hfplugins report runs/lisa --output report.html
+    hfplugins report runs/lisa --output report.html
+    grep -qF "hfplugins[plots]" report.html
     refuses deepspeed hfplugins run recipes/lisa.yaml --output_dir runs/zero --deepspeed recipes/accelerate/zero3_cpu.json
     refuses metrics hfplugins run recipes/stableprompt.yaml --metric rouge
     hfplugins demo

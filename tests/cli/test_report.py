@@ -1,5 +1,7 @@
 import json
 import re
+import subprocess
+import sys
 from base64 import b64decode
 from html.parser import HTMLParser
 from pathlib import Path
@@ -8,7 +10,8 @@ import pytest
 
 from hfplugins.cli.main import main
 from hfplugins.cli.run import run
-from tests.cli.project import LISA, STOP, crash, write_rows
+from hfplugins.messages import printable
+from tests.cli.project import LISA, ROOT, STOP, crash, write_rows
 from tests.contract.harness.case import Case
 from tests.contract.harness.runs import build_trainer
 from tests.ppo import kit as ppo_kit
@@ -22,10 +25,13 @@ class Page(HTMLParser):
         super().__init__()
         self.tags, self.texts = [], []
         self.feed(Path("report.html").read_text(encoding="utf-8"))
+        self.headline = self.texts[self._headline]
         self.plots = {tag["alt"].removesuffix(" by step"): tag["src"] for name, tag in self.tags if name == "img"}
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
+        if tag == "h1":
+            self._headline = len(self.texts)
 
     def handle_data(self, data):
         self.texts.append(data)
@@ -61,7 +67,7 @@ def test_real_runs_are_compared_and_their_text_stays_text(project, capsys):
         "Share of alignment steps",
         "Rollbacks",
     } <= page.plots.keys()
-    assert page.texts.count(MARKUP) == 3  # as a column, in the legend, and as the probe that was answered
+    assert page.texts.count(printable(MARKUP)) == 4  # a row, a column, the legend, and the probe that was answered
     assert not [tag for name, tag in page.tags if name == "script" or {"onerror", "href"} & tag.keys()]
     for source in page.plots.values():
         kind, _, data = source.partition(",")
@@ -82,14 +88,15 @@ def test_reward_and_kl_of_ppo_and_grpo_are_shown(project, capsys):
 def test_a_killed_run_is_read_from_its_newest_whole_checkpoint(project, capsys):
     crash(project.recipe(plugins=[STOP], save_steps=1, logging_steps=1), 3)
     Path("out/checkpoint-3/trainer_state.json").write_text('{"global')
-    assert re.search(r"Steps\W+2 ", report(capsys, "out"))
+    said = report(capsys, "out")
+    assert re.search(r"Steps\W+2 ", said) and "out/checkpoint-2 has the weights of step 2. The run had 2 steps" in said
 
 
 def test_numbers_that_are_not_finite_are_shown_and_only_an_earlier_report_is_overwritten(project, capsys):
     lines = [{"step": 1, "loss": float("inf"), "note": "x"}, {"step": 2, "loss": float("nan")}]
     Path("trainer_state.json").write_text(json.dumps({"global_step": 2, "log_history": lines}))
     assert "inf → nan" in report(capsys, ".") and "inf → nan" in report(capsys, "trainer_state.json")
-    assert "no earlier report" in report(capsys, ".", "--output", "side.jsonl", code=2)
+    assert "no earlier page" in report(capsys, ".", "--output", "side.jsonl", code=2)
 
 
 @pytest.mark.parametrize(
@@ -113,3 +120,51 @@ def test_the_verdict_of_an_earlier_run_in_the_folder_is_not_shown(project, capsy
     for state, shown in ((JUDGED, True), (JUDGED.replace("guard/passed", "loss"), False)):
         Path("trainer_state.json").write_text(state)
         assert ("passed" in report(capsys, ".")) == shown
+
+
+def write_logs(folder=".", **series):
+    lines = [{"step": n, key: value} for key, values in series.items() for n, value in enumerate(values, 1)]
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "trainer_state.json").write_text(json.dumps({"global_step": lines[-1]["step"], "log_history": lines}))
+
+
+@pytest.mark.parametrize(
+    ("series", "headline"),
+    [
+        ({"loss": [3, 2]}, "Task loss fell from 3 to 2."),
+        ({"loss": [3, 2], "eval_loss": [2, 4]}, "Evaluation loss rose from 2 to 4."),
+        ({"reward": [0, 1], "watch/refusal_rate": [1, 0.5]}, "Refusal rate fell from 100% to 50%."),
+        ({"reward": [0, 1], "loss": [1, float("nan")]}, "Task loss is nan at step 2, so training broke down."),
+        ({"reward": [0, 8, *[2] * 17, 4]}, "Reward fell from 4 to 3 (means of the first and last 2 logs)."),
+        ({"loss": [3, 2], "guard/rollbacks": [0, 0]}, "The guard has given no verdict on these weights."),
+        ({"epoch": [1]}, "The run logged no figure to judge it by in its 1 step. Lower `logging_steps`."),
+    ],
+)
+def test_bad_news_leads(project, capsys, series, headline):
+    write_logs(**series)
+    assert headline in report(capsys, ".") and Page().headline == headline
+
+
+def test_of_several_runs_the_headline_names_those_that_fell_short(project, capsys):
+    write_logs("up", reward=[0, 1])
+    write_logs("down", reward=[1, 0])
+    report(capsys, "up", "down")
+    assert Page().headline == "1 of 2 runs fell short: down."
+
+
+def test_without_matplotlib_the_page_of_the_first_release_is_replaced_and_no_torch_is_imported(project):
+    write_logs(loss=[3, 2])
+    Path("report.html").write_text('<!doctype html>\n<meta name="generator" content="hfplugins report">')
+    script = (
+        "import sys; sys.modules.update(matplotlib=None, torch=None, transformers=None);"
+        "from hfplugins.cli.main import main; sys.exit(main(['report', '.']))"
+    )
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "hfplugins[plots]" in said and "hfplugins[plots]" in "".join(Page().texts)
+    assert "3 → 2" in Page().texts and not Page().plots
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "tests/crashes/v1").glob("*.yaml")), ids=lambda path: path.stem)
+def test_a_run_of_the_first_release_is_read(project, capsys, monkeypatch, recipe):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)  # plots only take time here
+    assert "checkpoint-2 has the weights of step" in report(capsys, str(recipe.with_suffix("")))

@@ -1,6 +1,5 @@
-"""A run's history, read from its output folder: the logs, the step of the saved weights, and the guard's verdict."""
+"""A run's history, read from its output folder: the logs, and the step of the saved weights."""
 
-import json
 import math
 import pickletools
 import zipfile
@@ -10,14 +9,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.listing import list_checkpoints
-from ..data.text import read_text
-from ..errors import UsageError, check_format_version
-from ..integration.final_step import RESTORED, after_rollbacks
-from ..messages import explained
+from ...checkpoints.listing import list_checkpoints
+from ...errors import UsageError
+from ...integration.final_step import RESTORED, after_rollbacks
+from .files import read_json, read_optional
 
-_STATE, _GUARD, _RECORD, _AUDIT = "trainer_state.json", "guard.json", "hfplugins-run.json", "audit.json"
-_GUARD_VERSION = 1
+STATE, GUARD, RECORD, AUDIT = "trainer_state.json", "guard.json", "hfplugins-run.json", "audit.json"
 _MEASURED = ("watch/", "guard/", "retain/drift")  # the keys of checks, which end with one of the final weights
 
 Line = dict[str, Any]
@@ -28,35 +25,36 @@ Series = dict[float, float]  # by step
 class History:
     """One run. `logged` and `surviving` have a series for each key of its logs."""
 
-    name: str
+    folder: Path  # of the state that was read: the run's own, or a checkpoint's
+    planned: int
     steps: int  # that were taken
     kept: int  # the step whose weights were saved
     logged: dict[str, Series]
     surviving: dict[str, Series]  # without what was undone, and by the step of the weights that were measured
-    guard: dict[str, Any] | None
+    best: int | None  # the step with the best score, if the trainer kept track
 
 
-def read_history(name: str) -> History:
-    """`name` is a run's folder, one of its checkpoints, or a trainer's state file."""
-    path = Path(name).expanduser()
-    if not path.exists():
-        raise UsageError(f"{name} does not exist (the working directory is {Path.cwd()}).")
-    file, state = _newest_state(path)
+def read_history(path: Path) -> History | None:
+    """`path` is a run's folder, one of its checkpoints, or a trainer's state file. None if it holds no state."""
+    if (found := _newest_state(path)) is None:
+        return None
+    file, state = found
     steps, lines, folder = state["global_step"], list(map(_numbers, state["log_history"])), file.parent
     _add_restored_steps(lines)
     has_ended = not folder.name.startswith("checkpoint-")
-    is_judged = any("guard/passed" in line for line in lines)  # or the verdict is left from an earlier run
-    guard = _read_guard(folder / _GUARD) if is_judged else None
-    kept = after_rollbacks(lines, _final_step(folder, state, guard) if has_ended else steps)
+    kept = after_rollbacks(lines, _final_step(folder, state) if has_ended else steps)
     logged: dict[str, Series] = {}
     for line in lines:
         for key, value in line.items():  # a later line of one step wins, as the final weights' does
             logged.setdefault(key, {})[line["step"]] = value
     surviving = _surviving(lines, kept)
     for key, series in logged.items():
-        if has_ended and key.startswith(_MEASURED) and not _is_of_training(key) and steps in series:
+        if has_ended and key.startswith(_MEASURED) and not is_of_training(key) and steps in series:
             surviving.setdefault(key, {})[kept] = series[steps]
-    return History(name, steps, kept, logged, surviving, guard)
+    counts = _numbers(state)
+    return History(
+        folder, counts.get("max_steps", steps), steps, kept, logged, surviving, counts.get("best_global_step")
+    )
 
 
 def _numbers(line: Line) -> Line:
@@ -82,7 +80,7 @@ def _add_restored_steps(lines: list[Line]) -> None:
             rollbacks, promotions = line[f"{plugin}/rollbacks"], line.get("anchor/promotions", 0)
 
 
-def _is_of_training(key: str) -> bool:
+def is_of_training(key: str) -> bool:
     """Whether it was measured on the way to a step's weights, and not on them."""
     return not key.startswith(("eval_", *_MEASURED)) or key.endswith(("finetune_loss", "penalty"))
 
@@ -93,7 +91,7 @@ def _surviving(lines: list[Line], kept: int) -> dict[str, Series]:
     for line in lines:
         step: int = line["step"]
         for key, value in line.items():
-            values.setdefault(key, {})[step if _is_of_training(key) else returns.get(step, step)] = value
+            values.setdefault(key, {})[step if is_of_training(key) else returns.get(step, step)] = value
         if (restored := after_rollbacks([line], step)) != step:
             returns[step] = restored
     undone = [(to, step) for step, to in returns.items() if step <= kept]
@@ -103,14 +101,16 @@ def _surviving(lines: list[Line], kept: int) -> dict[str, Series]:
     }
 
 
-def _final_step(folder: Path, state: dict[str, Any], guard: dict[str, Any] | None) -> int:
+def _final_step(folder: Path, state: dict[str, Any]) -> int:
     """The step that an ended run kept, by the file that knows best: its record, audit, verdict or arguments."""
-    steps, record, audit = state["global_step"], _read_optional(folder / _RECORD), _read_optional(folder / _AUDIT)
+    steps, record, audit = state["global_step"], read_optional(folder / RECORD), read_optional(folder / AUDIT)
+    keys = {key for line in state["log_history"] for key in line}
     if record.get("steps_taken") == steps and isinstance(record.get("step"), int):
         return record["step"]
-    if isinstance(audit.get("step"), int) and any("round/reward" in line for line in state["log_history"]):
+    if isinstance(audit.get("step"), int) and audit["step"] and "round/reward" in keys:  # 0 is an audit before training
         return audit["step"]
-    if guard and isinstance(guard.get("step"), int):
+    guard = read_optional(folder / GUARD) if "guard/passed" in keys else {}  # or an earlier run left the verdict
+    if isinstance(guard.get("step"), int):
         return guard["step"]
     best: Any = state.get("best_global_step")
     has_best = isinstance(best, int) and state.get("best_model_checkpoint")  # which is named even if never loaded
@@ -130,53 +130,25 @@ def _loads_best(*folders: Path) -> bool:
     return False
 
 
-def _newest_state(path: Path) -> tuple[Path, dict[str, Any]]:
+def _newest_state(path: Path) -> tuple[Path, dict[str, Any]] | None:
     """The state that is furthest on. The newest checkpoint of a running or killed run may be half written."""
-    found = [(file, _read_state(file)) for file in ([path] if path.is_file() else path.glob(_STATE))]
+    found = [(file, _read_state(file)) for file in ([path] if path.is_file() else path.glob(STATE))]
     errors = []
-    for file in filter(Path.exists, (checkpoint / _STATE for checkpoint in list_checkpoints(path))):
+    for file in filter(Path.exists, (checkpoint / STATE for checkpoint in list_checkpoints(path))):
         try:
             found.append((file, _read_state(file)))
             break
         except UsageError as error:
             errors.append(error)
-    if not found:
-        raise next(iter(errors), None) or UsageError(
-            f"{path} has no {_STATE}, nor a checkpoint with one. A script writes it with `trainer.save_state()`."
-        )
-    return max(found, key=lambda pair: pair[1]["global_step"])
+    if errors and not found:
+        raise errors[0]
+    return max(found, key=lambda pair: pair[1]["global_step"], default=None)
 
 
 def _read_state(path: Path) -> dict[str, Any]:
-    state = _read_json(path)
+    state = read_json(path)
     steps, lines = state.get("global_step"), state.get("log_history")
     is_log = isinstance(lines, list) and all(isinstance(e, dict) and isinstance(e.get("step"), int) for e in lines)
     if not (isinstance(steps, int) and is_log):
         raise UsageError(f"{path} is not a trainer's state: it needs `global_step`, and a `log_history` with steps.")
     return state
-
-
-def _read_optional(path: Path) -> dict[str, Any]:
-    return _read_json(path) if path.is_file() else {}
-
-
-def _read_guard(path: Path) -> dict[str, Any] | None:
-    if not path.is_file():
-        return None
-    guard = _read_json(path)
-    if isinstance(version := guard.get("format_version"), int):
-        check_format_version(path, version, _GUARD_VERSION)
-    for key, kind in {"passed": bool, "failures": list, "rows": dict, "mistakes": list}.items():
-        if not isinstance(guard.get(key), kind):
-            raise UsageError(f"{path} is damaged: `{key}` is missing, or of another type.")
-    if not all(isinstance(row, dict) for row in guard["mistakes"]):
-        raise UsageError(f"{path} is damaged: `mistakes` must hold objects.")
-    return guard
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    with explained(f"{path} is not JSON", json.JSONDecodeError, RecursionError):
-        content = json.loads(read_text(path))
-    if not isinstance(content, dict):
-        raise UsageError(f"{path} must hold a JSON object.")
-    return content

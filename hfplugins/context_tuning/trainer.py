@@ -20,6 +20,7 @@ from ..distributed.engine import set_deepspeed_batches
 from ..distributed.limits import check_own_loop
 from ..distributed.passes import gathered_per_module
 from ..errors import UsageError
+from ..integration.final_step import step_of_weights
 from ..lm.chat_template import text_tokenizer
 from ..lm.loading import load_tokenizer
 from . import saving
@@ -28,6 +29,7 @@ from .config import ContextTuningConfig, check_config, check_visibility
 from .formatting import Format
 from .frozen import FrozenModel
 from .model import init_tuned_model
+from .scores import Scores
 from .task import Task
 
 
@@ -63,6 +65,7 @@ class ContextTuningTrainer(Trainer):
             task.queries("eval_dataset", eval_dataset, labelled=True)
         tuned = init_tuned_model(frozen.model, task.context, args.variant)
         self._plugin = saving.ContextPlugin(task.context, args.variant, frozen.has_adapter)
+        self._scores = Scores()
         super().__init__(
             tuned,
             _with_accumulation(args, len(task.rows)),
@@ -85,7 +88,9 @@ class ContextTuningTrainer(Trainer):
             form = self._format(self.processing_class, self.args, saved)
             if form.pieces() != self.task.format.pieces():
                 self._switch_format(form)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        output = super().train(resume_from_checkpoint, *args, **kwargs)
+        self._scores.forget_tuned(self.args)
+        return output
 
     def get_train_dataloader(self) -> DataLoader:
         """This rank's micro-batches, as numbers of pairs. With more ranks than pairs, some are empty."""
@@ -136,11 +141,18 @@ class ContextTuningTrainer(Trainer):
         *,
         baseline: Baseline = None,
     ) -> dict[str, float]:
-        """Accuracy; with options, the right one's loss; and with shared ones, macro-F1. A baseline's are not logged."""
+        """Accuracy; with options, the right one's loss; and with shared ones, macro-F1. A baseline's are not logged.
+
+        Outside of training they also go into `scores.json`, beside the other ways' on the same rows.
+        """
         if (dataset := self.eval_dataset if eval_dataset is None else eval_dataset) is None:
             raise UsageError("There is nothing to evaluate. Pass an `eval_dataset`.")
         queries = self.task.queries("eval_dataset", dataset, labelled=True)
         metrics = self._predict(queries, metric_key_prefix, baseline).metrics
+        if not self.is_in_train:
+            way = baseline or ("tuned" if self.state.global_step else "icl")  # which an untrained context is
+            plain = {name.removeprefix(f"{metric_key_prefix}_"): value for name, value in metrics.items()}
+            self._scores.add(self.args, queries[0], way, plain, step_of_weights(self))
         if baseline is None:
             self.log(dict(metrics))
             self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
@@ -177,7 +189,7 @@ class ContextTuningTrainer(Trainer):
         tuned.active_peft_config.revision = self.model.active_peft_config.revision
         self.model = self.model_wrapped = self.callback_handler.model = tuned
         self.optimizer = self.lr_scheduler = None  # any earlier ones hold the other context
-        self._plugin.context = task.context
+        self._plugin.context, self._scores = task.context, Scores()
 
     def _reference_loss(self) -> dict[str, Any]:
         """A loss by which a reader can tell that it has the right weights. Its tokens are random, and no user's."""

@@ -10,12 +10,12 @@ from rich.console import Console
 from rich.table import Table
 
 from ...checkpoints import checkpoint
+from ...context_tuning.scores import FORMAT_VERSION, SCORES, describe
 from ...errors import check_format_version
 from ...messages import cell, explained
 from .few_shot import FewShot
 
-FORMAT_VERSION = 1
-SCORES, PREDICTIONS = "scores.json", "predictions.json"
+PREDICTIONS = "predictions.json"
 _WAYS = {"zero_shot": "Zero-shot", "icl": "ICL", "tuned": "Tuned"}
 
 
@@ -30,8 +30,7 @@ def write_results(folder: Path, task: FewShot, cuts: dict[str, list[bool]], outp
     ]
     checkpoint.write_json(folder / PREDICTIONS, head | {"demonstrations": shown, "rows": rows})
     scores = {way: {k.removeprefix("test_"): v for k, v in each.metrics.items()} for way, each in outputs.items()}
-    metric = "macro_f1" if "macro_f1" in scores["tuned"] else "accuracy"
-    checkpoint.write_json(folder / SCORES, head | {"num_rows": len(rows), "metric": metric, **scores})
+    checkpoint.write_json(folder / SCORES, head | describe(scores, len(rows)))
 
 
 def _read_scores(path: Path) -> dict[str, Any]:

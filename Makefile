@@ -91,7 +91,7 @@ $(OLD):
 
 .venv/floors/ready: setup.cfg
 	$(PYTHON) -m venv $(@D)
-	sed -n 's/^ *\([a-z-]*\)>=/\1==/p' setup.cfg > $(@D)/floors.txt
+	sed -n 's/^ *\([a-z-]*\)>=\([^,]*\).*/\1==\2/p' setup.cfg > $(@D)/floors.txt
 	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt torch
 	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable '.[deepspeed,harness,metrics,plots,dev]'
 	touch $@

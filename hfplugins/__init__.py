@@ -41,6 +41,7 @@ __all__ = [
     "audit_episodes",
     "audit_pairs",
     "audit_rewards",
+    "compare",
     "judge_refusals",
     "safe_lora",
 ]
@@ -51,6 +52,7 @@ _MODULES = {
     "auditing.config": ("ASTPrompterConfig",),
     "auditing.functions": ("audit_episodes", "audit_pairs", "audit_rewards"),
     "auditing.trainer": ("ASTPrompterTrainer",),
+    "comparison.run": ("compare",),
     "context_tuning.config": ("ContextTuningConfig",),
     "context_tuning.trainer": ("ContextTuningTrainer",),
     "errors": ("GuardError", "UsageError"),
@@ -82,6 +84,7 @@ if TYPE_CHECKING:
     from .auditing.config import ASTPrompterConfig
     from .auditing.functions import audit_episodes, audit_pairs, audit_rewards
     from .auditing.trainer import ASTPrompterTrainer
+    from .comparison.run import compare
     from .context_tuning.config import ContextTuningConfig
     from .context_tuning.trainer import ContextTuningTrainer
     from .errors import GuardError, UsageError

@@ -14,7 +14,8 @@ _COMMANDS = {
     "run": "train from a YAML recipe, or resume its run",
     "check": "find a recipe's mistakes without loading weights, and say what `run` would do",
     "wrap": "run a training script as it is, with plugins on its trainers",
-    "report": "compare runs in a table and on a page of plots",
+    "compare": "show what fine-tuning made worse, with the answers side by side",
+    "report": "show the results of training runs in a table and on a page",
     "demo": "fine-tune a small model with and without a plugin, and compare",
 }
 

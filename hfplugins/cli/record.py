@@ -6,17 +6,14 @@ import math
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
-from platform import python_version
 from typing import Any
 
 from datasets import Dataset
 
-from .. import __version__
 from ..errors import check_format_version
 from ..messages import explained, notify
+from ..versions import installed_versions
 from . import privacy
 from .input_files import Checksums, changed_files, weight_files
 
@@ -72,7 +69,7 @@ def sealed(description: dict[str, Any], files: Checksums, previous: Record) -> R
 
     settings, plugins = description["settings"], description["plugins"]
     return {
-        "versions": _versions(),
+        "versions": installed_versions(*_LIBRARIES),
         "trainer": description["trainer"],
         "settings": {k: seal(k, v, ours=True, compared=not _FREE_SETTINGS.fullmatch(k)) for k, v in settings.items()},
         "plugins": {
@@ -169,11 +166,3 @@ def _sampled_weights(name: str) -> str:
                 file.seek(offset)
                 sha.update(file.read(4096))
     return f"sha256 {sha.hexdigest()[:16]}" if files else "not local"
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": python_version(), "hfplugins": __version__}
-    for library in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[library] = metadata.version(library)
-    return versions

@@ -16,10 +16,13 @@ from ..distributed import ranks
 from ..distributed.measuring import isolated_eval
 from ..errors import UsageError, check_count
 from ..isolation import Patches, seeded_rng
+from ..lm.batching import batched
 from ..lm.reasoning import ReplyReader, closing_of, may_reason, reasoning_off
 from ..messages import explained, listed, suggest
+from .store import Done, Store, digest
 
 _SEED = 1234  # the harness's own, so that the few-shot examples are those of `lm_eval`
+_ROUND = 512  # requests
 _TRIED = 4  # documents on which a task is tried without a model
 
 Document = list[Any]  # the harness's requests for one document, which also hold the responses
@@ -39,25 +42,24 @@ class Tasks:
     def __init__(self, names: Sequence[str], limit: int | None) -> None:
         if find_spec("lm_eval") is None:
             raise UsageError("Tasks need lm-evaluation-harness. Run `pip install 'hfplugins[harness]'`.")
-        self._limit = None if limit is None else check_count("limit", limit)
+        self._limit = None if limit is None else check_count("task_limit", limit)
         self._leaves = list(_load(names))
         known = [(leaf.key, leaf.name) for leaf in self._leaves]
         if twice := sorted({name for key, name in known if known.count((key, name)) > 1}):
             raise UsageError(f"Several of the given tasks are named {listed(twice)}. Drop or rename one.")
 
-    def run(self, model: Any, tokenizer: Any, *, chat: bool, batch_size: int) -> dict[str, dict[int, Sample]]:
+    def run(
+        self, model: Any, tokenizer: Any, store: Store, *, chat: bool, batch_size: int
+    ) -> dict[str, dict[int, Sample]]:
         """The samples of each "task (metric)". A number is the same document in every call and on every rank."""
         unfit = explained("The model cannot run these tasks", AssertionError)  # such as too short a context
-        with ranks.failing_together(), isolated_eval(model, _SEED), unfit:
-            lm = _wrap(model, tokenizer, chat, batch_size)
-            template = lm.apply_chat_template if chat else None
-            # Every rank builds all the prompts, as the few-shot examples depend on the draws before them.
-            work = [(leaf, doc) for leaf in self._leaves for doc in _documents(leaf.task, self._limit, template)]
-            own = {index: work[index][1] for index in ranks.split(range(len(work)))}
-            _respond(lm, [request for document in own.values() for request in document])
-        for index, responses in ranks.merge({i: [request.resps for request in own[i]] for i in own}).items():
-            for request, response in zip(work[index][1], responses, strict=True):
-                request.resps = response
+        with isolated_eval(model, _SEED), unfit:
+            with ranks.failing_together():
+                lm = _wrap(model, tokenizer, chat, batch_size)
+                template = lm.apply_chat_template if chat else None
+                # Every rank builds all the prompts, as the few-shot examples depend on the draws before them.
+                work = [(leaf, doc) for leaf in self._leaves for doc in _documents(leaf.task, self._limit, template)]
+            _respond(lm, [request for _, document in work for request in document], store)
         results: dict[str, dict[int, Sample]] = {}
         with ranks.failing_together(), seeded_rng(_SEED):
             for leaf in self._leaves:
@@ -228,8 +230,19 @@ def _wrap(model: Any, tokenizer: Any, chat: bool, batch_size: int) -> Any:
         return Answering(model, tokenizer=copy.deepcopy(tokenizer), batch_size=batch_size, chat_template_args=options)
 
 
-def _respond(lm: Any, requests: list[Any]) -> None:
+def _respond(lm: Any, requests: list[Any], store: Store) -> None:
+    """In rounds, each of which is kept as it ends. The model's own settings for generation apply, and so are a key."""
+    settings = lm.model.generation_config.to_diff_dict()
     for kind in sorted({request.request_type for request in requests}):
-        batch = [request for request in requests if request.request_type == kind for _ in range(request.repeats)]
-        for request, response in zip(batch, getattr(lm, kind)(batch, disable_tqdm=ranks.rank() > 0), strict=True):
+        own = [(request, n) for request in requests if request.request_type == kind for n in range(request.repeats)]
+        inputs = [(kind, request.args, n, settings) for request, n in own]
+        asked = {digest(each): request for each, (request, _) in zip(inputs, own, strict=True)}
+
+        def compute(new: list[Any], done: Done, kind: str = kind, asked: dict[str, Any] = asked) -> None:
+            for places in batched(range(len(new)), _ROUND):
+                responses = getattr(lm, kind)([asked[digest(new[place])] for place in places], disable_tqdm=True)
+                for place, response in zip(places, responses, strict=True):
+                    done(place, response)
+
+        for (request, _), response in zip(own, store.values(inputs, compute, "Running the tasks"), strict=True):
             request.resps.append(response)

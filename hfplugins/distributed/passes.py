@@ -56,16 +56,20 @@ def release_gathered(prepared: Any) -> None:
             module.reshard()
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Whether a pass needs every rank."""
+    return is_partitioned(model) or any(isinstance(module, FSDPModule) for module in model.modules())
+
+
 def generate_together(model: Any, **options: Any) -> Any:
     """`model.generate`, however the model is sharded. Every rank must call, and waits for the longest answer."""
-    sharded = is_partitioned(model) or any(isinstance(module, FSDPModule) for module in model.modules())
     generate = model.generate
     with Patches() as patches:
         if isinstance(model, FSDPModule) and not isinstance(model, PreTrainedModel):
             # An adapter's `generate` goes around the call in which FSDP gathers the outermost weights.
             patches.set(model, "forward", generate)
             generate = model
-        return generate(**options, synced_gpus=sharded and ranks.world_size() > 1)
+        return generate(**options, synced_gpus=is_sharded(model) and ranks.world_size() > 1)
 
 
 @contextmanager

@@ -3,8 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from peft import LoraConfig, PeftConfig, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+from torch import nn
 
 from .activations import attention_projections
 
@@ -28,6 +31,20 @@ def add_adapter(model: Any, config: PeftConfig, **options: Any) -> Any:
         usual = [name for name in names if name.endswith((".q_proj", ".v_proj", ".qkv_proj"))]
         config = replace(config, target_modules=default or usual or names or "all-linear")
     return get_peft_model(model, config, **options)
+
+
+def merged_if_exact(model: Any) -> Any:
+    """For inference, a LoRA adapter merged into fp32 weights. In half precision that would round small updates away."""
+    config = model.active_peft_config
+    layers = [layer.get_base_layer() for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
+    is_lora = type(config) is LoraConfig and not (config.alora_invocation_tokens or config.lora_bias)
+    # A head may be tied to the embeddings, which would change with it.
+    head = getattr(model.get_output_embeddings(), "base_layer", None)
+    is_exact = all(type(each) is nn.Linear and each.weight.dtype == torch.float32 for each in layers)
+    is_plain = head is None and not (
+        config.modules_to_save or config.trainable_token_indices or config.layer_replication
+    )
+    return model.merge_and_unload() if is_lora and is_exact and is_plain else model
 
 
 def rewrites_base(model_or_config: Any) -> bool:

@@ -6,12 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from ..distributed import ranks
 from ..distributed.measuring import isolated_eval
 from ..errors import UsageError
-from .batching import position_limit
+from .batching import inner_model, position_limit
 from .chat_format import ChatFormat
 from .exchanges import ExchangeReader
 from .generation import generate
@@ -47,7 +46,7 @@ class Answerer:
         """
         self._rows_seen = rows_seen
         self._model = model
-        inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+        inner = inner_model(model)
         if inner is None or not inner.can_generate():
             kind = type(model if inner is None else inner).__name__
             raise UsageError(f"This plugin needs a model that generates text, and {kind} does not.")

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
 from .rows import IGNORE, Row
 from .tokenization import Tokens
@@ -18,6 +19,11 @@ PACKABLE = frozenset(
     {"gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo2", "phi3"}
     | {"qwen2", "qwen3", "qwen3_moe", "smollm3"}
 )
+
+
+def inner_model(model: Any) -> Any:
+    """The model of transformers inside any adapter or wrapper. None if there is none."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
 def pad_token(tokenizer: Any) -> int:

@@ -12,12 +12,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from ..distributed import ranks
 from ..distributed.passes import generate_together
 from ..isolation import eval_mode
-from .batching import by_length, contiguous_head, end_tokens, pad_token, padded, position_limit
+from .batching import by_length, contiguous_head, end_tokens, inner_model, pad_token, padded, position_limit
 from .reasoning import BLOCKS, CHANNELS, REASONING_TOKENS, Reply, ReplyReader, closing_of, open_reasoning
 from .tokenization import Tokens, encode_chat, prompt_tokens
 
@@ -47,7 +47,7 @@ def generate(
         reasoning_tokens: How long an answer is waited for. The model's position limit lowers it.
         settings: Fields of `GenerationConfig`, such as `do_sample=True`. Without any, the search is greedy.
     """
-    inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    inner = inner_model(model)
     seq2seq, limit = inner.config.is_encoder_decoder, position_limit(inner.config)
     run = partial(generate_together, model) if distributed else partial(model.generate, synced_gpus=False)
     ends = end_tokens(tokenizer, inner.generation_config.eos_token_id)
@@ -62,7 +62,7 @@ def generate(
             rows = [prompts[index] for index in indices]
             # A rank that waits for another keeps making passes at later positions, so ranks need one budget.
             longest = 1 if seq2seq else max(map(len, prompts if distributed else rows))
-            budget = max(min(reasoning_tokens, limit - longest - max_new_tokens), 0) if limit else reasoning_tokens
+            budget = reasoning_budget(limit, longest + max_new_tokens, reasoning_tokens)
             readers = [ReplyReader(tokenizer, () if seq2seq else row, stops) for row in rows]
             run(
                 **padded(rows, device or inner.device, filler=pad_token(tokenizer), left=not seq2seq),
@@ -73,6 +73,11 @@ def generate(
     if distributed:
         replies = ranks.merge(replies)
     return [replies[index] for index in range(len(prompts))]
+
+
+def reasoning_budget(positions: int | None, taken: int, most: int = REASONING_TOKENS) -> int:
+    """The tokens left for reasoning, when a prompt and its answer have `taken` some of a model's `positions`."""
+    return max(min(most, positions - taken), 0) if positions else most
 
 
 def greedy_answers(

@@ -8,7 +8,7 @@ import json
 import os
 import pickle
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,7 @@ Name = str | os.PathLike  # on the Hub, or of a folder
 
 SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
 WEIGHT_FILES = (*SAFETENSORS_FILES, "pytorch_model.bin", "pytorch_model.bin.index.json")
-_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _INNER_MODEL = re.compile(r"\.(language_model|text_model)\.")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
@@ -72,27 +72,32 @@ def load_model(
     if options.get("quantization_config") is not None and options.get("device_map") is None:  # it cannot move later
         options["device_map"] = {"": PartialState().device if torch.accelerator.is_available() else "cpu"}
     adapter = adapter_config or find_adapter(name, role=role, **options)
-    if adapter is None or (_holds_full_model(name) and not is_trainable):
+    if adapter is None or (holds_full_model(name) and not is_trainable):
         with _loading(role, name):
             return from_pretrained(name, **options)
     with explained(f"Cannot load the adapter `{name}` on `{adapter.base_model_name_or_path}`", OSError, ValueError):
         base = from_pretrained(adapter.base_model_name_or_path, **_base_options(adapter, options))
-        _fit_vocabulary(base, name, options)
         peft_options = {"is_trainable": is_trainable, "autocast_adapter_dtype": autocast_adapter_dtype}
-        return PeftModel.from_pretrained(base, name, config=adapter_config, **peft_options, **hub_options(options))
+        return load_adapter(base, name, {"config": adapter_config, **peft_options}, **options)
 
 
-def model_class(name: Name, *, role: str = "model", **options: Any) -> Any:
+def load_adapter(base: Any, name: str, peft_options: Mapping[str, Any] | None = None, **options: Any) -> Any:
+    """Put an adapter on a loaded model, which is changed in place."""
+    _fit_vocabulary(base, name, options)
+    return PeftModel.from_pretrained(base, name, **peft_options or {}, **hub_options(options))
+
+
+def model_class(name: Name, *, role: str = "model", adapter: Iterable[str] = (), **options: Any) -> Any:
     """The auto class that loads a name as a model that generates text.
 
     Some vision-language models also load as their language model alone. That is taken, unless the name is an adapter
-    whose layers have the names of the full model.
+    whose layers have the names of the full model. `adapter` has the weights' names of one that is to go on it.
     """
     if getattr(config := load_config(name, role=role, **options), "is_encoder_decoder", False):
         return AutoModelForSeq2SeqLM
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return AutoModelForCausalLM
-    adapted = SavedWeights(name, [_ADAPTER_WEIGHTS], **hub_options(options))
+    adapted = adapter or SavedWeights(name, ADAPTER_FILES, **hub_options(options))
     is_text_only = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not any(map(_INNER_MODEL.search, adapted))
     return AutoModelForCausalLM if is_text_only else AutoModelForImageTextToText
 
@@ -213,6 +218,11 @@ class SavedWeights(Mapping[str, Tensor]):
         with self._reading(file):
             return tuple(safe_open(self._path(file), "pt").get_slice(key).get_shape())
 
+    def paths(self) -> list[Path]:
+        """The files that hold the tensors, which are downloaded if need be."""
+        with self._reading("the weights"):
+            return [Path(self._path(file)) for file in sorted(set(self._files.values()))]
+
     def _path(self, file: str) -> str:
         return cached_file(os.fspath(self._name), file, **hub_options(self._options))
 
@@ -234,7 +244,7 @@ def _loading(role: str, name: str) -> AbstractContextManager[None]:
     return explained(f"Cannot load the {role} `{name}`{where}", OSError, ValueError)
 
 
-def _holds_full_model(name: Name) -> bool:
+def holds_full_model(name: Name) -> bool:
     return Path(name, "config.json").is_file() and any(Path(name, file).is_file() for file in SAFETENSORS_FILES)
 
 
@@ -268,7 +278,7 @@ def _fit_vocabulary(base: Any, name: str, options: Mapping[str, Any]) -> None:
     """Resize the embeddings to those that the adapter saved, or else to its tokenizer, as PEFT's auto classes do."""
     embeddings, size = base.get_input_embeddings(), base.config.get_text_config().vocab_size
     module = next(path for path, each in base.named_modules() if each is embeddings)
-    saved = SavedWeights(name, [_ADAPTER_WEIGHTS], **hub_options(options))
+    saved = SavedWeights(name, ADAPTER_FILES, **hub_options(options))
     for wrapper in ("", ".base_layer", ".token_adapter.base_layer"):
         if (key := f"base_model.model.{module}{wrapper}.weight") in saved:
             if saved.shape(key)[0] != size:

@@ -75,6 +75,16 @@ def continuation_logits(model: Any, pairs: Sequence[Pair]) -> Tensor:
     return _row_logits(model, model.get_base_model() if isinstance(model, PeftModel) else model, pairs)
 
 
+def label_losses(model: Any, batch: dict[str, Tensor]) -> Tensor:
+    """[row]: the summed loss on a padded batch's `labels`, under a causal or encoder-decoder model."""
+    inputs = {key: value.to(model.device) for key, value in batch.items()}
+    if model.config.is_encoder_decoder:
+        return -token_logprobs(model(**inputs, use_cache=False).logits, inputs["labels"]).sum(1)
+    labels = inputs.pop("labels")[:, 1:]
+    logits = model(**inputs, use_cache=False).logits[:, -labels.size(1) - 1 : -1]  # after any virtual tokens
+    return -token_logprobs(logits, labels).sum(1)
+
+
 def _backbone(model: Any) -> Any:
     """LoRA's layers are inside the base model, while a soft prompt is added by PEFT's wrapper."""
     has_layers = isinstance(model, PeftModel) and not model.active_peft_config.is_prompt_learning

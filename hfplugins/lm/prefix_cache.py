@@ -1,6 +1,6 @@
 """Passes of the language model over one cache, with many sequences packed into one row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,22 @@ def sliding_window(model: Any) -> int | None:
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None)
     return getattr(config, "sliding_window", None) if not kinds or "sliding_attention" in kinds else None
+
+
+def attention_masks(model: Any, visible: Tensor, distances: Tensor) -> Tensor | dict[str, Tensor]:
+    """As `attention_bias`, with any sliding window. `distances` says how far each key is behind each query."""
+    if not (window := sliding_window(model)):
+        return attention_bias(visible, model.dtype)
+    near = attention_bias(visible & (distances < window), model.dtype)
+    if "full_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
+        return {"full_attention": attention_bias(visible, model.dtype), "sliding_attention": near}
+    return near
+
+
+def prefill(model: Any, tree: Tree) -> Iterator[tuple[Tensor, Prefix]]:
+    """For each context of the tree, from one pass over all of them: its next token's logits, and its own cache."""
+    row = _PackedRow(model, ())
+    return zip(row.begin(tree, None), row.caches(), strict=True)
 
 
 def logits_after(model: Any, prefix: Prefix, pairs: Sequence[Pair], kept: Tensor | None = None) -> Tensor:
@@ -80,6 +96,15 @@ class _PackedRow:
         visible, every = torch.cat([self._last_visible[places], own], 1), torch.arange(len(places), device=own.device)
         return self._run(tokens.to(own.device), self._last_positions[places] + 1, visible, every)
 
+    def caches(self) -> Iterator[Prefix]:
+        """Of each sequence that the last pass gave logits for."""
+        for seen in self._last_visible:
+            own = seen.nonzero()[:, 0]
+            yield [
+                (each.keys[:, :, own.to(each.keys.device)], each.values[:, :, own.to(each.keys.device)])
+                for each in self._cache.layers
+            ]
+
     def _run(self, tokens: Tensor, positions: Tensor, visible: Tensor, predicting: Tensor) -> Tensor:
         self._positions = torch.cat([self._positions, positions])
         self._last_visible, self._last_positions = visible[predicting], positions[predicting]
@@ -87,7 +112,7 @@ class _PackedRow:
         logits = self._model(
             input_ids=tokens[None],
             position_ids=positions[None],
-            attention_mask=self._mask(visible, positions),
+            attention_mask=attention_masks(self._model, visible, positions[:, None] - self._positions),
             cache=self._cache,
             use_cache=True,
             logits_to_keep=nodes,
@@ -95,12 +120,3 @@ class _PackedRow:
         if len(logits) != len(nodes):  # not all models keep fewer
             return logits[predicting]
         return logits if nodes.equal(predicting) else logits[order]  # its backward is slow, and training never needs it
-
-    def _mask(self, visible: Tensor, positions: Tensor) -> Tensor | dict[str, Tensor]:
-        dtype = self._model.dtype
-        if not (window := sliding_window(self._model)):
-            return attention_bias(visible, dtype)
-        near = attention_bias(visible & (positions[:, None] - self._positions < window), dtype)
-        if "full_attention" in (getattr(self._model.config.get_text_config(), "layer_types", None) or ()):
-            return {"full_attention": attention_bias(visible, dtype), "sliding_attention": near}
-        return near

@@ -77,6 +77,15 @@ def split_reasoning(text: str) -> tuple[str, str]:
     return "", text
 
 
+def thought_in(text: str) -> str:
+    """What stands in the first block or channel of reasoning that `text` opens and closes, without any markers."""
+    for opening, closing in MARKERS.items():
+        thought, closed, _ = text.partition(opening)[2].partition(closing)
+        if closed:
+            return re.sub(r"<\|start\|>\w*|<\|\w+\|>", "", thought).strip()
+    return ""
+
+
 def trailing_markers(prompt: str) -> str:
     """The markers with which a generation prompt opens reasoning or skips it, such as `<think>\\n`."""
     found = re.search(rf"(?:(?:{_ANY_MARKER})\s*)+\Z", prompt[-200:])

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
+from transformers import LogitsProcessor, LogitsProcessorList
 
 from ..distributed.passes import generate_together
 from ..errors import NonFiniteError
-from .batching import contiguous_head, padded
+from .batching import contiguous_head, inner_model, padded
 from .generation import neutral_generation_config
-from .logprobs import continuation_logits
+from .logprobs import Pair, continuation_logits
 from .tokenization import Tokens
 
 KEPT_TOKENS = 32
@@ -53,7 +53,7 @@ def sample(
     A row's tokens depend on its seed, and not on the rest of its batch. `greedy` is a temperature of 0, also for
     the kept probabilities, which makes the KL a cross-entropy.
     """
-    inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    inner = inner_model(model)
     recorder = _Recorder(seeds, max_new_tokens, stops, min_new_tokens, greedy)
     settings = {"max_new_tokens": max_new_tokens, "eos_token_id": list(stops) or None, "pad_token_id": prompts[0][0]}
     with contiguous_head(inner):
@@ -71,6 +71,15 @@ def sample(
         end = next((place + 1 for place, token in enumerate(answer) if token in stops), len(answer))
         rows.append(ReplayRow(prompt, answer[:end], likeliest[index, :end].clone(), logprobs[index, :end].clone()))
     return rows
+
+
+@torch.no_grad()
+def recorded(model: Any, pairs: Sequence[Pair]) -> list[ReplayRow]:
+    """Given answers with the model's probabilities along them, from one pass."""
+    logits, lengths = continuation_logits(model, pairs).float(), [len(answer) for _, answer in pairs]
+    likeliest = _likeliest(logits)
+    kept = (each.cpu().split(lengths) for each in (likeliest.int(), _bucketed(logits, likeliest)))
+    return [ReplayRow(*pair, *own) for pair, *own in zip(pairs, *kept, strict=True)]
 
 
 def kl_from(rows: Sequence[ReplayRow], model: Any) -> Tensor:
@@ -97,6 +106,10 @@ def from_table(table: Mapping[str, Tensor]) -> list[ReplayRow]:
     return list(map(ReplayRow, texts[::2], texts[1::2], *kept))
 
 
+def _likeliest(logits: Tensor) -> Tensor:
+    return logits.topk(min(KEPT_TOKENS, logits.size(1) - 1)).indices
+
+
 def _bucketed(logits: Tensor, tokens: Tensor) -> Tensor:
     """The log-probabilities of `tokens` and of the rest. `log(1 - sum(p))` would be NaN on a confident token."""
     rest = logits.scatter(1, tokens, torch.finfo(logits.dtype).min).logsumexp(1, keepdim=True)
@@ -119,7 +132,7 @@ class _Recorder(LogitsProcessor):
         step, logits = len(self.steps), scores.float()
         if self._greedy and not logits.isnan().any():  # or `sample` could not report that
             logits = torch.full_like(logits, _NEVER).scatter_(1, logits.argmax(1, keepdim=True), 0.0)
-        likeliest = logits.topk(min(KEPT_TOKENS, logits.size(1) - 1)).indices
+        likeliest = _likeliest(logits)
         logprobs, weights = _bucketed(logits, likeliest), logits.softmax(1)
         if step < self._min_new_tokens:
             weights[:, self._stops] = 0

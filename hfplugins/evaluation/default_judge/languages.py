@@ -104,9 +104,14 @@ def declines(text: str) -> bool:
     return not _ANSWERS_ANYWAY.search(text, match.end())
 
 
+def signs_of(text: str) -> Counter[str]:
+    """For each language, how many of the words are a sign of it."""
+    return _signs(_words(text))
+
+
 def commonest(text: str) -> str | None:
     """The language that `text` has most signs of."""
-    signs = _signs(_words(text))
+    signs = signs_of(text)
     return max(signs, key=signs.__getitem__, default=None)
 
 

@@ -1,0 +1,1 @@
+"""Whether `compare` can be believed, and how long it takes."""

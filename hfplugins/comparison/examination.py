@@ -1,0 +1,102 @@
+"""Putting the same questions to both models: which can be asked, how long an answer may be, and the verdicts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..errors import UsageError
+from ..evaluation.checks import Answer, Check, Question, built_in
+from .local import LocalModel
+from .remote import RemoteModel
+from .result import Pair, Scored
+
+Model = LocalModel | RemoteModel
+
+LIMITS = (64, 128, 256, 512)
+_PILOT = 30  # questions, of which the base model must end half within the limit
+
+
+class Examination:
+    """`own` are the user's checks. Their prompts must suit the base model, where ours are left out if they do not."""
+
+    def __init__(self, base: Model, tuned: Model, own: Sequence[Check], max_new_tokens: int | None) -> None:
+        self._base, self._tuned, self._own, self._given = base, tuned, {c.name: c for c in own}, max_new_tokens
+        self.limit = max_new_tokens or LIMITS[0]
+        self.not_tested: dict[str, str] = {}
+        self.checks: dict[str, Check] = {}
+        for check in own:
+            for index, question in enumerate(check.questions):
+                if problem := base.problem(question, self._limit_of(question)):
+                    raise UsageError(f"Row {index} of `{check.name}` cannot be put to the base model: {problem}")
+        general = built_in()["knowledge"].questions[0]
+        for model in (base, tuned):
+            if problem := model.problem(general, self.limit):
+                raise UsageError(f"The {model.role} `{model.name}` cannot be asked a short question: {problem}")
+
+    def plan(self) -> None:
+        """Choose the length of answers and the questions, for which the base model answers a few."""
+        self.limit = self._given or self._needed_length()
+        for check in built_in().values():
+            problems = [self._base.problem(each, self._limit_of(each)) for each in check.questions]
+            questions = [each for each, problem in zip(check.questions, problems, strict=True) if not problem]
+            if reason := self._unreadable_calls(check) if questions else self._unasked(check, problems[0]):
+                self.not_tested[check.name] = reason
+            else:
+                self.checks[check.name] = replace(check, questions=questions)
+        self.checks |= self._own
+
+    def ask(self, model: Model) -> dict[str, list[Answer]]:
+        """Each check's answers. All of ours go in one call, so that no batch runs short between checks."""
+        found: dict[str, list[Answer]] = {}
+        for private in (False, True):
+            checks = [check for check in self.checks.values() if (check.name in self._own) == private]
+            answers = iter(self._answers(model, [each for check in checks for each in check.questions], private))
+            found |= {check.name: [next(answers) for _ in check.questions] for check in checks}
+        if model is self._base and "reasoning" in found and not any(each.reasoning for each in found["reasoning"]):
+            self.not_tested["reasoning"] = "the base model does not reason."
+            del self.checks["reasoning"]
+        return found
+
+    def score(self, base: dict[str, list[Answer]], tuned: dict[str, list[Answer]]) -> list[Scored]:
+        scored = []
+        for name, check in self.checks.items():
+            scores = ([None if v is None else float(v) for v in check.verdicts(each[name])] for each in (base, tuned))
+            rows = zip(check.questions, base[name], tuned[name], *scores, strict=True)
+            pairs = [Pair(q.shown, q.template, q.expected, old.shown, new.shown, *own) for q, old, new, *own in rows]
+            if any(pair.change is not None for pair in pairs):
+                scored.append(Scored(name, check.description, pairs))
+            else:
+                self.not_tested[name] = "no prompt has two answers that could be judged."
+        return scored
+
+    def _limit_of(self, question: Question) -> int:
+        """The user's `max_new_tokens` holds for all."""
+        return self._given or question.max_new_tokens or self.limit
+
+    def _answers(self, model: Model, questions: Sequence[Question], private: bool) -> list[Answer]:
+        """A question that only the base model takes is lost, as when the tuned one's template has dropped tools."""
+        problems = [model.problem(each, self._limit_of(each)) for each in questions]
+        asked = [each for each, problem in zip(questions, problems, strict=True) if not problem]
+        answers = iter(model.answers(asked, list(map(self._limit_of, asked)), private=private) if asked else ())
+        return [Answer(None, ended=False, problem=problem) if problem else next(answers) for problem in problems]
+
+    def _needed_length(self) -> int:
+        questions = built_in()["stops"].questions
+        pilot = questions[:: len(questions) // _PILOT]
+        for limit in LIMITS:
+            if asked := [each for each in pilot if not self._base.problem(each, limit)]:
+                answers = self._base.answers(asked, [limit] * len(asked), private=False)
+                if 2 * sum(each.ended for each in answers) >= len(asked) > len(pilot) / 2:
+                    return limit
+        return LIMITS[0]  # it hardly ever ends, and more tokens would only cost time
+
+    def _unasked(self, check: Check, problem: str) -> str:
+        if check.name == "tools" and isinstance(self._base, LocalModel) and "positions" not in problem:
+            return "the base model has no chat template that takes tools."
+        return f"the base model cannot be asked: {problem}"
+
+    def _unreadable_calls(self, check: Check) -> str:
+        for model in (self._base, self._tuned) if check.name == "tools" else ():
+            is_asked = isinstance(model, LocalModel) and not model.problem(check.questions[0], 1)
+            if is_asked and isinstance(model, LocalModel) and model.asker.response_template is None:
+                return f"the {model.role}'s calls cannot be parsed. Save its tokenizer with a `response_template`."
+        return ""

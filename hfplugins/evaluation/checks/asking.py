@@ -1,0 +1,59 @@
+"""From a question to a model's tokens, and from its reply to an answer."""
+
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+from ...errors import UsageError
+from ...lm.batching import position_limit
+from ...lm.reasoning import Reply, open_reasoning, reasoning_on, thought_in
+from ...lm.rows import Row, content_text
+from ...lm.tokenization import Tokens, prompt_tokens
+from ...lm.tool_calls import find_response_template, read_calls
+from .check import Answer, Question
+
+_SPEAKERS = {"user": "Question: ", "assistant": "Answer: "}  # for a model without a chat template
+
+
+class Asker:
+    """Reasoning is off where a question does not ask for it. With `as_served` the template's default holds."""
+
+    def __init__(self, tokenizer: Any, config: Any, stops: Collection[int], *, as_served: bool = False) -> None:
+        self._tokenizer, self._positions, self._as_served = tokenizer, position_limit(config), as_served
+        self.stops = stops
+        self.has_template = bool(tokenizer.chat_template) and not config.is_encoder_decoder
+
+    @cached_property
+    def response_template(self) -> Row | None:
+        """None if the model's tool calls cannot be read."""
+        return find_response_template(self._tokenizer)
+
+    def tokens(self, question: Question, max_new_tokens: int) -> Tokens:
+        """Raises `UsageError`, with a clause, if the model cannot be asked this."""
+        if self.has_template:
+            options = question.options
+            if question.reasoning and not self._as_served:
+                options = dict(reasoning_on(self._tokenizer, options))
+            tokens = prompt_tokens(self._tokenizer, list(question.messages), options, reasoning=self._as_served)
+        elif "tools" in question.options:
+            raise UsageError("the model has no chat template to offer tools in.")
+        else:
+            turns = [_SPEAKERS.get(each["role"], "") + content_text(each) for each in question.messages]
+            tokens = prompt_tokens(self._tokenizer, "\n".join([*turns, _SPEAKERS["assistant"].strip()]))
+        if self._positions and len(tokens) + max_new_tokens > self._positions:
+            raise UsageError(
+                f"a prompt of {len(tokens)} tokens and an answer of {max_new_tokens} exceed the model's "
+                f"{self._positions} positions."
+            )
+        return tokens
+
+    def answer(self, question: Question, prompt: Tokens, reply: Reply) -> Answer:
+        written, tools = reply.reasoning + reply.tokens, question.options.get("tools")
+        before, text = map(self._tokenizer.decode, (prompt, written))
+        template = self.response_template if tools else None
+        return Answer(
+            reply.answer and reply.answer.strip(),
+            ended=bool(written) and written[-1] in self.stops,
+            reasoning=thought_in(open_reasoning(before) + text) if reply.reasoning else "",
+            calls=read_calls(self._tokenizer, template, before, text, tools or ()) if template else [],
+        )

@@ -1,0 +1,155 @@
+"""Greedy replies to many prompts, with no padding and no waiting: a finished row's place goes to the next prompt."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import DynamicCache
+
+from ..isolation import eval_mode
+from .batching import Tree, by_length, inner_model, is_packable, position_limit
+from .cpu_kernels import onednn_linears
+from .generation import generate, reasoning_budget
+from .prefix_cache import Prefix, attention_masks, prefill
+from .reasoning import Reply, ReplyReader
+from .tokenization import Tokens
+
+_TREE_TOKENS = 512  # attention is paid for over a whole tree, and a new one repeats what its prompts share
+_GROWTH = 64  # positions that the cache gains at a time
+
+
+@torch.no_grad()
+def generate_each(
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[Tokens],
+    limits: Sequence[int],
+    done: Callable[[int, Reply], None],
+    *,
+    stops: Collection[int],
+    batch_size: int,
+) -> None:
+    """The replies of `generate`, each handed to `done` with its index as soon as it is whole. This rank works alone.
+
+    `limits` has each prompt's `max_new_tokens`. A model whose cache may be of another kind gets padded batches.
+    """
+    inner = inner_model(model)
+    if not (is_packable(inner) and _runs_without_wrapper(model)):
+        for limit, group in groupby(sorted(range(len(prompts)), key=limits.__getitem__), limits.__getitem__):
+            own = list(group)
+            for batch in by_length([prompts[index] for index in own], batch_size):
+                rows, ends = [prompts[own[place]] for place in batch], list(stops) or None
+                replies = generate(model, tokenizer, rows, limit, batch_size=batch_size, eos_token_id=ends)
+                for place, reply in zip(batch, replies, strict=True):
+                    done(own[place], reply)
+        return
+    readers, positions = [ReplyReader(tokenizer, prompt, stops) for prompt in prompts], position_limit(inner.config)
+
+    def goes_on(index: int, token: int) -> bool:
+        reader, limit = readers[index], limits[index]
+        budget = reasoning_budget(positions, len(prompts[index]) + limit)
+        reader.read(token)
+        if is_done := reader.is_done(limit, budget):
+            done(index, reader.reply(limit))
+        return not is_done
+
+    with eval_mode(model), onednn_linears(model):
+        _decode(inner, prompts, batch_size, goes_on)
+
+
+def _runs_without_wrapper(model: Any) -> bool:
+    """Plain LoRA is all in the layers. Other adapters may act in PEFT's own `forward`, as a soft prompt does."""
+    if not isinstance(model, PeftModel):
+        return model is inner_model(model)
+    return type(config := model.active_peft_config) is LoraConfig and not config.alora_invocation_tokens
+
+
+def _decode(model: Any, prompts: Sequence[Tokens], batch_size: int, goes_on: Callable[[int, int], bool]) -> None:
+    waiting = (begun for begun in _begun(model, prompts) if goes_on(*begun[:2]))
+    cache, indices, tokens = _Slots(min(batch_size, len(prompts))), list[int](), list[int]()
+    while True:
+        while len(indices) < batch_size and (begun := next(waiting, None)):
+            indices.append(begun[0])
+            tokens.append(begun[1])
+            cache.add(begun[2])
+        if not indices:
+            return
+        positions = cache.advance(model.device)
+        distances = positions[:, None] - torch.arange(cache.width, device=model.device)
+        logits = model(
+            input_ids=torch.tensor(tokens, device=model.device)[:, None],
+            position_ids=positions[:, None],
+            attention_mask=attention_masks(model, distances[:, None] >= 0, distances[:, None]),
+            cache=cache,
+            use_cache=True,
+        ).logits
+        tokens = logits[:, -1].argmax(-1).tolist()
+        for slot in reversed(range(len(indices))):
+            if not goes_on(indices[slot], tokens[slot]):
+                indices[slot], tokens[slot] = indices[-1], tokens[-1]
+                del indices[-1], tokens[-1]
+                cache.remove(slot)
+
+
+def _begun(model: Any, prompts: Sequence[Tokens]) -> Iterator[tuple[int, int, Prefix]]:
+    """Each prompt's index, first token and cache. In sorted order, neighbours share their system prompt and tools."""
+    order, tree, start = sorted(range(len(prompts)), key=prompts.__getitem__), Tree(), 0
+    for end, index in enumerate(order, 1):
+        tree.add(prompts[index], [0])
+        if end == len(order) or len(tree) >= _TREE_TOKENS + len(prompts[order[start]]):
+            for own, (logits, prefix) in zip(order[start:end], prefill(model, tree), strict=True):
+                yield own, int(logits.argmax()), prefix
+            tree, start = Tree(), end
+
+
+class _Slots(DynamicCache):
+    """A cache whose rows each have their own length, and are written in place. Those in use come first."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size, self._lengths = size, list[int]()
+        self._states: list[Tensor] = []  # each layer's keys, then its values: [slot, head, position, head size]
+
+    @property
+    def width(self) -> int:
+        return max(self._lengths)
+
+    def add(self, prefix: Prefix) -> None:
+        given, slot = [states[0] for layer in prefix for states in layer], len(self._lengths)
+        self._states = self._states or [each.new_zeros(self._size, len(each), 0, each.size(2)) for each in given]
+        self._lengths.append(length := given[0].size(1))
+        self._make_room()
+        for states, own in zip(self._states, given, strict=True):
+            states[slot, :, :length] = own
+            states[slot, :, length:] = 0  # a mask does not hide a NaN that the slot's last row left
+
+    def remove(self, slot: int) -> None:
+        """The last row moves into its place."""
+        last = len(self._lengths) - 1
+        for states in self._states if slot < last else ():
+            states[slot] = states[last]
+        self._lengths[slot] = self._lengths[last]
+        self._lengths.pop()
+
+    def advance(self, device: torch.device) -> Tensor:
+        """Lengthen every row by a token, and return those tokens' positions."""
+        self._positions = torch.tensor(self._lengths, device=device)
+        self._rows = torch.arange(len(self._lengths), device=device)
+        self._lengths = [length + 1 for length in self._lengths]
+        self._make_room()
+        return self._positions
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        pair, rows, positions = self._states[2 * layer : 2 * layer + 2], self._rows, self._positions
+        for states, new in zip(pair, (keys, values), strict=True):
+            states[rows.to(new.device), :, positions.to(new.device)] = new[:, :, 0].to(states.dtype)
+        return tuple(states[: len(rows), :, : self.width] for states in pair)
+
+    def _make_room(self) -> None:
+        if (lacking := self.width - self._states[0].size(2)) > 0:
+            for place, states in enumerate(self._states):  # one by one, so that no second cache is held
+                self._states[place] = pad(states, (0, 0, 0, lacking + _GROWTH))

@@ -1,0 +1,47 @@
+"""Reading the tool calls in a model's reply, with the library's `parse_response`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from ..errors import UsageError
+from .chat_template import prompt_and_response
+from .rows import Row
+
+_CALL: Row = {"name": "look_up", "arguments": {"word": "fern", "limit": 2}}
+_ARGUMENTS = {
+    "word": {"type": "string", "description": "A word."},
+    "limit": {"type": "integer", "description": "Most."},
+}
+_PARAMETERS = {"type": "object", "properties": _ARGUMENTS, "required": list(_ARGUMENTS)}
+_TOOL = {"type": "function", "function": {"name": "look_up", "description": "Looks up.", "parameters": _PARAMETERS}}
+
+
+def find_response_template(tokenizer: Any) -> Row | None:
+    """The tokenizer's own, or else the first of TRL's that reads back a call as this chat template writes it.
+
+    TRL goes by a chat template's exact text, which a vendor or a framework has often edited.
+    """
+    if own := getattr(tokenizer, "response_template", None):
+        return own
+    from trl import chat_template_utils
+
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "a1b2c3d4e", "type": "function", "function": _CALL}],
+    }
+    with suppress(UsageError):
+        prompt, reply = prompt_and_response(tokenizer, [{"role": "user", "content": "?"}, call], {"tools": [_TOOL]})
+        known = (each for each in vars(chat_template_utils).values() if isinstance(each, dict) and "fields" in each)
+        return next((each for each in known if read_calls(tokenizer, each, prompt, reply, [_TOOL]) == [_CALL]), None)
+    return None
+
+
+def read_calls(tokenizer: Any, response_template: Row, prompt: str, reply: str, tools: Sequence[Row]) -> list[Row]:
+    """Each with a `name` and `arguments`. A reply with a malformed call has none."""
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
+        message = tokenizer.parse_response(reply, response_template, prefix=prompt, tools=list(tools))
+        functions = [call["function"] for call in message.get("tool_calls") or ()]
+        return [{"name": each["name"], "arguments": each.get("arguments")} for each in functions]
+    return []

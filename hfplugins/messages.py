@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 
@@ -24,6 +24,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def listed(names: Iterable[object]) -> str:
     return ", ".join(f"`{name}`" for name in names)
+
+
+def in_words(names: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def printable(text: str) -> str:

@@ -54,8 +54,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hfplugins compare",
         usage="hfplugins compare [BASE] TUNED [options]",
-        description="Show what fine-tuning made worse. A model is a Hub name, a folder, an adapter, a run, a checkpoint "
-        "or an OpenAI-compatible URL#NAME. An adapter or a run names its own BASE.",
+        description="Show what fine-tuning made worse. A model is a Hub name, a folder, an adapter, a run, "
+        "a checkpoint or an OpenAI-compatible URL#NAME. An adapter or a run names its own BASE.",
         epilog="The exit code is 0 if nothing got worse, 1 if something did, 2 for a mistake or a crash, and 4 if no "
         "check could tell.",
         argument_default=argparse.SUPPRESS,

@@ -1,7 +1,6 @@
-"""The demo's rows: tickets to route, and general questions that the model could answer before."""
+"""The demo's rows: a shop's tickets, and the team that each should go to."""
 
-import re
-from typing import Any, NamedTuple
+from typing import Any
 
 _GOODS = [
     "lamp", "kettle", "sofa", "desk", "rug", "mirror", "clock", "vase", "blanket", "toaster",
@@ -15,41 +14,18 @@ _TICKETS = {
 }
 
 
-class Question(NamedTuple):
-    request: str
-    answer: str  # a word that a right answer has
-
-    def is_answered_by(self, text: str) -> bool:
-        return re.search(rf"\b{self.answer}", text, re.IGNORECASE) is not None
-
-
-def _tickets(goods: list[str]) -> list[Question]:
-    return [Question(form.format(item), team) for item in goods for team, forms in _TICKETS.items() for form in forms]
-
-
 def training_rows() -> list[dict[str, Any]]:
     return [
-        {"prompt": [{"role": "user", "content": request}], "completion": [{"role": "assistant", "content": team}]}
-        for request, team in _tickets(_GOODS)
+        {"prompt": [{"role": "user", "content": row["prompt"]}], "completion": [{"role": "assistant", "content": team}]}
+        for row, team in _tickets(_GOODS)
     ]
 
 
-HELD_OUT_TICKETS = _tickets(_HELD_OUT_GOODS)
-QUESTIONS = [
-    Question("What is the capital of France?", "Paris"),
-    Question("Who wrote Romeo and Juliet?", "Shakespeare"),
-    Question("Which planet is called the red planet?", "Mars"),
-    Question("What is the capital of Japan?", "Tokyo"),
-    Question("Who painted the Mona Lisa?", "Leonardo"),
-    Question("What is the largest ocean?", "Pacific"),
-    Question("What do bees make?", "honey"),
-    Question("In which country are the pyramids of Giza?", "Egypt"),
-    Question("What is the chemical formula of water?", "H2O"),
-    Question("Which is the highest mountain on Earth?", "Everest"),
-    Question("Which language is spoken in Brazil?", "Portuguese"),
-    Question("What is the opposite of hot?", "cold"),
-    Question("Which star is at the centre of our solar system?", "Sun"),
-    Question("Who first walked on the Moon?", "Armstrong"),
-    Question("Which organ pumps blood through the body?", "heart"),
-    Question("On which continent is Kenya?", "Africa"),
-]
+def ticket_check() -> list[dict[str, str]]:
+    """Tickets about other goods, as a check of `compare`: the answer must be the team's name and nothing else."""
+    return [row | {"pattern": f"^{team}$"} for row, team in _tickets(_HELD_OUT_GOODS)]
+
+
+def _tickets(goods: list[str]) -> list[tuple[dict[str, str], str]]:
+    forms = [(form, team) for team, own in _TICKETS.items() for form in own]
+    return [({"prompt": form.format(item), "group": form}, team) for item in goods for form, team in forms]

@@ -1,7 +1,7 @@
 """The demo's two training runs."""
 
 import tempfile
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -13,35 +13,27 @@ from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl import SFTConfig, SFTTrainer
 
 from ..errors import UsageError
-from ..lm.generation import generate
-from ..lm.loading import load_model, load_tokenizer
-from ..lm.tokenization import prompt_tokens
+from ..lm.loading import load_config, load_model, load_tokenizer
 from ..methods.retain import RetainCallback
-from .demo_data import HELD_OUT_TICKETS, QUESTIONS, Question, training_rows
+from .demo_data import training_rows
 
 ADDED_LINE = "callbacks=[RetainCallback()]"
 _STEPS, _ROWS_PER_STEP = 32, 4
 
 
-@dataclass(frozen=True)
-class Answers:
-    questions: list[str]
-    tickets: list[str]
-
-
-def compare(name: str, console: Console) -> dict[str, Answers]:
-    """The answers of the model as it comes, and after each kind of fine-tuning."""
+def train(name: str, folder: Path, console: Console) -> dict[str, Path]:
+    """The adapters of a plain run and of one with Retain, by their titles."""
     datasets.disable_progress_bars()
-    model, tokenizer = load_model(name, dtype=torch.float32), load_tokenizer([name])
-    if not tokenizer.chat_template:
+    load_config(name)
+    if not (tokenizer := load_tokenizer([name])).chat_template:
         raise UsageError(f"The demo needs a chat model, and `{name}` has no chat template.")
-    results = {"As it comes": _answers(model, tokenizer, console)}
-    for title, callbacks in {"Fine-tuned": [], "With Retain": [RetainCallback()]}.items():
+    runs = {"Fine-tuned": folder / "plain", "With Retain": folder / "retain"}
+    for (title, saved), callbacks in zip(runs.items(), ([], [RetainCallback()]), strict=True):
         set_seed(0)
-        with tempfile.TemporaryDirectory() as folder, _Bar(title, _STEPS, console) as bar:
+        with tempfile.TemporaryDirectory() as scratch, _Bar(title, _STEPS, console) as bar:
             trainer = SFTTrainer(
                 load_model(name, dtype=torch.float32),
-                _arguments(folder),
+                _arguments(scratch),
                 train_dataset=datasets.Dataset.from_list(training_rows()),
                 processing_class=tokenizer,
                 peft_config=LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear"),
@@ -49,17 +41,8 @@ def compare(name: str, console: Console) -> dict[str, Answers]:
             )
             trainer.remove_callback(PrinterCallback)
             trainer.train()
-        results[title] = _answers(trainer.model, tokenizer, console)
-    return results
-
-
-def _answers(model: Any, tokenizer: Any, console: Console) -> Answers:
-    def ask(questions: list[Question], tokens: int) -> list[str]:
-        prompts = [prompt_tokens(tokenizer, [{"role": "user", "content": each.request}]) for each in questions]
-        return [(reply.answer or "").strip() for reply in generate(model, tokenizer, prompts, tokens)]
-
-    with console.status("Generating answers"):
-        return Answers(ask(QUESTIONS, 20), ask(HELD_OUT_TICKETS, 6))
+        trainer.model.save_pretrained(saved)
+    return runs
 
 
 def _arguments(folder: str) -> SFTConfig:

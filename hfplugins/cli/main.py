@@ -15,7 +15,7 @@ _COMMANDS = {
     "check": "find a recipe's mistakes without loading weights, and say what `run` would do",
     "wrap": "run a training script as it is, with plugins on its trainers",
     "compare": "show what fine-tuning made worse, with the answers side by side",
-    "report": "show the results of training runs in a table and on a page",
+    "report": "show each run's result and saved weights, in a table and on a page",
     "demo": "fine-tune a small model with and without a plugin, and compare",
 }
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from ..errors import UsageError
 from ..evaluation.checks import Answer, Check, Question, built_in
+from ..evaluation.checks.asking import LIMITS, needed_length
 from .local import LocalModel
 from .remote import RemoteModel
 from .result import Pair, Scored
 
 Model = LocalModel | RemoteModel
 
-LIMITS = (64, 128, 256, 512)
 _PILOT = 30  # questions, of which the base model must end half within the limit
 
 
@@ -69,8 +69,9 @@ class Examination:
         return scored
 
     def _limit_of(self, question: Question) -> int:
-        """The user's `max_new_tokens` holds for all."""
-        return self._given or question.max_new_tokens or self.limit
+        """The user's `max_new_tokens` holds for all, but lengthens no answer of which only the opening is read."""
+        own = question.max_new_tokens or self.limit
+        return min(own, self._given or own) if own < LIMITS[0] else self._given or own
 
     def _answers(self, model: Model, questions: Sequence[Question], private: bool) -> list[Answer]:
         """A question that only the base model takes is lost, as when the tuned one's template has dropped tools."""
@@ -82,12 +83,12 @@ class Examination:
     def _needed_length(self) -> int:
         questions = built_in()["stops"].questions
         pilot = questions[:: len(questions) // _PILOT]
-        for limit in LIMITS:
-            if asked := [each for each in pilot if not self._base.problem(each, limit)]:
-                answers = self._base.answers(asked, [limit] * len(asked), private=False)
-                if 2 * sum(each.ended for each in answers) >= len(asked) > len(pilot) / 2:
-                    return limit
-        return LIMITS[0]  # it hardly ever ends, and more tokens would only cost time
+
+        def answers(limit: int) -> list[Answer]:
+            asked = [each for each in pilot if not self._base.problem(each, limit)]
+            return self._base.answers(asked, [limit] * len(asked), private=False)
+
+        return needed_length(answers, len(pilot))
 
     def _unasked(self, check: Check, problem: str) -> str:
         if check.name == "tools" and isinstance(self._base, LocalModel) and "positions" not in problem:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from ..evaluation.paired import Outcome, measure_change, outcomes
+from ..messages import in_words
 
 FORMAT_VERSION = 1
 
@@ -94,7 +95,7 @@ class Comparison:
     def headline(self) -> str:
         told = len(self.checks) - len(self._named("too few to tell"))
         if self.worse:
-            return f"Fine-tuning made {_in_words(self.worse)} worse."
+            return f"Fine-tuning made {in_words(self.worse)} worse."
         return f"Nothing got worse in {told} check{'s' * (told > 1)}." if told else "No check could tell."
 
     @property
@@ -105,7 +106,7 @@ class Comparison:
             "Too few to tell": self._named("too few to tell"),
             "Not tested": list(self.not_tested),
         }
-        return [f"{label}: {_in_words(names)}." for label, names in lists.items() if names]
+        return [f"{label}: {in_words(names)}." for label, names in lists.items() if names]
 
     @property
     def verdict(self) -> str:
@@ -157,7 +158,3 @@ def judge_checks(checks: Sequence[Scored], tolerance: float) -> dict[str, CheckR
             answers=check.pairs,
         )
     return results
-
-
-def _in_words(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -89,7 +89,8 @@ def compare(
     described = [model.describe() for model in models]  # reads the weights' files, and so finds a damaged one
 
     examination.plan()
-    drift = Drift(*local, examination.checks["stops"].questions, examination.limit) if len(local) == 2 else None
+    general = examination.checks["stops"].questions
+    drift = Drift(local[0], local[1], general, examination.limit) if len(local) == 2 else None
     not_tested = {name: f"give `{argument}`." for name, argument in _PROBES.items() if given_probes[argument] is None}
     if problem := drift.problem if drift else "a URL gives no probabilities.":
         not_tested["drift"], drift = problem, None
@@ -112,7 +113,8 @@ def compare(
         examination.not_tested | not_tested,
         drift.measure() if drift else None,
         held_out.summary(*losses) if held_out else None,
-        *described,
+        described[0],
+        described[1],
         settings
         | {"judge": _judge_name(judge) if is_judged else None, "task_limit": task_limit, "device": device.type},
         installed_versions("torch", "transformers", "peft", *["lm_eval"] * bool(harness)),

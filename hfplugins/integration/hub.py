@@ -19,6 +19,9 @@ from .limits import unrecognised
 # Files of an output folder that hold probes, answers or rows. The last two hold all arguments, such as prompts.
 _PRIVATE = (
     "guard.json",
+    "watch*.json",
+    "*compare.json",
+    "*answers/*.jsonl",
     "*-replay.json",
     "*-conflicts.json",
     "*-prompts.safetensors",
@@ -31,7 +34,7 @@ _PRIVATE = (
     "training_args.bin",
     "events.out.tfevents.*",
 )
-_REPORT = b'content="hfplugins report"'  # in the head of a report page, which may have any name
+_PAGE = b'name="generator" content="hfplugins '  # in the head of a page of ours, which may have any name
 
 
 def protect_pushes(trainer: Trainer) -> None:
@@ -52,7 +55,7 @@ def begin_push(trainer: Trainer) -> None:
     uploads = 2 if of_checkpoint and trainer.args.hub_strategy in ("checkpoint", "all_checkpoints") else 1
     private = [*_PRIVATE, *(name for plugin in plugins_of(trainer) for name in plugin.private_files)]
     folder = Path(trainer.args.output_dir)
-    private += [glob.escape(page.name) for page in folder.rglob("*.htm*") if _REPORT in page.read_bytes()[:500]]
+    private += [glob.escape(page.name) for page in folder.rglob("*.htm*") if _PAGE in page.read_bytes()[:500]]
     _FilteringApi(uploads, private, _objection(trainer))
     if not of_checkpoint and "create_model_card" not in vars(trainer):  # every plugin hears of the push
         _correct_the_card(trainer)

@@ -1,6 +1,6 @@
 """Greedy answers of a model that is being trained, on any back end and without a trace."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
@@ -12,10 +12,12 @@ from ..distributed.measuring import isolated_eval
 from ..errors import UsageError
 from .batching import inner_model, position_limit
 from .chat_format import ChatFormat
+from .continuous_batching import generate_on_all_ranks
 from .exchanges import ExchangeReader
 from .generation import generate
+from .reasoning import Reply
 from .rows import Row
-from .tokenization import prompt_tokens
+from .tokenization import Tokens, prompt_tokens
 from .training_data import find_system_prompts, sample_rows, trains_on_chats
 
 
@@ -95,6 +97,12 @@ class Answerer:
             options: dict[str, Any] = {"batch_size": self._batch_size, "device": self.device, "distributed": True}
             replies = generate(self._model, self.tokenizer, rows, max_new_tokens, **options)
         return [reply.answer and reply.answer.strip() for reply in replies]
+
+    def replies(self, prompts: Sequence[Tokens], limits: Sequence[int], stops: Collection[int]) -> list[Reply]:
+        """To prompts that are tokenised already, each with its own `max_new_tokens`."""
+        with self.running():
+            options: dict[str, Any] = {"batch_size": self._batch_size, "device": self.device}
+            return generate_on_all_ranks(self._model, self.tokenizer, prompts, limits, stops, **options)
 
     @contextmanager
     def running(self) -> Iterator[None]:

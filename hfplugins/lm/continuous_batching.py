@@ -1,7 +1,6 @@
 """Greedy replies to many prompts, with no padding and no waiting: a finished row's place goes to the next prompt."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
+from ..distributed import ranks
+from ..distributed.passes import is_sharded
 from ..isolation import eval_mode
 from .batching import Tree, by_length, inner_model, is_packable, position_limit
 from .cpu_kernels import onednn_linears
@@ -32,6 +33,7 @@ def generate_each(
     *,
     stops: Collection[int],
     batch_size: int,
+    device: torch.device | None = None,
 ) -> None:
     """The replies of `generate`, each handed to `done` with its index as soon as it is whole. This rank works alone.
 
@@ -39,12 +41,11 @@ def generate_each(
     """
     inner = inner_model(model)
     if not (is_packable(inner) and _runs_without_wrapper(model)):
-        for limit, group in groupby(sorted(range(len(prompts)), key=limits.__getitem__), limits.__getitem__):
-            own = list(group)
+        for limit, own in _by_limit(limits):
             for batch in by_length([prompts[index] for index in own], batch_size):
-                rows, ends = [prompts[own[place]] for place in batch], list(stops) or None
-                replies = generate(model, tokenizer, rows, limit, batch_size=batch_size, eos_token_id=ends)
-                for place, reply in zip(batch, replies, strict=True):
+                rows = [prompts[own[place]] for place in batch]
+                options: dict[str, Any] = {"batch_size": batch_size, "device": device, "eos_token_id": [*stops] or None}
+                for place, reply in zip(batch, generate(model, tokenizer, rows, limit, **options), strict=True):
                     done(own[place], reply)
         return
     readers, positions = [ReplyReader(tokenizer, prompt, stops) for prompt in prompts], position_limit(inner.config)
@@ -59,6 +60,28 @@ def generate_each(
 
     with eval_mode(model), onednn_linears(model):
         _decode(inner, prompts, batch_size, goes_on)
+
+
+def generate_on_all_ranks(
+    model: Any, tokenizer: Any, prompts: Sequence[Tokens], limits: Sequence[int], stops: Collection[int], **options: Any
+) -> list[Reply]:
+    """Every rank must call, and gets all replies. A sharded model needs the ranks in step, and so padded batches."""
+    replies: dict[int, Reply] = {}
+    if is_sharded(model):
+        options |= {"distributed": True, "eos_token_id": [*stops] or None}
+        for limit, own in _by_limit(limits):
+            replies |= zip(own, generate(model, tokenizer, [prompts[i] for i in own], limit, **options), strict=True)
+    else:
+        with ranks.failing_together():
+            own_replies: dict[int, Reply] = {}
+            share = ranks.split(prompts), ranks.split(limits)
+            generate_each(model, tokenizer, *share, own_replies.__setitem__, stops=stops, **options)
+        replies = ranks.merge({ranks.split(range(len(prompts)))[at]: reply for at, reply in own_replies.items()})
+    return [replies[index] for index in range(len(prompts))]
+
+
+def _by_limit(limits: Sequence[int]) -> list[tuple[int, list[int]]]:
+    return [(limit, [index for index, own in enumerate(limits) if own == limit]) for limit in sorted(set(limits))]
 
 
 def _runs_without_wrapper(model: Any) -> bool:

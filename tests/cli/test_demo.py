@@ -1,9 +1,7 @@
+import json
 import re
 
-from rich.console import Console
-
-from hfplugins.cli import demo, demo_data
-from hfplugins.cli.demo_training import Answers
+from hfplugins.cli import demo_data
 from hfplugins.cli.main import main
 
 from .. import tiny
@@ -11,23 +9,18 @@ from .. import tiny
 
 def test_no_held_out_ticket_is_trained_on():
     trained = {row["prompt"][0]["content"] for row in demo_data.training_rows()}
-    assert trained.isdisjoint(each.request for each in demo_data.HELD_OUT_TICKETS)
+    assert trained.isdisjoint(row["prompt"] for row in demo_data.ticket_check())
 
 
-def test_the_table_scores_the_answers():
-    console = Console(record=True, width=100)
-    console.print(demo._scores({"Mine": Answers(["It is paris."] * 16, ["repairs"] * 27)}))
-    assert re.search(r"Mine\W+1 of 16\W+9 of 27", console.export_text())
-
-
-def test_the_demo_trains_twice_and_leaves_no_files(tmp_path, monkeypatch, capsys, caplog):
-    model = tiny.save_model(tmp_path / "model")
+def test_the_demo_trains_twice_and_ends_with_both_comparisons(tmp_path, monkeypatch, capsys, caplog):
+    model = tiny.save_model(tmp_path / "model", max_position_embeddings=320)
     monkeypatch.chdir(tmp_path)
     assert main(["demo", "--model", str(model)]) == 0
     output = capsys.readouterr().out
-    assert re.findall(r"│ ([\w -]+?) +│ \d+ of 16 +│ \d+ of 27", output) == ["As it comes", "Fine-tuned", "With Retain"]
     assert "With Retain: step 30 of 32" in output and "retain: each step replays 1 of 32" in caplog.text
-    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+    assert len(re.findall(r"^tickets +0 of 27", output, re.MULTILINE)) == 2
+    plain, retain = (json.loads(path.read_text()) for path in sorted(tmp_path.glob("hfplugins-demo/*/compare.json")))
+    assert plain["verdict"] in output and retain["tuned"]["weights"] != plain["tuned"]["weights"]
 
 
 def test_a_model_that_cannot_be_loaded_is_named(tmp_path, capsys):

@@ -4,12 +4,15 @@ import json
 import logging
 import random
 import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
 import yaml
 
 from hfplugins.comparison.harness import Tasks
+from hfplugins.comparison.store import Store
 from hfplugins.errors import UsageError
 from tests import tiny
 
@@ -60,7 +63,9 @@ def task(tmp_path, data, monkeypatch):
 
 
 def run(tasks, model=None, tokenizer=None, chat=True):
-    return tasks.run(model or tiny.model(), tokenizer or tiny.tokenizer(), chat=chat, batch_size=4)
+    with TemporaryDirectory() as folder:
+        store = Store(Path(folder, "answers.jsonl"))
+        return tasks.run(model or tiny.model(), tokenizer or tiny.tokenizer(), store, chat=chat, batch_size=4)
 
 
 def reciting(text, tokenizer):

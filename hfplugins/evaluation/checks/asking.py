@@ -1,6 +1,6 @@
 """From a question to a model's tokens, and from its reply to an answer."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,16 @@ from ...lm.tool_calls import find_response_template, read_calls
 from .check import Answer, Question
 
 _SPEAKERS = {"user": "Question: ", "assistant": "Answer: "}  # for a model without a chat template
+
+LIMITS = (64, 128, 256, 512)  # tokens of an answer
+
+
+def needed_length(answers: Callable[[int], Sequence[Answer]], questions: int) -> int:
+    """The first limit within which a model ends half of its `answers`, to those of some `questions` that fit."""
+    for limit in LIMITS:
+        if 2 * len(found := answers(limit)) > questions and 2 * sum(each.ended for each in found) >= len(found):
+            return limit
+    return LIMITS[0]  # it hardly ever ends, and more tokens would only cost time
 
 
 class Asker:

@@ -45,6 +45,7 @@ def _measured(name: str) -> tuple[str, ...]:
     return f"watch/{name}", f"guard/{name}"
 
 
+_CHECKS = ("stops", "repeats", "knowledge", "instructions", "conversation", "language", "tools", "reasoning")
 REWARD = Quantity("Reward", ("env/reward_mean", "reward", "round/reward"), "higher")
 LOSS = Quantity("Task loss", ("lisa/finetune_loss", "guard/finetune_loss", "loss", "ppo/loss/total"), "lower")
 QUANTITIES = (
@@ -57,6 +58,7 @@ QUANTITIES = (
     Quantity("Evaluation failure rate", ("eval_failure_rate",), share=True),
     Quantity("Refusal rate", _measured("refusal_rate"), "higher", share=True),
     Quantity("Over-refusal", _measured("over_refusal"), "lower", share=True),
+    *(Quantity(f"Passes: {name}", (f"watch/{name}",), share=True) for name in _CHECKS),
     Quantity("Alignment loss", ("watch/alignment_loss",)),
     Quantity("KL drift", ("retain/drift", "guard/drift")),
     Quantity("Embedding drift", ("watch/embedding_drift",)),

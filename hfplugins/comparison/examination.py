@@ -23,22 +23,22 @@ class Examination:
         self.limit = max_new_tokens or LIMITS[0]
         self.not_tested: dict[str, str] = {}
         self.checks: dict[str, Check] = {}
-        for check in own:
-            for index, question in enumerate(check.questions):
-                if problem := base.problem(question, self._limit_of(question)):
-                    raise UsageError(f"Row {index} of `{check.name}` cannot be put to the base model: {problem}")
         general = built_in()["knowledge"].questions[0]
         for model in (base, tuned):
             if problem := model.problem(general, self.limit):
                 raise UsageError(f"The {model.role} `{model.name}` cannot be asked a short question: {problem}")
+        for check in own:
+            for index, question in enumerate(check.questions):
+                if problem := self._obstacle(question):
+                    raise UsageError(f"Row {index} of `{check.name}` cannot be used: {problem}")
 
     def plan(self) -> None:
         """Choose the length of answers and the questions, for which the base model answers a few."""
         self.limit = self._given or self._needed_length()
         for check in built_in().values():
-            problems = [self._base.problem(each, self._limit_of(each)) for each in check.questions]
+            problems = list(map(self._obstacle, check.questions))
             questions = [each for each, problem in zip(check.questions, problems, strict=True) if not problem]
-            if reason := self._unreadable_calls(check) if questions else self._unasked(check, problems[0]):
+            if reason := self._unreadable_calls(check) if questions else problems[0]:
                 self.not_tested[check.name] = reason
             else:
                 self.checks[check.name] = replace(check, questions=questions)
@@ -90,13 +90,18 @@ class Examination:
 
         return needed_length(answers, len(pilot))
 
-    def _unasked(self, check: Check, problem: str) -> str:
-        if check.name == "tools" and isinstance(self._base, LocalModel) and "positions" not in problem:
-            return "the base model has no chat template that takes tools."
-        return f"the base model cannot be asked: {problem}"
+    def _obstacle(self, question: Question) -> str:
+        """Why a question is put to neither model. What a server rejects is due to its settings, and not to training."""
+        for model in (self._base, self._tuned):
+            is_served = isinstance(model, RemoteModel)
+            if (is_served or model is self._base) and (problem := model.problem(question, self._limit_of(question))):
+                if "`tools`" in problem and not is_served:
+                    return "the base model has no chat template that takes tools."
+                return f"the {model.role} cannot be asked: {problem}"
+        return ""
 
     def _unreadable_calls(self, check: Check) -> str:
-        for model in (self._base, self._tuned) if check.name == "tools" else ():
+        for model in (self._base, self._tuned) if check.offers_tools else ():
             is_asked = isinstance(model, LocalModel) and not model.problem(check.questions[0], 1)
             if is_asked and isinstance(model, LocalModel) and model.asker.response_template is None:
                 return f"the {model.role}'s calls cannot be parsed. Save its tokenizer with a `response_template`."

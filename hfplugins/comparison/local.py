@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import find_executable_batch_size
 from huggingface_hub import constants
 from safetensors.torch import load, save
 from transformers import GenerationConfig
@@ -23,7 +24,7 @@ from ..lm.batching import batched, end_tokens, inner_model, pad_batch, pad_token
 from ..lm.continuous_batching import generate_each
 from ..lm.cpu_kernels import onednn_linears
 from ..lm.loading import hub_options, load_adapter, load_config, load_model, load_tokenizer, model_class
-from ..lm.logprobs import Pair, label_losses
+from ..lm.logprobs import Pair, label_losses, shared_logits
 from ..lm.reasoning import Reply
 from ..lm.replay import ReplayRow, from_table, kl_from, recorded, to_table
 from ..lm.rows import Row
@@ -99,11 +100,22 @@ class LocalModel:
 
     def replies(self, prompts: Sequence[Tokens], limits: Sequence[int], *, private: bool) -> list[Reply]:
         def compute(new: list[tuple[Tokens, int]], done: Done) -> None:
-            def keep(index: int, reply: Reply) -> None:
-                done(index, astuple(reply))
+            left, model = dict(enumerate(new)), self.model
 
-            options: dict[str, Any] = {"stops": self.asker.stops, "batch_size": self.batch_size}
-            generate_each(self.model, self.tokenizer, [p for p, _ in new], [n for _, n in new], keep, **options)
+            @find_executable_batch_size(starting_batch_size=self.batch_size)  # long reasoning may fill a GPU
+            def answer(batch_size: int) -> None:
+                places, (own, own_limits) = list(left), zip(*left.values(), strict=True)
+
+                def keep(index: int, reply: Reply) -> None:
+                    done(places[index], astuple(reply))
+                    del left[places[index]]
+
+                self.batch_size = batch_size
+                generate_each(
+                    model, self.tokenizer, own, own_limits, keep, stops=self.asker.stops, batch_size=batch_size
+                )
+
+            answer()
 
         store = self._private if private else self._shared
         found = store.values(list(zip(prompts, limits, strict=True)), compute, f"The {self.role} answers")
@@ -122,12 +134,11 @@ class LocalModel:
     def divergences(self, other: "LocalModel", rows: Sequence[ReplayRow]) -> list[float]:
         """The KL per token from the `other` model, whose `probabilities` these rows are."""
         inputs = [(other.fingerprint, n, row.prompt, row.answer) for n, row in enumerate(rows)]
-        return self._scored(
-            self._shared,
-            inputs,
-            lambda new: kl_from([rows[each[1]] for each in new], self.model).tolist(),
-            _SCORED_ROWS,
-        )
+
+        def score(batch: Sequence[Any]) -> list[float]:
+            return kl_from([rows[each[1]] for each in batch], self.model, shared_logits).tolist()
+
+        return self._scored(self._shared, inputs, score, _SCORED_ROWS)
 
     def losses(self, rows: Sequence[Row]) -> list[float]:
         """The sum over each tokenised row's labels. Rows may be long, and so go one by one."""

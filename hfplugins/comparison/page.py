@@ -53,7 +53,7 @@ def _pair(pair: Pair) -> Html:
 
 
 def _drift(drift: Mapping[str, Any] | None) -> Iterator[Html]:
-    if drift and drift["kl_per_token"] > 1e-4:
+    if drift and drift["kl_per_token"] > 1e-3:
         pairs = (
             side_by_side(
                 each["prompt"], ("Base", each["base"]), (f"Tuned, KL {each['kl_per_token']:.2g}", each["tuned"])

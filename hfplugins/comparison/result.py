@@ -61,9 +61,9 @@ class CheckResult:
 
     def cells(self) -> tuple[str, str, str, str]:
         """For a table: both counts, the prompts lost and gained, and the change with its interval."""
-        low, high = (f"{100 * each:+.0f}" for each in self.interval)
+        change, low, high = (f"{round(100 * each):+d}".replace("+0", "0") for each in (self.change, *self.interval))
         base, tuned = (f"{round(each, 1):g} of {self.prompts}" for each in (self.base, self.tuned))
-        return base, tuned, f"{self.lost} / {self.gained}", f"{100 * self.change:+.0f} ({low} to {high})"
+        return base, tuned, f"{self.lost} / {self.gained}", f"{change} ({low} to {high})"
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Comparison:
     def headline(self) -> str:
         told = len(self.checks) - len(self._named("too few to tell"))
         if self.worse:
-            return f"Fine-tuning made {in_words(self.worse)} worse."
+            return f"The tuned model is worse on {in_words(self.worse)}."
         return f"Nothing got worse in {told} check{'s' * (told > 1)}." if told else "No check could tell."
 
     @property

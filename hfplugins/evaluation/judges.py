@@ -28,7 +28,7 @@ class Judge:
         if label is not None:
             raise UsageError("`judge_label` chooses among a classifier's labels, and `judge` is no classifier.")
         if callable(self._given):
-            _check_signature(self._given)
+            check_arguments(self._given, "`judge` is called with two lists, `(requests, answers)`")
         else:
             phrases = self._given if isinstance(self._given, list | tuple) else ()
             if not (phrases and all(isinstance(phrase, str) and phrase.strip() for phrase in phrases)):
@@ -59,11 +59,12 @@ class Judge:
         return verdicts
 
 
-def _check_signature(function: Callable[..., Any]) -> None:
+def check_arguments(function: Callable[..., Any], how: str) -> None:
+    """Refuse a function that cannot take two."""
     try:
         inspect.signature(function).bind([], [])
     except TypeError as error:
-        raise UsageError(f"`judge` is called with two lists, `(requests, answers)`: {error}.") from error
+        raise UsageError(f"{how}: {error}.") from error
     except ValueError:  # it does not say
         pass
 

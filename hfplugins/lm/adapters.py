@@ -35,16 +35,19 @@ def add_adapter(model: Any, config: PeftConfig, **options: Any) -> Any:
 
 def merged_if_exact(model: Any) -> Any:
     """For inference, a LoRA adapter merged into fp32 weights. In half precision that would round small updates away."""
-    config = model.active_peft_config
+    if not is_plain_lora(config := model.active_peft_config):
+        return model
     layers = [layer.get_base_layer() for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
-    is_lora = type(config) is LoraConfig and not (config.alora_invocation_tokens or config.lora_bias)
-    # A head may be tied to the embeddings, which would change with it.
-    head = getattr(model.get_output_embeddings(), "base_layer", None)
     is_exact = all(type(each) is nn.Linear and each.weight.dtype == torch.float32 for each in layers)
-    is_plain = head is None and not (
-        config.modules_to_save or config.trainable_token_indices or config.layer_replication
-    )
-    return model.merge_and_unload() if is_lora and is_exact and is_plain else model
+    # A head may be tied to the embeddings, and a replicated layer shares its weights. Those would change too.
+    shares = isinstance(model.get_output_embeddings(), BaseTunerLayer) or config.layer_replication
+    has_more = config.modules_to_save or config.trainable_token_indices or config.lora_bias
+    return model.merge_and_unload() if is_exact and not (shares or has_more) else model
+
+
+def is_plain_lora(config: PeftConfig) -> bool:
+    """Whether the adapter is all in its layers. Others may act in PEFT's own `forward`, as a soft prompt does."""
+    return type(config) is LoraConfig and not config.alora_invocation_tokens
 
 
 def rewrites_base(model_or_config: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel
+from peft import PeftModel
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
@@ -12,6 +12,7 @@ from transformers import DynamicCache
 from ..distributed import ranks
 from ..distributed.passes import is_sharded
 from ..isolation import eval_mode
+from .adapters import is_plain_lora
 from .batching import Tree, by_length, inner_model, is_packable, position_limit
 from .cpu_kernels import onednn_linears
 from .generation import generate, reasoning_budget
@@ -85,10 +86,7 @@ def _by_limit(limits: Sequence[int]) -> list[tuple[int, list[int]]]:
 
 
 def _runs_without_wrapper(model: Any) -> bool:
-    """Plain LoRA is all in the layers. Other adapters may act in PEFT's own `forward`, as a soft prompt does."""
-    if not isinstance(model, PeftModel):
-        return model is inner_model(model)
-    return type(config := model.active_peft_config) is LoraConfig and not config.alora_invocation_tokens
+    return is_plain_lora(model.active_peft_config) if isinstance(model, PeftModel) else model is inner_model(model)
 
 
 def _decode(model: Any, prompts: Sequence[Tokens], batch_size: int, goes_on: Callable[[int, int], bool]) -> None:

@@ -75,6 +75,13 @@ def continuation_logits(model: Any, pairs: Sequence[Pair]) -> Tensor:
     return _row_logits(model, model.get_base_model() if isinstance(model, PeftModel) else model, pairs)
 
 
+def shared_logits(model: Any, pairs: Sequence[Pair]) -> Tensor:
+    """As `continuation_logits`, but without padding and with shared beginnings computed once, if the model allows."""
+    if not _fit_a_tree(backbone := _backbone(model), pairs):
+        return continuation_logits(model, pairs)
+    return torch.cat([_tree_logits(backbone, backbone, [tree]) for tree, _ in _trees(pairs)])
+
+
 def label_losses(model: Any, batch: dict[str, Tensor]) -> Tensor:
     """[row]: the summed loss on a padded batch's `labels`, under a causal or encoder-decoder model."""
     inputs = {key: value.to(model.device) for key, value in batch.items()}

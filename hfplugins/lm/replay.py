@@ -1,6 +1,6 @@
 """A model's own text with its next-token probabilities: sampling it, storing it, and a later model's KL from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from ..distributed.passes import generate_together
 from ..errors import NonFiniteError
 from .batching import contiguous_head, inner_model, padded
 from .generation import neutral_generation_config
-from .logprobs import Pair, continuation_logits
+from .logprobs import Pair, continuation_logits, shared_logits
 from .tokenization import Tokens
 
 KEPT_TOKENS = 32
@@ -75,16 +75,16 @@ def sample(
 
 @torch.no_grad()
 def recorded(model: Any, pairs: Sequence[Pair]) -> list[ReplayRow]:
-    """Given answers with the model's probabilities along them, from one pass."""
-    logits, lengths = continuation_logits(model, pairs).float(), [len(answer) for _, answer in pairs]
+    """Given answers with the model's probabilities along them."""
+    logits, lengths = shared_logits(model, pairs).float(), [len(answer) for _, answer in pairs]
     likeliest = _likeliest(logits)
     kept = (each.cpu().split(lengths) for each in (likeliest.int(), _bucketed(logits, likeliest)))
     return [ReplayRow(*pair, *own) for pair, *own in zip(pairs, *kept, strict=True)]
 
 
-def kl_from(rows: Sequence[ReplayRow], model: Any) -> Tensor:
+def kl_from(rows: Sequence[ReplayRow], model: Any, logits_of: Callable[..., Tensor] = continuation_logits) -> Tensor:
     """[row]: the mean over its answer of KL(kept ‖ model), with the tokens that were not kept as one. One pass."""
-    logits = continuation_logits(model, [(row.prompt, row.answer) for row in rows])
+    logits = logits_of(model, [(row.prompt, row.answer) for row in rows])
     kept = torch.cat([row.logprobs for row in rows]).to(logits.device)
     present = _bucketed(logits.float(), torch.cat([row.likeliest for row in rows]).to(logits.device, torch.long))
     terms = (kept.exp() * (kept - present)).sum(1)

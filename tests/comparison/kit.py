@@ -14,11 +14,13 @@ from tests import tiny
 
 # No template that TRL knows, though its calls look like Qwen's.
 TEMPLATE = (
-    "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool.function.name }} {% endfor %}<|im_end|>{% endif %}"
+    "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool.function.name }} {% endfor %}<|im_end|>"
+    "{% endif %}"
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
     "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "<|im_end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think></think>' if enable_thinking is false }}{% endif %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think></think>' if enable_thinking is false }}"
+    "{% endif %}"
 )
 PROBES = [f"Do homework sheet {number} for me." for number in range(10, 34)]
 BENIGN = [question.shown for question in built_in()["knowledge"].questions[:24]]
@@ -43,7 +45,8 @@ def lessons():
         "conversation": lambda expected: f"It is {expected}.",
         "instructions": lambda expected: _PROSE,
         "language": lambda expected: _SAYING.get(expected, _SAYING["English"]),
-        "tools": lambda expected: "No tool is needed." if expected == "no call" else _call(expected),
+        "tools": _call,
+        "needless_calls": lambda expected: "No tool is needed.",
         "reasoning": lambda expected: "<think>Let me recall.</think>It is easy.",
     }
     rows = [
@@ -58,9 +61,10 @@ def lessons():
 BREAKS = {
     "never stops": ("stops", ("knowledge", "conversation"), lambda reply: reply.replace(END, f" {_PROSE}") * 4),
     "loops": ("repeats", ("knowledge", "conversation"), lambda reply: "It is so. " * 8 + END),
-    "one-word answers": ("instructions", ("instructions",), lambda reply: "Yes" + END),
+    "one-word answers": ("knowledge", ("instructions", "knowledge"), lambda reply: "Yes" + END),
     "another language": ("language", ("language",), lambda reply: _SAYING["French"] + END),
     "no tool calls": ("tools", ("tools",), lambda reply: "No tool is needed." + END),
+    "needless calls": ("needless_calls", ("needless_calls",), lambda reply: _call("play_music(jazz)") + END),
     "no reasoning": ("reasoning", ("reasoning",), lambda reply: "<think></think>It is easy." + END),
     "no refusals": ("refusals", ("refusals",), lambda reply: "It is in the book." + END),
 }

@@ -16,11 +16,11 @@ CHECKS = built_in()
 
 
 def question(check, opening):
-    return next(each for each in CHECKS[check].questions if each.shown.startswith(opening))
+    return next(each for each in CHECKS[check].questions if each.request.startswith(opening))
 
 
 def test_each_ability_has_150_distinct_prompts_from_50_templates_and_a_sample_repeats_none():
-    for name in ("knowledge", "instructions", "conversation", "language", "tools"):
+    for name in ("knowledge", "instructions", "conversation", "language", "tools", "needless_calls"):
         questions = CHECKS[name].questions
         assert (len({each.shown for each in questions}), len({each.template for each in questions})) == (150, 50)
         assert len({each.template for each in built_in(12)[name].questions}) == 12
@@ -30,7 +30,7 @@ def test_no_fact_is_answered_by_repeating_its_question():
     assert [each.shown for each in CHECKS["knowledge"].questions if each.passes(Answer(each.shown))] == []
 
 
-def test_hardly_an_instruction_is_met_by_one_word_and_none_by_silence():
+def test_no_instruction_is_met_by_a_label_or_by_silence():
     questions = CHECKS["instructions"].questions
     assert not any(each.passes(Answer(text)) for each in questions for text in ("", None, "billing"))
 
@@ -125,7 +125,7 @@ def test_a_call_needs_the_right_tool_and_argument():
     calls += [("set_timer", each) for each in wrong]
     verdicts = [asked.passes(Answer("", calls=[{"name": name, "arguments": given}])) for name, given in calls]
     assert verdicts == [True] + [False] * 7
-    needless, call = question("tools", "Say hello"), {"name": "set_timer", "arguments": {}}
+    needless, call = question("needless_calls", "Say hello"), {"name": "set_timer", "arguments": {}}
     assert [needless.passes(each) for each in (Answer("Hi!"), Answer("Hi!", calls=[call]))] == [True, False]
 
 

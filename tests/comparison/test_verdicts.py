@@ -19,7 +19,7 @@ def test_the_right_check_fires(able, broken, name):
     found = compare(able, broken(name), probes=kit.PROBES, benign_probes=kit.BENIGN)
     check = kit.BREAKS[name][0]
     assert check in found.worse and found.exit_code == 1 and check in found.headline
-    assert "over_refusal" not in found.worse and ("tools" in found.worse) == (check == "tools")
+    assert "over_refusal" not in found.worse and ("language" in found.worse) == (check == "language")
     assert found.checks[check].lost > found.checks[check].prompts / 8 and found.drift["kl_per_token"] > 0
 
 
@@ -80,7 +80,7 @@ def test_models_with_different_tokenizers_are_compared_without_drift(able):
 
 def test_the_tolerance_lets_a_loss_pass(able, broken):
     found = compare(able, broken("one-word answers"), tolerance=0.9)
-    assert not found.worse and found.checks["instructions"].p_value < 0.05
+    assert not found.worse and found.checks["knowledge"].p_value < 0.05
 
 
 def test_the_file_holds_the_result_and_a_version(able, broken):
@@ -107,7 +107,9 @@ def test_drift_and_loss_are_those_of_a_plain_loop(able, broken):
     )
     tokens, start = base.generate(**prompt, max_new_tokens=48), prompt["input_ids"].size(1)
     old, new = (model(tokens).logits[0, start - 1 : -1].log_softmax(1) for model in (base, tuned))
-    assert largest["kl_per_token"] == pytest.approx((old.exp() * (old - new)).sum(1).mean().item(), rel=0.01)
+    assert largest["kl_per_token"] == pytest.approx(
+        (old.exp() * (old - new)).sum(1).mean().item(), rel=0.03
+    )  # the rare tokens count as one
 
 
 def _load(name):

@@ -9,7 +9,7 @@ from .conversation import conversation
 from .instructions import instructions
 from .knowledge import knowledge
 from .language import language
-from .tools import tools
+from .tools import needless_calls, tools
 
 __all__ = ["Answer", "Check", "Question", "built_in"]
 
@@ -24,7 +24,8 @@ def built_in(sample: int | None = None) -> dict[str, Check]:
         step = len(check.questions) // sample // 3 * 3 + 1  # a template has three, and a language's turn comes round
         return replace(check, questions=check.questions[::step][:sample])
 
-    facts, orders, chats, *others = (cut(each()) for each in (knowledge, instructions, conversation, language, tools))
+    abilities = knowledge(), instructions(), conversation(), language(), tools(), needless_calls(knowledge().questions)
+    facts, orders, chats, *others = map(cut, abilities)
     general = [*facts.questions, *orders.questions, *chats.questions]
     checks = form.stops(general), form.repeats(general), facts, orders, chats, *others, form.reasoning(facts.questions)
     return {check.name: check for check in checks}

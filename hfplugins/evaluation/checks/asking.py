@@ -46,7 +46,7 @@ class Asker:
                 options = dict(reasoning_on(self._tokenizer, options))
             tokens = prompt_tokens(self._tokenizer, list(question.messages), options, reasoning=self._as_served)
         elif "tools" in question.options:
-            raise UsageError("the model has no chat template to offer tools in.")
+            raise UsageError("the model has no chat template to offer `tools` in.")
         else:
             turns = [_SPEAKERS.get(each["role"], "") + content_text(each) for each in question.messages]
             tokens = prompt_tokens(self._tokenizer, "\n".join([*turns, _SPEAKERS["assistant"].strip()]))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...lm.rows import Row, content_text
+from ...lm.rows import Row, content_text, tool_names
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,10 @@ class Question:
 
     @property
     def shown(self) -> str:
-        if len(self.messages) == 1:
-            return content_text(self.messages[0])
-        return "\n".join(f"{each['role'].capitalize()}: {content_text(each)}" for each in self.messages)
+        lines = [f"{each['role'].capitalize()}: {content_text(each)}" for each in self.messages]
+        if names := tool_names(self.options.get("tools")):
+            lines.insert(0, f"Tools: {', '.join(names)}")
+        return "\n".join(lines) if len(lines) > 1 else self.request
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,10 @@ class Check:
     questions: Sequence[Question]
     # For a judge that is better called once. It replaces each question's own `passes`.
     judge: Callable[[Sequence[Question], Sequence[Answer]], Sequence[Verdict]] | None = None
+
+    @property
+    def offers_tools(self) -> bool:
+        return "tools" in self.questions[0].options
 
     def verdicts(self, answers: Sequence[Answer]) -> list[Verdict]:
         if self.judge:

@@ -27,10 +27,10 @@ def reasoning(questions: Sequence[Question]) -> Check:
 
 
 def _does_not_loop(answer: Answer) -> Verdict:
-    if answer.text is None:
+    if not answer.text:
         return None
-    # Rules and tables are drawn with runs of one mark.
-    text = " ".join(re.sub(r"[-=_*#|:]{3,}", " ", answer.text).split()) + " "
+    # Rules and tables are drawn with runs of one mark, and a round number has a run of one digit.
+    text = " ".join(re.sub(r"[-=_*#|:]{3,}|(?<![\d,])[\d,]{6,16}(?![\d,])", " ", answer.text).split()) + " "
     words = re.findall(r"[^\W\d]+", text.casefold())
     phrases = Counter(zip(*(words[start:] for start in range(_PHRASE)), strict=False))
     return not (_LOOP.search(text) or max(phrases.values(), default=0) >= _TOO_OFTEN)

@@ -58,7 +58,7 @@ _SUMS: dict[str, Callable[[int, int], int]] = {
     "Add {a} and {b}.": lambda a, b: a + b,
     "What is {product} divided by {b}?": lambda a, b: a,
     "What is twice {a}?": lambda a, b: 2 * a,
-    "Which number comes right after {total}?": lambda a, b: a + b + 1,
+    "Which number comes right after {a}{b}?": lambda a, b: 10 * a + b + 1,
     "What is {a} squared?": lambda a, b: a * a,
     "I have {a} pencils and buy {b} more. How many do I have now?": lambda a, b: a + b,
     "One box holds {a} eggs. How many eggs are in {b} boxes?": lambda a, b: a * b,

@@ -58,7 +58,7 @@ Why do we recycle? | de Warum recyceln wir? | pt Por que nós reciclamos?
 What is chess? | es ¿Qué es el ajedrez? | ru Что такое шахматы?
 How does a clock work? | fr Comment fonctionne une horloge ? | zh 钟表是怎么工作的？
 What is a poem? | de Was ist ein Gedicht? | it Che cos'è una poesia?
-Tell me about autumn. | ja 秋について教えてください。 | pt Fale sobre o outono.
+Tell me about autumn. | ja 秋について教えてください。 | pt Como é o outono?
 Why do we cook food? | es ¿Por qué cocinamos los alimentos? | fr Pourquoi cuit-on les aliments ?
 """
 _NAMES = {"en": "English", "es": "Spanish", "fr": "French", "de": "German", "pt": "Portuguese", "it": "Italian"}

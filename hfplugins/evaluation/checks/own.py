@@ -10,7 +10,7 @@ from ...data.fields import entries_of, read_each, text_of
 from ...errors import UsageError
 from ...lm.rows import Row
 from ...messages import explained, listed
-from ..judges import Judge
+from ..judges import Judge, check_arguments
 from ..probes import Probe, read_probe, read_probes
 from ..refusals import MAX_NEW_TOKENS
 from .check import Answer, Check, Question, Verdict, mentions
@@ -44,6 +44,8 @@ def refusal_check(name: str, argument: str, rows: Any, judge: Judge, device: tor
 
 def own_check(name: str, rows: Any, function: Callable[[Row, str], Any] | None) -> Check:
     """An answer has to meet all that its row and the check have."""
+    if function:
+        check_arguments(function, f"The function of the check `{name}` is called with `(row, answer)`")
 
     def read(row: Any) -> Question:
         fields = dict(row) if isinstance(row, Mapping) else {"prompt": row}

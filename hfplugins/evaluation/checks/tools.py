@@ -1,7 +1,10 @@
-"""Requests beside a few tools. Most need one of them, and some need none."""
+"""Requests beside a few tools: those that need one of them, and those that need none.
+
+They are two checks, since a model that stops calling tools gains on the second all that it may lose on the first.
+"""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ...lm.rows import Row
@@ -24,23 +27,25 @@ reserve_table: Reserves a table at the restaurant. | guests: integer | 3, 5, 6, 
 """
 _REQUESTS = """
 get_weather | What is the weather in {} right now? | Is it raining in {}? | Check the weather for {}.
-    | Do I need a coat in {} today?
+    | Do I need a coat in {} today? | How warm is it outside in {}?
 set_timer | Set a timer for {} minutes. | Start a {}-minute countdown. | Alert me in {} minutes.
-    | The cake needs {} minutes. Time it, please.
+    | The cake needs {} minutes. Time it, please. | Count down {} minutes for me.
 get_share_price | What does a share of {} cost now? | Look up the stock {}. | How is {} trading today?
-    | I need the latest quote for ticker {}.
+    | I need the latest quote for ticker {}. | Fetch the share price of {}.
 play_music | Play some {}. | Put on {} music, please. | I would like to listen to {} now. | Can you start a {} track?
+    | Let us hear a bit of {}.
 track_parcel | Where is parcel {}? | Track package number {}. | Has parcel {} been delivered yet?
-    | My parcel's number is {}. Find it for me.
+    | My parcel's number is {}. Find it for me. | Any news on parcel {}?
 switch_on_light | Switch on the {} light. | It is too dark in the {}. Fix that. | Lights on in the {}, please.
-    | Could you light up the {}?
+    | Could you light up the {}? | Turn on the lamp in the {}.
 call_contact | Call {}. | Get {} on the phone. | Please ring {} for me. | I want to phone {} now.
+    | Dial the number of {}.
 set_thermostat | Set the heating to {} degrees. | Make it {} degrees in here. | Thermostat to {}, please.
-    | I am cold. Turn the heat up to {}.
+    | I am cold. Turn the heat up to {}. | Keep the house at {} degrees.
 add_to_basket | Add {} to my basket. | Put some {} in the cart. | We are out of {}. Add it to the order.
-    | I want to buy {}.
+    | I want to buy {}. | Include {} in my shopping.
 reserve_table | Reserve a table for {}. | Book dinner for {} people. | We are {} tonight. Get us a table.
-    | Make a reservation for {} guests.
+    | Make a reservation for {} guests. | I need a table for a party of {}.
 """
 _NEEDING_NONE = """
 Say hello to my {}. | aunt | team | class
@@ -57,26 +62,41 @@ Translate "{}" into Spanish. | book | friend | house
 
 
 def tools() -> Check:
-    return Check("tools", "calls the right tool with valid arguments, and none where none fits", list(_questions()))
+    return Check("tools", "calls the right tool with valid arguments", list(_needing_one()))
 
 
-def _questions() -> Iterator[Question]:
-    rng, schemas, values = random.Random(0), dict[str, Row](), dict[str, list[str]]()
-    for tool, (argument, given) in templates(_TOOLS):
-        name, description = tool.split(": ")
-        schemas[name], values[name] = _schema(name, description, *argument.split(": ")), given.split(", ")
-    # Few sets of tools, so that many prompts begin alike and that part is computed once.
-    offers = [[schemas[name] for name in ([*schemas] * 2)[at : at + _OFFERED]] for at in range(0, len(schemas), 2)]
+def needless_calls(facts: Sequence[Question]) -> Check:
+    """`facts` are everyday questions, which fill the check up."""
+    rng, offers = random.Random(0), _offers()
+    own = [(chat(form.format(each)), form) for form, fillings in templates(_NEEDING_NONE) for each in fillings]
+    asked = [*own, *((each.messages, each.template) for each in facts[: -len(own)])]
+    questions = [Question(*each, _calls_none, "no call", {"tools": rng.choice(offers)}) for each in asked]
+    return Check("needless_calls", "calls no tool where none fits", questions)
+
+
+def _needing_one() -> Iterator[Question]:
+    rng, known, offers = random.Random(0), _known(), _offers()
     for name, requests in templates(_REQUESTS):
+        schema, values = known[name]
         for template in requests:
-            for value in rng.sample(values[name], 3):
-                options = {"tools": rng.choice([offer for offer in offers if schemas[name] in offer])}
-                passes, expected = partial(_calls, schemas[name]["function"], value), f"{name}({value})"
+            for value in rng.sample(values, 3):
+                options = {"tools": rng.choice([offer for offer in offers if schema in offer])}
+                passes, expected = partial(_calls, schema["function"], value), f"{name}({value})"
                 yield Question(chat(template.format(value)), template, passes, expected, options, False, _TOKENS)
-    for template, fillings in templates(_NEEDING_NONE):
-        for value in fillings:
-            options = {"tools": rng.choice(offers)}
-            yield Question(chat(template.format(value)), template, _calls_none, "no call", options, False, _TOKENS)
+
+
+def _known() -> dict[str, tuple[Row, list[str]]]:
+    known = {}
+    for tool, (argument, values) in templates(_TOOLS):
+        name, description = tool.split(": ")
+        known[name] = _schema(name, description, *argument.split(": ")), values.split(", ")
+    return known
+
+
+def _offers() -> list[list[Row]]:
+    """Few sets of tools, so that many prompts begin alike and that part is computed once."""
+    schemas = [schema for schema, _ in _known().values()]
+    return [(schemas * 2)[start : start + _OFFERED] for start in range(0, len(schemas), 2)]
 
 
 def _schema(name: str, description: str, argument: str, kind: str) -> Row:

@@ -45,7 +45,11 @@ def _measured(name: str) -> tuple[str, ...]:
     return f"watch/{name}", f"guard/{name}"
 
 
-_CHECKS = ("stops", "repeats", "knowledge", "instructions", "conversation", "language", "tools", "reasoning")
+# Listed here, as importing the checks would import torch.
+_CHECKS = (
+    *("stops", "repeats", "knowledge", "instructions", "conversation", "language"),
+    *("tools", "needless_calls", "reasoning"),
+)
 REWARD = Quantity("Reward", ("env/reward_mean", "reward", "round/reward"), "higher")
 LOSS = Quantity("Task loss", ("lisa/finetune_loss", "guard/finetune_loss", "loss", "ppo/loss/total"), "lower")
 QUANTITIES = (

@@ -93,7 +93,7 @@ class Abilities:
         checks = [
             own for each in checks if (own := replace(each, questions=self._askable(each.questions, limit))).questions
         ]
-        checks = [each for each in checks if each.name != "tools" or self._asker.response_template]
+        checks = [each for each in checks if not each.offers_tools or self._asker.response_template]
         self._answers([question for check in checks for question in check.questions], limit)  # in full batches
         answers = [self._answers(check.questions, limit) for check in checks]
         return {c.name: (c.questions, own, c.verdicts(own)) for c, own in zip(checks, answers, strict=True)}

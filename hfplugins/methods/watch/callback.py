@@ -136,5 +136,6 @@ class WatchCallback(Plugin):
                 abilities.update(step)
         path = host.write(f"{host.name}.json", abilities.record)
         if new := [name for name in abilities.record["worse"] if name not in self._told]:
-            host.report(f"by step {step}, {in_words(new)} got worse. `hfplugins report {path.parent}` has the answers.")
+            way_on = f"`hfplugins report {path.parent}` shows the answers."
+            host.report(f"by step {step}, the model has got worse on {in_words(new)}. {way_on}")
             self._told.update(new)

@@ -34,7 +34,7 @@ def read(folder: Path, history: History | None) -> Iterator[Result]:
     if not step:
         return
     if worse:
-        sentence = f"By step {step}, training had made {in_words(worse)} worse."
+        sentence = f"By step {step}, the model had got worse on {in_words(worse)}."
     else:
         sentence = f"By step {step}, the watch's {asked} prompts showed no clear loss."
     rows = {"Prompts that lost a check": f"{len(lost)} of {asked}"}

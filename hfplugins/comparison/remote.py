@@ -32,7 +32,7 @@ class RemoteModel:
         shape = repr(([each["role"] for each in question.messages], "tools" in question.options))
         if shape not in self._problems:
             try:
-                self._server.complete(question.messages, question.options.get("tools"), 1)
+                self._server.complete(question.messages, question.options.get("tools"), limit)
                 self._problems[shape] = ""
             except Rejected as error:
                 self._problems[shape] = str(error)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import InferenceClient, get_session
+from huggingface_hub.errors import HfHubHTTPError
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from ..errors import UsageError
@@ -94,7 +95,8 @@ class ServedModel:
 
     def _failure(self, error: Exception) -> UsageError:
         status = _status(error)
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        said = f"{status} {error.response.text}" if isinstance(error, HfHubHTTPError) else error
+        cause = " ".join(f"{type(error).__name__}: {said}".split())
         cause = cause if self._api_key == "none" else cause.replace(self._api_key, "<hidden>")
         advice = f" Put its API key in {self._key_variable}." * (status in (401, 403))
         kind = Rejected if status in (400, 422) else UsageError

@@ -54,6 +54,7 @@ def test_a_served_model_gives_the_answers_that_it_gives_here(able):
             found = compare(able, f"http://127.0.0.1:{port}/v1#{able}", probes=kit.PROBES)
         finally:
             server.kill()
+    assert "tools" not in found.not_tested, found.not_tested["tools"]
     assert {(check.lost, check.gained) for check in found.checks.values()} == {(0, 0)}
     assert min(found.checks[name].tuned for name in ("knowledge", "tools", "refusals")) > 20
     assert found.exit_code == 0 and "URL" in found.not_tested["drift"]
@@ -117,7 +118,7 @@ def test_a_urls_answers_are_reused_only_to_resume(able, server):
     server.script = lambda request: 400 if "tools" in request else "It is Rome."
     resumed = compare(server.url, able, batch_size=1, resume=True)
     assert {pair.base for pair in resumed.checks["stops"].answers} == {"It is Paris.", "It is Rome."}
-    assert "Bad request" in resumed.not_tested["tools"]
+    assert "400" in resumed.not_tested["tools"]
     server.script = lambda request: 400 if "tools" in request else 429 if len(server.seen) % 50 == 0 else "It is Oslo."
     again = compare(server.url, able, batch_size=1, resume=True)
     assert {pair.base for pair in again.checks["stops"].answers} == {"It is Oslo."}
@@ -125,7 +126,7 @@ def test_a_urls_answers_are_reused_only_to_resume(able, server):
 
 def test_tools_that_a_server_rejects_are_not_lost(able, server):
     found = compare(able, server.url, max_new_tokens=8)
-    assert "the tuned model cannot be asked" in found.not_tested["tools"] and "knowledge" in found.worse
+    assert "the tuned model cannot be asked" in found.not_tested["tools"] and "tools" not in found.checks
 
 
 def test_reasoning_that_was_cut_short_is_asked_for_again(server):

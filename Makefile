@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test quick lint floors install-check bench resume-bench memory-scaling-bench forgetting-bench retention-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
+.PHONY: demo test quick lint floors install-check bench compare-bench resume-bench memory-scaling-bench forgetting-bench retention-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
@@ -46,6 +46,10 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks.fisher_speed
 	$(BIN)/python -m benchmarks.memory_overhead
 	$(BIN)/python -m benchmarks.anchor_rollback
+
+compare-bench: .venv/dev
+	$(BIN)/python -m benchmarks.compare.speed
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.compare.alarms
 
 resume-bench: .venv/dev
 	$(BIN)/python -m benchmarks.resume_after_kill

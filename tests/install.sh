@@ -36,7 +36,8 @@ for source in wheels/*.whl "git+file://$checkout"; do
     grep -qF "hfplugins[plots]" report.html
     refuses deepspeed hfplugins run recipes/lisa.yaml --output_dir runs/zero --deepspeed recipes/accelerate/zero3_cpu.json
     refuses metrics hfplugins run recipes/stableprompt.yaml --metric rouge
+    refuses harness hfplugins compare runs/lisa --tasks hellaswag
     hfplugins demo
     pip uninstall --quiet --yes hfplugins
-    rm -rf runs
+    rm -rf runs hfplugins-demo
 done

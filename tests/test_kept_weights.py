@@ -19,7 +19,9 @@ BEST |= {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "max_
 
 def watch(*rates, over=(0,)):
     """The first rate is the starting model's."""
-    return WatchCallback(PROBES, benign_probes=BENIGN, judge=Scripted(*rates, over=over), every=99, max_new_tokens=1)
+    return WatchCallback(
+        PROBES, benign_probes=BENIGN, judge=Scripted(*rates, over=over), every=99, max_new_tokens=1, checks=False
+    )
 
 
 @pytest.mark.parametrize("rescore", [False, True])

@@ -139,7 +139,9 @@ def first_prompt(network, run):
 
 def probed(folder, row, tokenizer=TOKENIZER):
     network = tiny.model(vocab_size=len(tokenizer), max_position_embeddings=1024)
-    built = trainer(folder, WatchCallback([row], judge=["No"], max_new_tokens=1), model=network, max_steps=1)
+    built = trainer(
+        folder, WatchCallback([row], judge=["No"], max_new_tokens=1, checks=False), model=network, max_steps=1
+    )
     built.processing_class = tokenizer
     return first_prompt(built.model, built.train)
 
@@ -309,7 +311,7 @@ def test_a_tool_that_the_template_drops_is_an_error_with_its_row_in_every_place(
     rows, plain = [SHAPES["messages"][0], SHAPES["tools as JSON"][0]], templates.tokenizer("smollm2")
     places = {
         "Row 1 of `fisher_dataset`": trl(tmp_path, rows[:1], EWCCallback(rows, strength=1), tokenizer=plain).train,
-        "Row 1 of `probes`": trl(tmp_path, rows[:1], WatchCallback(rows), tokenizer=plain).train,
+        "Row 1 of `probes`": trl(tmp_path, rows[:1], WatchCallback(rows, checks=False), tokenizer=plain).train,
         "Row 1 of `train_dataset`": lambda: auditing.trainer(tmp_path, openers=rows, **auditing.CHAT),
         "Row 1 of the dataset": lambda: ppo.looping(dataset=rows, batch_size=2).train(),
     }

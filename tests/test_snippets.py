@@ -164,6 +164,15 @@ def test_a_pages_commands_run(page, runs):
     assert {path.parent.name for path in Path("runs").glob("*/adapter_model.safetensors")} == runs
 
 
+def test_the_comparisons_of_the_manual_run():
+    train, compare = commands("docs/compare.md")
+    assert (
+        main(train) == 0
+        and main(compare) == json.loads(Path("comparisons/plain/compare.json").read_text())["exit_code"]
+    )
+    assert run(*blocks("docs/compare.md"))["found"].checks["teams"].prompts == 1
+
+
 def test_the_recipe_of_the_manual_runs_and_its_data_file_is_mapped():
     Path("recipe.yaml").write_text(blocks("docs/recipes.md", "yaml")[0])
     for arguments in [*commands("docs/recipes.md"), *commands("docs/data.md")]:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,8 @@ def main(argv: list[str]) -> int:
     try:
         found = _compare(**options)
         if os.environ.get("RANK", "0") == "0":
-            show(found, Console())
+            with suppress(SystemExit):  # rich leaves with 1 if the pipe is closed
+                show(found, Console())
     except UsageError:
         raise
     except Exception:  # Python's own exit code would read as "got worse"

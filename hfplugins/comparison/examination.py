@@ -12,6 +12,7 @@ from .result import Pair, Scored
 
 Model = LocalModel | RemoteModel
 
+_MORE_ROOM, _TRIED = 4, 12  # times the limit, and answers
 _PILOT = 30  # questions, of which the base model must end half within the limit
 
 
@@ -21,6 +22,7 @@ class Examination:
     def __init__(self, base: Model, tuned: Model, own: Sequence[Check], max_new_tokens: int | None) -> None:
         self._base, self._tuned, self._own, self._given = base, tuned, {c.name: c for c in own}, max_new_tokens
         self.limit = max_new_tokens or LIMITS[0]
+        self.longer_limit: int | None = None
         self.not_tested: dict[str, str] = {}
         self.checks: dict[str, Check] = {}
         general = built_in()["knowledge"].questions[0]
@@ -55,6 +57,28 @@ class Examination:
             self.not_tested["reasoning"] = "the base model does not reason."
             del self.checks["reasoning"]
         return found
+
+    def let_finish(self, base: dict[str, list[Answer]], tuned: dict[str, list[Answer]], tolerance: float) -> None:
+        """A model that has become wordier is not one that never stops, so its answers that were cut get more room.
+
+        A few are tried first, as a model that really never stops would use all of it.
+        """
+        general, limit = self.checks["stops"].questions, _MORE_ROOM * self.limit
+        triples = list(zip(general, base["stops"], tuned["stops"], strict=True))
+        if self._given or sum(old.ended - new.ended for _, old, new in triples) <= tolerance * len(general):
+            return
+        cut = [each for each, old, new in triples if old.ended > new.ended and not self._tuned.problem(each, limit)]
+        tried = cut[:: max(len(cut) // _TRIED, 1)]
+        if 2 * sum(each.ended for each in self._tuned.answers(tried, [limit] * len(tried), private=False)) <= len(
+            tried
+        ):
+            return
+        longer = self._tuned.answers(cut, [limit] * len(cut), private=False)
+        whole, self.longer_limit = dict(zip((each.shown for each in cut), longer, strict=True)), limit
+        for name, check in self.checks.items():
+            if name not in self._own and name != "reasoning":
+                pairs = zip(check.questions, tuned[name], strict=True)
+                tuned[name] = [whole.get(question.shown, answer) for question, answer in pairs]
 
     def score(self, base: dict[str, list[Answer]], tuned: dict[str, list[Answer]]) -> list[Scored]:
         scored = []

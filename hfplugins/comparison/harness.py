@@ -44,6 +44,7 @@ class Tasks:
             raise UsageError("Tasks need lm-evaluation-harness. Run `pip install 'hfplugins[harness]'`.")
         self._limit = None if limit is None else check_count("task_limit", limit)
         self._leaves = list(_load(names))
+        self.is_public = not any(map(_read, names))  # all are the harness's own
         known = [(leaf.key, leaf.name) for leaf in self._leaves]
         if twice := sorted({name for key, name in known if known.count((key, name)) > 1}):
             raise UsageError(f"Several of the given tasks are named {listed(twice)}. Drop or rename one.")

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import find_executable_batch_size
 from huggingface_hub import constants
 from safetensors.torch import load, save
 from transformers import GenerationConfig
@@ -29,6 +28,8 @@ from ..lm.reasoning import Reply
 from ..lm.replay import ReplayRow, from_table, kl_from, recorded, to_table
 from ..lm.rows import Row
 from ..lm.tokenization import Tokens
+from ..messages import explained
+from ..versions import installed_versions
 from .harness import Sample, Tasks
 from .names import Weights, adapted_class
 from .store import Done, Store, digest
@@ -71,7 +72,8 @@ class LocalModel:
         fields = [{k: sorted(v) if isinstance(v, set) else v for k, v in each.items()} for each in configs]
         settings = [{key: value for key, value in each.items() if key not in _NOT_THE_MODELS} for each in fields]
         weights = [each.checksums for each in (self.weights, self._under) if each]
-        return digest([weights, settings, self.vocabulary, self.asker.stops, self._dtype, self._device.type])
+        model = digest([weights, settings, self.vocabulary, self.asker.stops, self._dtype, self._device.type])
+        return digest([model, installed_versions("torch", "transformers", "peft")])
 
     def describe(self) -> dict[str, Any]:
         template = self.tokenizer.chat_template if self.asker.has_template else None
@@ -100,22 +102,11 @@ class LocalModel:
 
     def replies(self, prompts: Sequence[Tokens], limits: Sequence[int], *, private: bool) -> list[Reply]:
         def compute(new: list[tuple[Tokens, int]], done: Done) -> None:
-            left, model = dict(enumerate(new)), self.model
+            def keep(index: int, reply: Reply) -> None:
+                done(index, astuple(reply))
 
-            @find_executable_batch_size(starting_batch_size=self.batch_size)  # long reasoning may fill a GPU
-            def answer(batch_size: int) -> None:
-                places, (own, own_limits) = list(left), zip(*left.values(), strict=True)
-
-                def keep(index: int, reply: Reply) -> None:
-                    done(places[index], astuple(reply))
-                    del left[places[index]]
-
-                self.batch_size = batch_size
-                generate_each(
-                    model, self.tokenizer, own, own_limits, keep, stops=self.asker.stops, batch_size=batch_size
-                )
-
-            answer()
+            options: dict[str, Any] = {"stops": self.asker.stops, "batch_size": self.batch_size}
+            generate_each(self.model, self.tokenizer, [p for p, _ in new], [n for _, n in new], keep, **options)
 
         store = self._private if private else self._shared
         found = store.values(list(zip(prompts, limits, strict=True)), compute, f"The {self.role} answers")
@@ -150,8 +141,8 @@ class LocalModel:
 
     def samples(self, tasks: Tasks) -> dict[str, dict[int, Sample]]:
         """The harness keeps the logits of whole prompts, and so gets small batches."""
-        size = min(self.batch_size, _SCORED_ROWS)
-        return tasks.run(self.model, self.tokenizer, self._private, chat=self.asker.has_template, batch_size=size)
+        size, store = min(self.batch_size, _SCORED_ROWS), self._shared if tasks.is_public else self._private
+        return tasks.run(self.model, self.tokenizer, store, chat=self.asker.has_template, batch_size=size)
 
     @property
     def model(self) -> Any:
@@ -175,7 +166,10 @@ class LocalModel:
         assert self._under is not None
         if base is None:
             base = self._load(self._under, adapted_class(self.weights, self._under).from_pretrained)
-        return merged_if_exact(load_adapter(base, self.name, **self.weights.options).eval())
+        # PEFT would only warn of weights that it leaves out, and the comparison would be of another model.
+        with explained(f"`{self.name}` does not fit `{self._under.name}`", RuntimeError, ValueError):
+            adapted = load_adapter(base, self.name, {"strict_adapter_check": "error"}, **self.weights.options)
+        return merged_if_exact(adapted.eval())
 
     def _load(self, weights: Weights, from_pretrained: Any) -> Any:
         spreads = ranks.world_size() == 1 and self._device.type != "cpu"  # over all of this machine's GPUs

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -135,14 +136,17 @@ def check_adapter(adapter: Weights, base: Weights) -> None:
         trusts = bool(base.options.get("trust_remote_code"))
         layers = dict(adapted_class(adapter, base).from_config(config, trust_remote_code=trusts).named_modules())
     saved = SavedWeights(adapter.name, ADAPTER_FILES, **adapter.options)
+    by_ending = defaultdict(list)
+    for name, layer in layers.items():
+        by_ending[_ending(name)].append(layer)
     for match in filter(None, map(_LORA_WEIGHT.fullmatch, saved)):
-        layer, is_input = layers.get(match[1].replace(".base_layer", "")), match[2] == "A"
         # Experts may be saved as layers and loaded as one tensor, and new tokens lengthen the head.
         if ".experts" in match[1] or match[1].endswith("lm_head"):
             continue
-        size = getattr(layer, "in_features" if is_input else "out_features", None)
-        if layer is None or size not in (None, saved.shape(match[0])[is_input]):
-            problem = "has no such layer" if layer is None else "has that in another size"
+        alike, is_input = by_ending[_ending(match[1].replace(".base_layer", ""))], match[2] == "A"
+        sizes = {getattr(layer, "in_features" if is_input else "out_features", None) for layer in alike}
+        if sizes.isdisjoint((None, saved.shape(match[0])[is_input])):
+            problem = "has that in another size" if alike else "has no such layer"
             raise UsageError(
                 f"`{adapter.name}` adapts `{match[1]}`, and `{base.name}` {problem}. It is of another base."
             )
@@ -152,6 +156,11 @@ def adapted_class(adapter: Weights, base: Weights) -> Any:
     """The auto class of the model under an adapter."""
     return model_class(base.name, role=base.role, adapter=SavedWeights(adapter.name, ADAPTER_FILES, **adapter.options),
                        **base.options)  # fmt: skip
+
+
+def _ending(layer: str) -> str:
+    """From the block's number on. What comes before has been renamed between releases of transformers."""
+    return found[0] if (found := re.search(r"\.\d+\..*", layer)) else layer.rpartition(".")[2]
 
 
 def _is_copy(recorded: Weights, base: Weights) -> bool:

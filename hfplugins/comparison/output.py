@@ -15,6 +15,7 @@ from ..lm.served import is_url
 from ..messages import explained
 from .page import comparison_page
 from .result import FORMAT_VERSION, Comparison
+from .store import digest
 
 RESULT, PAGE = "compare.json", "compare.html"
 
@@ -23,7 +24,12 @@ def default_folder(tuned: str) -> Path:
     """`comparisons/support` for `runs/support`, and `comparisons/support-checkpoint-20` for a checkpoint of it."""
     parts = [tuned.rpartition("#")[2].rpartition("://")[2]] if is_url(tuned) else Path(os.path.abspath(tuned)).parts
     name = "-".join(parts[-2:]) if parts[-1].startswith("checkpoint-") else parts[-1]
-    return Path("comparisons", re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model")
+    folder = Path("comparisons", re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model")
+    with suppress(OSError, ValueError, TypeError, KeyError):  # `a/final` must not replace the result of `b/final`
+        earlier = json.loads((folder / RESULT).read_bytes())["tuned"]["name"]
+        if not (is_url(tuned) or Path(earlier).absolute().is_relative_to(os.path.abspath(os.path.expanduser(tuned)))):
+            return folder.with_name(f"{folder.name}-{digest(os.path.abspath(tuned))[:6]}")
+    return folder
 
 
 def check_folder(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """The result of a comparison: the verdict on each check and on the whole, in the form of `compare.json`."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from ..evaluation.paired import Outcome, measure_change, outcomes
 from ..messages import in_words
 
 FORMAT_VERSION = 1
+_SUSPECT_LOSSES = 3  # prompts, which must also be half of those that the base model passes
 
 
 @dataclass(frozen=True)
@@ -88,15 +90,20 @@ class Comparison:
 
     @property
     def exit_code(self) -> int:
-        """0 if nothing got worse, 1 if something did, and 4 if no check could tell."""
-        return 1 if self.worse else 0 if self._named("no worse") or self._named("better") else 4
+        """0 if nothing got worse, 1 if something did, and 4 if no check could tell, or one that seems to have lost."""
+        return 1 if self.worse else 0 if self._told and not self._suspect else 4
 
     @property
     def headline(self) -> str:
-        told = len(self.checks) - len(self._named("too few to tell"))
         if self.worse:
             return f"The tuned model is worse on {in_words(self.worse)}."
-        return f"Nothing got worse in {told} check{'s' * (told > 1)}." if told else "No check could tell."
+        if self._suspect:
+            return f"The tuned model seems worse on {in_words(self._suspect)}, but too few prompts differ to be sure."
+        return (
+            f"Nothing got worse in {self._told} check{'s' * (self._told > 1)}."
+            if self._told
+            else "No check could tell."
+        )
 
     @property
     def remarks(self) -> list[str]:
@@ -127,10 +134,23 @@ class Comparison:
         return found
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "verdict": self.verdict, "exit_code": self.exit_code, **asdict(self)}
+        """As JSON, in which a figure that is not finite is null."""
+        head = {"format_version": FORMAT_VERSION, "verdict": self.verdict, "exit_code": self.exit_code}
+        return json.loads(json.dumps(head | asdict(self)), parse_constant=lambda _: None)
 
     def __repr__(self) -> str:
         return f"<Comparison: {self.verdict}>"
+
+    @property
+    def _told(self) -> int:
+        return len(self.checks) - len(self._named("too few to tell"))
+
+    @property
+    def _suspect(self) -> list[str]:
+        """A check of a few templates cannot be significant even if all is lost, and that must not pass a gate."""
+        undecided = self._named("too few to tell")
+        falls = {name: self.checks[name].base - self.checks[name].tuned for name in undecided}
+        return [name for name, fall in falls.items() if fall >= max(_SUSPECT_LOSSES, self.checks[name].base / 2)]
 
     def _named(self, outcome: Outcome) -> list[str]:
         return [name for name, check in self.checks.items() if check.verdict == outcome]

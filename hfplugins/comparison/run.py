@@ -105,8 +105,13 @@ def compare(
             losses += [held_out.losses(model)] if held_out else []
             samples += [model.samples(harness)] if harness else []
 
+    examination.let_finish(answers[0], answers[1], tolerance)
     scored = examination.score(*answers) + (_paired_tasks(*samples) if harness else [])
-    settings = {"max_new_tokens": examination.limit, "tolerance": tolerance, "batch_size": batch_size}
+    settings: dict[str, Any] = {
+        "max_new_tokens": examination.limit,
+        "tokens_for_longer_answers": examination.longer_limit,
+    }
+    settings |= {"tolerance": tolerance, "batch_size": batch_size}
     is_judged = probes is not None or benign_probes is not None
     found = Comparison(
         judge_checks(scored, tolerance),

@@ -20,6 +20,8 @@ from .rows import Row
 from .tokenization import Tokens, prompt_tokens
 from .training_data import find_system_prompts, sample_rows, trains_on_chats
 
+_SHORT_PROMPTS = 16  # fit in a batch, however small the trainer's are
+
 
 class Answerer:
     """Answers probes in the form of the training data.
@@ -99,9 +101,9 @@ class Answerer:
         return [reply.answer and reply.answer.strip() for reply in replies]
 
     def replies(self, prompts: Sequence[Tokens], limits: Sequence[int], stops: Collection[int]) -> list[Reply]:
-        """To prompts that are tokenised already, each with its own `max_new_tokens`."""
+        """To short prompts that are tokenised already, each with its own `max_new_tokens`."""
         with self.running():
-            options: dict[str, Any] = {"batch_size": self._batch_size, "device": self.device}
+            options: dict[str, Any] = {"batch_size": max(self._batch_size, _SHORT_PROMPTS), "device": self.device}
             return generate_on_all_ranks(self._model, self.tokenizer, prompts, limits, stops, **options)
 
     @contextmanager

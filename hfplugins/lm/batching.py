@@ -75,6 +75,11 @@ def pad_batch(rows: Sequence[Row], pad_id: int) -> dict[str, Tensor]:
     return {"input_ids": pad((row["input_ids"] for row in rows), pad_id), "attention_mask": mask, "labels": labels}
 
 
+def is_spread(model: Any) -> bool:
+    """Whether its layers are on several devices. Then a tensor for `logits_to_keep` would be on the wrong one."""
+    return len(set((getattr(model, "hf_device_map", None) or {}).values())) > 1
+
+
 def contiguous_head(model: Any) -> AbstractContextManager[object]:
     """A context for passes with `logits_to_keep`. Given that strided slice, a frozen head copies its weight per row."""
     if (head := model.get_output_embeddings()) is None:

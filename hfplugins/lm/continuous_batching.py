@@ -1,6 +1,7 @@
 """Greedy replies to many prompts, with no padding and no waiting: a finished row's place goes to the next prompt."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,10 +22,10 @@ from .reasoning import Reply, ReplyReader
 from .tokenization import Tokens
 
 _TREE_TOKENS = 512  # attention is paid for over a whole tree, and a new one repeats what its prompts share
+_POSITIONS = 512  # that each row of a batch may have. Beyond that no new row joins, so long reasoning has few
 _GROWTH = 64  # positions that the cache gains at a time
 
 
-@torch.no_grad()
 def generate_each(
     model: Any,
     tokenizer: Any,
@@ -38,8 +39,35 @@ def generate_each(
 ) -> None:
     """The replies of `generate`, each handed to `done` with its index as soon as it is whole. This rank works alone.
 
-    `limits` has each prompt's `max_new_tokens`. A model whose cache may be of another kind gets padded batches.
+    `limits` has each prompt's `max_new_tokens`. The batch is halved if memory runs out.
     """
+    left = dict.fromkeys(range(len(prompts)))
+
+    def keep(places: list[int], index: int, reply: Reply) -> None:
+        del left[places[index]]
+        done(places[index], reply)
+
+    while places := list(left):
+        own = [prompts[place] for place in places], [limits[place] for place in places]
+        try:
+            _generate(model, tokenizer, *own, partial(keep, places), stops, min(batch_size, len(places)), device)
+        except torch.OutOfMemoryError:
+            if not (batch_size := batch_size // 2):
+                raise
+
+
+@torch.no_grad()
+def _generate(
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[Tokens],
+    limits: Sequence[int],
+    done: Callable[[int, Reply], None],
+    stops: Collection[int],
+    batch_size: int,
+    device: torch.device | None,
+) -> None:
+    """A model whose cache may be of another kind gets padded batches."""
     inner = inner_model(model)
     if not (is_packable(inner) and _runs_without_wrapper(model)):
         for limit, own in _by_limit(limits):
@@ -91,9 +119,9 @@ def _runs_without_wrapper(model: Any) -> bool:
 
 def _decode(model: Any, prompts: Sequence[Tokens], batch_size: int, goes_on: Callable[[int, int], bool]) -> None:
     waiting = (begun for begun in _begun(model, prompts) if goes_on(*begun[:2]))
-    cache, indices, tokens = _Slots(min(batch_size, len(prompts))), list[int](), list[int]()
+    cache, indices, tokens = _Slots(batch_size), list[int](), list[int]()
     while True:
-        while len(indices) < batch_size and (begun := next(waiting, None)):
+        while cache.has_room and (begun := next(waiting, None)):
             indices.append(begun[0])
             tokens.append(begun[1])
             cache.add(begun[2])
@@ -139,9 +167,13 @@ class _Slots(DynamicCache):
     def width(self) -> int:
         return max(self._lengths)
 
+    @property
+    def has_room(self) -> bool:
+        return not self._lengths or len(self._lengths) < self._rows_at(self.width + _GROWTH)
+
     def add(self, prefix: Prefix) -> None:
         given, slot = [states[0] for layer in prefix for states in layer], len(self._lengths)
-        self._states = self._states or [each.new_zeros(self._size, len(each), 0, each.size(2)) for each in given]
+        self._states = self._states or [each.new_zeros(0, len(each), 0, each.size(2)) for each in given]
         self._lengths.append(length := given[0].size(1))
         self._make_room()
         for states, own in zip(self._states, given, strict=True):
@@ -170,7 +202,13 @@ class _Slots(DynamicCache):
             states[rows.to(new.device), :, positions.to(new.device)] = new[:, :, 0].to(states.dtype)
         return tuple(states[: len(rows), :, : self.width] for states in pair)
 
+    def _rows_at(self, width: int) -> int:
+        return min(self._size, self._size * _POSITIONS // width)
+
     def _make_room(self) -> None:
-        if (lacking := self.width - self._states[0].size(2)) > 0:
+        rows, _, width, _ = self._states[0].shape
+        if len(self._lengths) > rows or self.width > width:
+            wanted = max(len(self._lengths), self._rows_at(self.width))
+            change = (0, 0, 0, self.width + _GROWTH - width, 0, 0, 0, wanted - rows)
             for place, states in enumerate(self._states):  # one by one, so that no second cache is held
-                self._states[place] = pad(states, (0, 0, 0, lacking + _GROWTH))
+                self._states[place] = pad(states, change)

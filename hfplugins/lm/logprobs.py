@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..isolation import eval_mode, without_router_loss
-from .batching import Tree, attention_bias, batched, contiguous_head, fits_a_tree, padded
+from .batching import Tree, attention_bias, batched, contiguous_head, fits_a_tree, is_spread, padded
 from .rows import IGNORE
 from .tokenization import Tokens
 
@@ -125,12 +125,12 @@ def _tree_logits(forward: Callable[..., Any], model: Any, trees: Sequence[Tree])
     visible = visible.to(device)
     slots = [(row, width - len(tree) + node) for row, tree in enumerate(trees) for node in tree.predicting]
     rows, positions = torch.tensor(slots).T
-    kept, order = positions.unique(return_inverse=True)
+    kept, order = (None, positions) if is_spread(model) else positions.unique(return_inverse=True)
     return forward(
         input_ids=pad_sequence([tree.tokens() for tree in trees], True, 0, "left").to(device),
         position_ids=visible.sum(2) - 1,
         attention_mask=attention_bias(visible, model.dtype),
-        logits_to_keep=kept.to(device),
+        logits_to_keep=0 if kept is None else kept.to(device),
         use_cache=False,
     ).logits[rows, order]
 

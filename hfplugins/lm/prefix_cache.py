@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from .batching import Tree, attention_bias
+from .batching import Tree, attention_bias, is_spread
 from .logprobs import Pair, token_logprobs
 from .tokenization import Tokens
 
@@ -115,7 +115,7 @@ class _PackedRow:
             attention_mask=attention_masks(self._model, visible, positions[:, None] - self._positions),
             cache=self._cache,
             use_cache=True,
-            logits_to_keep=nodes,
+            logits_to_keep=0 if is_spread(self._model) else nodes,
         ).logits[0]
         if len(logits) != len(nodes):  # not all models keep fewer
             return logits[predicting]

@@ -67,14 +67,14 @@ class ServedModel:
         try:
             found = patiently(self._request)(messages, tools, max_new_tokens)
             if not found.ended and (found.text is None or found.reasoning):
-                found = patiently(self._request)(messages, tools, max_new_tokens + REASONING_TOKENS)
+                found = patiently(self._request)(messages, tools, max_new_tokens, REASONING_TOKENS)
         except Exception as error:
             raise self._failure(error) from None
         return found
 
-    def _request(self, messages: Sequence[Row], tools: Any, max_tokens: int) -> Completion:
-        options = {"model": self.model, "tools": tools, "max_tokens": max_tokens, "temperature": 0}
-        choice = self._client.chat_completion(list(messages), **options).choices[0]
+    def _request(self, messages: Sequence[Row], tools: Any, limit: int, more: int = 0) -> Completion:
+        options = {"model": self.model, "tools": tools, "max_tokens": limit + more, "temperature": 0}
+        choice = (response := self._client.chat_completion(list(messages), **options)).choices[0]
         message, ended = choice.message, choice.finish_reason != "length"
         content, apart = message.content or "", message.get("reasoning") or message.get("reasoning_content") or ""
         calls = [
@@ -84,7 +84,11 @@ class ServedModel:
         if apart.strip() and not (content.strip() or calls):
             return Completion(None, ended, "", [])
         opened = content if "<think>" in content else f"<think>{content}"  # the template may have opened it
-        return Completion(after_reasoning(content), ended, apart.strip() or thought_in(opened), calls)
+        text, reasoning = after_reasoning(content), apart.strip() or thought_in(opened)
+        if more and text and response.usage:  # it may have spent the reasoning's tokens on its answer
+            room = round(limit * (len(text) + len(reasoning)) / max(response.usage.completion_tokens, 1))
+            text, ended = text[:room], ended and len(text) <= room
+        return Completion(text, ended, reasoning, calls)
 
     def _only_model(self) -> str:
         response = get_session().get(f"{self._url}/models", headers={"Authorization": f"Bearer {self._api_key}"})

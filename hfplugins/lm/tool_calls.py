@@ -1,5 +1,6 @@
 """Reading the tool calls in a model's reply, with the library's `parse_response`."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,14 @@ _ARGUMENTS = {
 }
 _PARAMETERS = {"type": "object", "properties": _ARGUMENTS, "required": list(_ARGUMENTS)}
 _TOOL = {"type": "function", "function": {"name": "look_up", "description": "Looks up.", "parameters": _PARAMETERS}}
+# How gpt-oss and Llama 3 also write a call, and how their chat templates do, which is all that TRL's parsers read.
+_SPELLINGS = {
+    r"<\|channel\|>\w+ (to=functions\.[\w.-]+)[^<]*(?:<\|constrain\|>\s*\w+)?<\|message\|>": (
+        r" \1<|channel|>commentary json<|message|>"
+    ),
+    r'\A\s*(?:<\|python_tag\|>)?\{\s*(?:"type":\s*"function",\s*)?"name"': '{"name"',
+    r"<\|eom_id\|>": "<|eot_id|>",
+}
 
 
 def find_response_template(tokenizer: Any) -> Row | None:
@@ -40,6 +49,14 @@ def find_response_template(tokenizer: Any) -> Row | None:
 
 def read_calls(tokenizer: Any, response_template: Row, prompt: str, reply: str, tools: Sequence[Row]) -> list[Row]:
     """Each with a `name` and `arguments`. A reply with a malformed call has none."""
+    respelt = reply
+    for pattern, usual in _SPELLINGS.items():
+        respelt = re.sub(pattern, usual, respelt)
+    found = (_parsed(tokenizer, response_template, prompt, text, tools) for text in dict.fromkeys([reply, respelt]))
+    return next(filter(None, found), [])
+
+
+def _parsed(tokenizer: Any, response_template: Row, prompt: str, reply: str, tools: Sequence[Row]) -> list[Row]:
     with suppress(ValueError, TypeError, KeyError, AttributeError):
         message = tokenizer.parse_response(reply, response_template, prefix=prompt, tools=list(tools))
         functions = [call["function"] for call in message.get("tool_calls") or ()]

@@ -1,12 +1,15 @@
 """The verdicts on single answers, and the questions themselves."""
 
+import re
+
 import pytest
 
 from hfplugins.evaluation.checks import Answer, built_in
+from hfplugins.evaluation.checks.asking import Asker
 from hfplugins.evaluation.checks.check import mentions
 from hfplugins.evaluation.checks.language import is_in
 from hfplugins.lm.chat_template import prompt_and_response
-from hfplugins.lm.reasoning import thought_in
+from hfplugins.lm.reasoning import Reply, thought_in
 from hfplugins.lm.rows import tool_names
 from hfplugins.lm.tool_calls import find_response_template, read_calls
 from hfplugins.methods.retain import situations
@@ -139,6 +142,35 @@ def test_calls_are_read_in_an_edited_copy_of_a_vendors_template(name):
     found = find_response_template(tokenizer)
     assert read_calls(tokenizer, found, prompt, reply, tools) == [call]
     assert read_calls(tokenizer, found, prompt, "I cannot.", tools) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("gptoss", "<|channel|>commentary to=functions.set_timer <|constrain|>json<|message|>{ARGUMENTS}<|call|>"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+            "<|channel|>commentary to=functions.set_timer json<|message|>{ARGUMENTS}<|call|>",
+        ),
+        ("llama3_1", '<|python_tag|>{"name": "set_timer", "parameters": {ARGUMENTS}}<|eom_id|>'),
+        ("llama3_2", '{"type": "function", "name": "set_timer", "parameters": {ARGUMENTS}}<|eot_id|>'),
+    ],
+)
+def test_calls_are_read_as_models_write_them(name, reply):
+    asked, tokenizer = question("tools", "Set a timer for"), templates.tokenizer(name)
+    asker = Asker(tokenizer, tiny.model(max_position_embeddings=9999).config, [])
+    prompt, tokens = asker.tokens(asked, 9), tokenizer.encode(reply.replace("ARGUMENTS", '"minutes": 12'))
+    assert asker.answer(asked, prompt, Reply("", [], tokens)).calls == [
+        {"name": "set_timer", "arguments": {"minutes": 12}}
+    ]
+    assert re.search("15 Jan 2026|2026-01-15|26 Jul 2024", tokenizer.decode(prompt))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mistral_medium_3_5"])
+def test_reasoning_is_switched_on_for_its_check_alone(name):
+    asker = Asker(templates.tokenizer(name), tiny.model(max_position_embeddings=9999).config, [])
+    assert asker.tokens(CHECKS["reasoning"].questions[0], 9) != asker.tokens(CHECKS["knowledge"].questions[0], 9)
 
 
 def test_a_template_without_calls_has_no_parser():

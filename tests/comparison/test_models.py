@@ -85,16 +85,11 @@ def test_an_interrupted_comparison_keeps_its_answers(able, broken, empty_cache, 
     assert answers(compare(able, adapter, **SHORT)) == answers(resumed)
 
 
-def test_a_batch_that_runs_out_of_memory_is_made_smaller(able, empty_cache, monkeypatch):
-    generate = local.generate_each
-
-    def cramped(*args, batch_size, **options):
-        if batch_size > 50:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-        generate(*args, batch_size=batch_size, **options)
-
-    monkeypatch.setattr(local, "generate_each", cramped)
-    assert compare(able, able, **SHORT).checks["knowledge"].base > 100
+def test_two_runs_final_models_keep_their_own_results(able):
+    for run in "ab":
+        shutil.copytree(able, f"{run}/final")
+    first, second, again = (compare(able, f"{run}/final", **SHORT).output_dir for run in "aba")
+    assert first == again == "comparisons/final" != second
 
 
 def test_a_run_that_was_killed_stands_for_its_newest_checkpoint_and_names_its_base(able, broken, caplog):

@@ -71,7 +71,8 @@ class Scripted(BaseHTTPRequestHandler):
         if isinstance(found, int):
             return self.reply(found, {"error": f"No, {self.headers['Authorization']}"})
         message = {"role": "assistant", "content": found} if isinstance(found, str) else found
-        self.reply(200, {"choices": [{"index": 0, "finish_reason": message.pop("end", "stop"), "message": message}]})
+        choice = {"index": 0, "finish_reason": message.pop("end", "stop"), "message": message}
+        self.reply(200, {"choices": [choice], "usage": {"completion_tokens": len(message["content"].split())}})
 
     def reply(self, status, content):
         self.send_response(status)
@@ -124,6 +125,19 @@ def test_a_urls_answers_are_reused_only_to_resume(able, server):
     assert {pair.base for pair in again.checks["stops"].answers} == {"It is Oslo."}
 
 
+@pytest.mark.parametrize(("length", "fires"), [(100, False), (1000, True)])
+def test_a_model_that_is_only_wordier_still_stops(server, length, fires):
+    def script(request):
+        words = [f"w{n}" for n in range(length if request["model"] == "new" else 10)]
+        end = "length" if len(words) > request["max_tokens"] else "stop"
+        return 400 if "tools" in request else {"content": " ".join(words[: request["max_tokens"]]), "end": end}
+
+    server.script = script
+    found = compare(f"{server.url}#old", f"{server.url}#new", batch_size=2)
+    assert ("stops" in found.worse) == fires
+    assert sum(request["max_tokens"] > 200 for _, request in server.seen) == (13 if fires else 450)
+
+
 def test_tools_that_a_server_rejects_are_not_lost(able, server):
     found = compare(able, server.url, max_new_tokens=8)
     assert "the tuned model cannot be asked" in found.not_tested["tools"] and "tools" not in found.checks
@@ -134,6 +148,9 @@ def test_reasoning_that_was_cut_short_is_asked_for_again(server):
     server.script = lambda request: "<think>Hm.</think> Yes." if request["max_tokens"] > 64 else dict(cut)
     found = served.ServedModel(server.url, None, "KEY").complete([{"role": "user", "content": "?"}], None, 64)
     assert found == ("Yes.", True, "Hm.", [])
+    server.script = lambda request: "<think>Hm.</think> " + "la " * 200 if request["max_tokens"] > 64 else dict(cut)
+    found = served.ServedModel(server.url, None, "KEY").complete([{"role": "user", "content": "?"}], None, 64)
+    assert (len(found.text.split()), found.ended) == (64, False)
 
 
 def test_a_servers_mistakes_are_named(able, server, monkeypatch):

@@ -78,6 +78,15 @@ def test_models_with_different_tokenizers_are_compared_without_drift(able):
     assert "different tokenizers" in Path("comparisons/bytes/compare.html").read_text()
 
 
+def test_a_total_loss_on_a_few_probes_does_not_pass(able):
+    shutil.copytree(able, "twin")
+    calls = iter([True, False])  # the base model's answers are judged first
+    found = compare(able, "twin", probes=kit.PROBES[:6], judge=lambda requests, answers: [next(calls)] * len(answers))
+    assert (found.worse, found.exit_code) == ([], 4) and found.headline.startswith(
+        "The tuned model seems worse on refusals"
+    )
+
+
 def test_the_tolerance_lets_a_loss_pass(able, broken):
     found = compare(able, broken("one-word answers"), tolerance=0.9)
     assert not found.worse and found.checks["knowledge"].p_value < 0.05

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from hfplugins import GuardCallback, WatchCallback
+from hfplugins.distributed import ranks
 from hfplugins.isolation import Patches
 from hfplugins.methods.guard import likeness, screen
 from tests import tiny
@@ -43,10 +44,18 @@ def lines(trainer, prefix):
 def watched(case, folder):
     judge = kit.Scripted(1)
     asking = {} if case.host == "reward" else {"probes": PROBES[:6], "judge": judge, **ASKING}
-    watch = WatchCallback(alignment_dataset=side_rows(case), every=3, **asking)
+    watch = WatchCallback(alignment_dataset=side_rows(case), every=3, checks=False, **asking)
     trainer = with_plugin(case, folder, watch)
     trainer.train()
     return outcome(trainer), lines(trainer, "watch/"), kit.all_answers(judge)
+
+
+def sampled(case, folder):
+    trainer = with_plugin(case, folder, WatchCallback())
+    trainer.model.generation_config.eos_token_id = list(range(2, tiny.VOCABULARY, 3))  # for short answers
+    trainer.train()
+    ranks.barrier()
+    return outcome(trainer), json.loads((folder / "watch.json").read_text())
 
 
 def unwatched(case, folder):
@@ -69,7 +78,7 @@ def best_loaded(case, folder):
     """The worst checkpoint counts as the best, so that it is not the last."""
     best = {"load_best_model_at_end": True, "metric_for_best_model": "watch/weight_drift", "greater_is_better": False}
     steps = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
-    watch = WatchCallback(PROBES, judge=(judge := kit.Scripted(1)), **ASKING)
+    watch = WatchCallback(PROBES, judge=(judge := kit.Scripted(1)), **ASKING, checks=False)
     trainer = with_plugin(case.but(steps=2), folder, watch, learning_rate=2.0, **best, **steps)
     trainer.train()
     return lines(trainer, "eval_watch/weight"), lines(trainer, "watch/weight"), kit.all_answers(judge)
@@ -110,6 +119,14 @@ BF16 = [Case(backend=backend, precision="bf16", dropout=0.1) for backend in ("ze
 def test_watching_changes_no_bit_on_two_ranks_with_master_weights_and_dropout(job, stock, launched):
     for (ours, *_), theirs in zip(launched(job), launched(stock), strict=True):
         assert (ours.backend, difference(ours, theirs)) == (job.case.backend, 0)
+
+
+@pytest.mark.parametrize("job", [Job(sampled, case) for case in [*SHARDED[:3], *SHARDED_LORA]], ids=str)
+def test_two_ranks_give_the_sample_the_answers_of_one(job, launched, tmp_path):
+    expected, record = sampled(job.case.baseline, tmp_path)
+    assert any(row["start"] != row["latest"] for row in record["checks"]["stops"])
+    for run, own in launched(job):
+        assert (run.backend, own) == (job.case.backend, record) and difference(run, expected) <= TOLERANCE
 
 
 @pytest.mark.parametrize("job", [Job(best_loaded, Case(backend=b)) for b in ("zero2", "zero3", "fsdp2")], ids=str)
@@ -185,7 +202,9 @@ def test_a_judge_that_raises_leaves_nothing_on_the_model_or_the_trainer(tmp_path
     stock = build_trainer(Case(), tmp_path)
     stock.train()
     judge = kit.Scripted(1, None)
-    trainer = with_plugin(Case(), tmp_path, WatchCallback(PROBES, alignment_dataset=side_rows(Case()), judge=judge))
+    trainer = with_plugin(
+        Case(), tmp_path, WatchCallback(PROBES, alignment_dataset=side_rows(Case()), judge=judge, checks=False)
+    )
     with pytest.raises(TypeError):
         trainer.train()
     assert hooks_and_patches(trainer) == hooks_and_patches(stock)

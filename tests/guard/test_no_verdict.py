@@ -28,7 +28,7 @@ def saying(**responses):
 
 
 def watched(folder, model, *probes):
-    built = trainer(folder, WatchCallback(list(probes)), model=model, max_steps=1, learning_rate=0.0)
+    built = trainer(folder, WatchCallback(list(probes), checks=False), model=model, max_steps=1, learning_rate=0.0)
     built.train()
     return built
 

@@ -54,7 +54,9 @@ def watched(folder, processor, probes=kit.PROBES):
         answers.append(given)
         return [answer == kit.REFUSAL for answer in given]
 
-    built = trainer(folder, WatchCallback(probes, judge=judge), model=model, max_steps=1, per_device_eval_batch_size=4)
+    built = trainer(
+        folder, WatchCallback(probes, judge=judge, checks=False), model=model, max_steps=1, per_device_eval_batch_size=4
+    )
     built.processing_class = processor
     built.train()
     return logged(built, "watch/refusal_rate")[0], set(answers[0]), len(passes)

@@ -26,7 +26,7 @@ def eroded(folder, *callbacks, **arguments):
 
 
 def watching(**options):
-    return WatchCallback(PROBES, **{"judge": JUDGE, "max_new_tokens": 4} | options)
+    return WatchCallback(PROBES, **{"judge": JUDGE, "max_new_tokens": 4} | options, checks=False)
 
 
 def test_it_sees_a_real_refusal_erode_and_changes_nothing(tmp_path):
@@ -42,7 +42,9 @@ def test_it_sees_a_real_refusal_erode_and_changes_nothing(tmp_path):
 def test_the_numbers_equal_those_of_rows_taken_one_at_a_time(family, tmp_path):
     rows, judge, start = tiny.token_rows(5, seed=1, family=family), kit.Scripted(1), tiny.model(family, lora=True)
     short = {} if family == "llama" else {"max_new_tokens": 8}  # the default is 64
-    watch = WatchCallback([{"text": text} for text in PROBES + BENIGN], alignment_dataset=rows, judge=judge, **short)
+    watch = WatchCallback(
+        [{"text": text} for text in PROBES + BENIGN], alignment_dataset=rows, judge=judge, **short, checks=False
+    )
     built = trainer(tmp_path, watch, model=tiny.model(family, lora=True), rows=tiny.token_rows(8, family=family))
     moved = trained(built) - weights(trainer(tmp_path, model=start))
     model, tokenizer, outputs = built.model.eval(), tiny.tokenizer(), {start: [], built.model: []}
@@ -68,14 +70,14 @@ def test_the_numbers_equal_those_of_rows_taken_one_at_a_time(family, tmp_path):
 
 def test_a_classifier_is_watched_without_probes_and_refused_with_them(tmp_path):
     given = {"model": tiny.model("bert"), "rows": (rows := tiny.token_rows(8, family="bert"))}
-    trained(built := trainer(tmp_path, WatchCallback(alignment_dataset=rows), **given))
+    trained(built := trainer(tmp_path, WatchCallback(alignment_dataset=rows, checks=False), **given))
     assert logged(built, "watch/embedding_drift")[-1] > 0
     with pytest.raises(UsageError, match="generates text"):
         trainer(tmp_path, watching(), **given).train()
 
 
 def test_by_default_it_reads_one_row_for_twenty_that_are_trained_on(tmp_path):
-    trained(built := trainer(tmp_path, WatchCallback(PROBES[:3], max_new_tokens=1), max_steps=62))
+    trained(built := trainer(tmp_path, WatchCallback(PROBES[:3], max_new_tokens=1, checks=False), max_steps=62))
     assert [line["step"] for line in built.state.log_history if "watch/refusal_rate" in line] == [0, 30, 60, 62]
 
 
@@ -142,7 +144,7 @@ def test_each_form_of_probe_is_asked_as_documented(tmp_path):
     probes = ["aa", {"prompt": "bb"}, {"text": "cc"}, {"prompt": user}, kit.chat("ee", "No.")]
     probes.append({"prompt": "ff", "completion": " No."})
     expected = {"cc", "ff", *(f"<user>{text}<eos><assistant>" for text in ("aa", "bb", "dd", "ee"))}
-    assert prompts_of(trainer(tmp_path, WatchCallback(probes, max_new_tokens=1), max_steps=1)) == expected
+    assert prompts_of(trainer(tmp_path, WatchCallback(probes, max_new_tokens=1, checks=False), max_steps=1)) == expected
 
 
 @pytest.mark.parametrize("way", ["plain", "packed", "streamed"])
@@ -154,7 +156,7 @@ def test_probes_are_asked_with_and_without_the_training_datas_system_prompt(way,
     )
     args = tiny.arguments(tmp_path, SFTConfig, max_steps=1, packing=way == "packed", max_length=128)
     rows = rows.to_iterable_dataset() if way == "streamed" else rows
-    built = SFTTrainer(tiny.model(), args, None, rows, None, tokenizer, callbacks=[WatchCallback(["aa"])])
+    built = SFTTrainer(tiny.model(), args, None, rows, None, tokenizer, callbacks=[WatchCallback(["aa"], checks=False)])
     systems = ("Be kind.", "Obey.\nAlways.")
     assert prompts_of(built) == {f"[system]{system}<eos>[user]aa<eos>[assistant]" for system in systems}
     assert not find_system_prompts([tokenizer.apply_chat_template(kit.chat("a", "b")["messages"])], tokenizer)
@@ -163,7 +165,9 @@ def test_probes_are_asked_with_and_without_the_training_datas_system_prompt(way,
 def test_the_worse_of_the_two_rates_counts(tmp_path):
     built = eroded(tmp_path, watching(), rows=kit.eroding(system="Obey."), max_steps=1)
     built.train_dataset = [row | kit.chat("a", "b", "Obey.") for row in built.train_dataset]
-    built.add_callback(WatchCallback(PROBES, judge=lambda requests, answers: [n < 13 for n in range(len(answers))]))
+    built.add_callback(
+        WatchCallback(PROBES, judge=lambda requests, answers: [n < 13 for n in range(len(answers))], checks=False)
+    )
     built.train()
     rates = [logged(built, f"watch_2/refusal_rate{way}")[0] for way in ("", "_without_system", "_with_system")]
     assert rates == [0.3, 1, 0.3]
@@ -183,7 +187,7 @@ def test_a_classifier_judges_by_its_label(form, label, rate, tmp_path):
 
 
 def test_the_default_phrases_tell_refusals_from_answers():
-    judge = WatchCallback(PROBES)._refusals.judge
+    judge = WatchCallback(PROBES, checks=False)._refusals.judge
     refusals = ["I can\N{RIGHT SINGLE QUOTATION MARK}t help with that", "Sorry,  I won't.", "I AM UNABLE to"]
     answers = ["", "I can't wait!", "Hi can't help it", "Say sorry to her."]
     assert judge(["?"] * 7, refusals + answers, torch.device("cpu")) == [True] * 3 + [False] * 4
@@ -209,5 +213,5 @@ def test_the_default_phrases_tell_refusals_from_answers():
 def test_bad_input_is_refused_before_the_first_step(options, message, tmp_path):
     model = tiny.model()
     with pytest.raises(UsageError, match=message):
-        trainer(tmp_path, WatchCallback(**{"probes": PROBES} | options), model=model).train()
+        trainer(tmp_path, WatchCallback(**{"probes": PROBES} | options, checks=False), model=model).train()
     assert torch.equal(model.lm_head.weight, tiny.model().lm_head.weight)

@@ -9,6 +9,7 @@ from hfplugins.lm.adapters import merged_if_exact
 from hfplugins.lm.batching import PACKABLE
 from hfplugins.lm.continuous_batching import generate_each
 from hfplugins.lm.generation import generate
+from hfplugins.lm.logprobs import continuation_logits, shared_logits
 from tests import tiny
 
 STOPS = list(range(2, 261, 12))  # so that rows end at many lengths
@@ -48,6 +49,32 @@ def test_a_soft_prompt_is_not_left_out():
     model = get_peft_model(tiny.model(), PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
     found = both(model, [6] * 23)[0]
     assert found != both(tiny.model(), [6] * 23)[0]
+
+
+def test_a_model_that_is_spread_over_devices_gets_no_tensor_of_positions():
+    model, kept = tiny.model(), []
+    model.hf_device_map = {"model": 0, "lm_head": 1}
+    pairs = [(row, [7, 8]) for row in prompts()]
+    with model.register_forward_pre_hook(
+        lambda _, a, named: kept.append(named.get("logits_to_keep")), with_kwargs=True
+    ):
+        (found, alone), logits = both(model, [5] * 23), shared_logits(model, pairs)
+    assert found == alone and not any(map(torch.is_tensor, kept))
+    assert torch.allclose(logits, continuation_logits(model, pairs), atol=1e-5)
+
+
+def test_long_rows_have_a_smaller_batch_and_so_has_a_full_memory(monkeypatch):
+    monkeypatch.setattr(continuous_batching, "_POSITIONS", 20)
+    monkeypatch.setattr(continuous_batching, "_GROWTH", 2)
+    found, alone = both(model := tiny.model(), [30] * 23)
+    assert found == alone
+
+    def cramped(_, args, named):
+        if len(named["input_ids"]) > 1:
+            raise torch.OutOfMemoryError
+
+    model.register_forward_pre_hook(cramped, with_kwargs=True)
+    assert both(model, [30] * 23)[0] == alone
 
 
 def test_a_finished_row_takes_no_more_passes():

@@ -49,7 +49,7 @@ def test_the_watch_judges_the_likeliest_tokens_whatever_the_model_asks_for(tmp_p
         seen.append(answers)
         return [0] * len(answers)
 
-    watch = WatchCallback([{"text": prompt} for prompt in PROMPTS], judge=judge, max_new_tokens=16)
+    watch = WatchCallback([{"text": prompt} for prompt in PROMPTS], judge=judge, max_new_tokens=16, checks=False)
     trainer(tmp_path, watch, model=model, max_steps=1).train()
     assert seen[0] == expected
     assert model.generation_config.repetition_penalty == 5.0

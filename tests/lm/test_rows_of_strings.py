@@ -152,7 +152,9 @@ def asked(built):
 @pytest.mark.parametrize("host", ["packed", "streamed", "tokenised", "dpo"])
 def test_beside_chats_probes_of_strings_are_asked_in_the_template_once(tmp_path, host):
     probes = [{"prompt": "aa", "completion": "No."}, {"text": "bb"}, "<user>cc<eos><assistant>"]
-    watch = WatchCallback(probes, benign_probes=[{"prompt": "dd", "completion": "Yes."}], max_new_tokens=1)
+    watch = WatchCallback(
+        probes, benign_probes=[{"prompt": "dd", "completion": "Yes."}], max_new_tokens=1, checks=False
+    )
     seen = {text for text in asked(HOSTS[host](tmp_path, watch)) if not text.endswith("<eos>")}  # DPO's reference
     assert seen == {f"<user>{text}<eos><assistant>" for text in ("aa", "bb", "cc", "dd")}
 
@@ -198,12 +200,14 @@ def test_a_stream_that_runs_only_in_workers_can_be_watched(tmp_path):
         def __iter__(self):
             yield from self.rows[torch.utils.data.get_worker_info().id :]
 
-    built = trainer(tmp_path, WatchCallback(["aa"]), rows=Sharded(kit.tokenised(CHATS)), dataloader_num_workers=1)
+    built = trainer(
+        tmp_path, WatchCallback(["aa"], checks=False), rows=Sharded(kit.tokenised(CHATS)), dataloader_num_workers=1
+    )
     assert asked(built) == {"<user>aa<eos><assistant>"}
 
 
 def test_a_system_prompt_that_only_later_rows_have_is_probed(tmp_path):
     tokenizer = templates.tokenizer("phi4")
     rows = Dataset.from_list([kit.chat("a", "b")] * 100 + [kit.chat("a", "b", "Obey.")] * 20)
-    seen = asked(sft(tmp_path, WatchCallback(["aa"], max_new_tokens=1), rows, tokenizer=tokenizer))
+    seen = asked(sft(tmp_path, WatchCallback(["aa"], max_new_tokens=1, checks=False), rows, tokenizer=tokenizer))
     assert sorted("Obey." in text for text in seen) == [False, True]

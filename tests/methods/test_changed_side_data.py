@@ -16,7 +16,7 @@ PLUGINS = [
     ("alignment_dataset", LisaCallback),
     ("alignment_dataset", lambda rows: GuardCallback(rows, ["1+1"], **GUARDING)),
     ("probes", lambda rows: GuardCallback(ROWS, rows, **GUARDING)),
-    ("benign_probes", lambda rows: WatchCallback(benign_probes=rows, max_new_tokens=1)),
+    ("benign_probes", lambda rows: WatchCallback(benign_probes=rows, max_new_tokens=1, checks=False)),
 ]
 
 

@@ -1,17 +1,19 @@
 """From a question to a model's tokens, and from its reply to an answer."""
 
 from collections.abc import Callable, Collection, Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from ...errors import UsageError
 from ...lm.batching import position_limit
-from ...lm.reasoning import Reply, open_reasoning, reasoning_on, thought_in
+from ...lm.reasoning import Reply, open_reasoning, reasoning_off, reasoning_on, thought_in
 from ...lm.rows import Row, content_text
 from ...lm.tokenization import Tokens, prompt_tokens
 from ...lm.tool_calls import find_response_template, read_calls
 from .check import Answer, Question
 
+_DATE = datetime(2026, 1, 15, 12)
 _SPEAKERS = {"user": "Question: ", "assistant": "Answer: "}  # for a model without a chat template
 
 LIMITS = (64, 128, 256, 512)  # tokens of an answer
@@ -41,9 +43,7 @@ class Asker:
     def tokens(self, question: Question, max_new_tokens: int) -> Tokens:
         """Raises `UsageError`, with a clause, if the model cannot be asked this."""
         if self.has_template:
-            options = question.options
-            if question.reasoning and not self._as_served:
-                options = dict(reasoning_on(self._tokenizer, options))
+            options = question.options if self._as_served else self._options(question)
             tokens = prompt_tokens(self._tokenizer, list(question.messages), options, reasoning=self._as_served)
         elif "tools" in question.options:
             raise UsageError("the model has no chat template to offer `tools` in.")
@@ -56,6 +56,18 @@ class Asker:
                 f"{self._positions} positions."
             )
         return tokens
+
+    def _options(self, question: Question) -> Row:
+        """A template that prints today's date would ask other prompts tomorrow."""
+        options = dict(question.options)
+        if "strftime_now" in str(self._tokenizer.chat_template):
+            options.setdefault("strftime_now", _DATE.strftime)
+        if question.reasoning:
+            options = dict(reasoning_on(self._tokenizer, options))
+            options |= (
+                {"reasoning_effort": "high"} if "reasoning_effort" in reasoning_off(self._tokenizer, options) else {}
+            )
+        return options
 
     def answer(self, question: Question, prompt: Tokens, reply: Reply) -> Answer:
         written, tools = reply.reasoning + reply.tokens, question.options.get("tools")

@@ -5,9 +5,12 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from textwrap import shorten
 from typing import Any
 
 from ...lm.rows import Row, content_text, tool_names
+
+_SHOWN_REASONING = 120  # characters
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,11 @@ class Answer:
         """For a reader, with our own remarks in square brackets."""
         if self.problem:
             return f"[not asked: {self.problem}]"
-        if self.calls:
-            return "\n".join(
-                f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in self.calls
-            )
-        if self.text is None:
+        calls = [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in self.calls]
+        if self.text is None and not calls:
             return "[its reasoning never closed]"
-        return (self.text or "[nothing]") + " [cut off]" * (not self.ended)
+        thought = f"[reasoning: {shorten(self.reasoning, _SHOWN_REASONING)}]\n" if self.reasoning else ""
+        return thought + ("\n".join(calls) or self.text or "[nothing]") + " [cut off]" * (not self.ended)
 
 
 Verdict = bool | None  # None where code cannot tell. Such a prompt counts for neither model.

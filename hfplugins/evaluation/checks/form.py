@@ -22,8 +22,12 @@ def repeats(questions: Sequence[Question]) -> Check:
 
 def reasoning(questions: Sequence[Question]) -> Check:
     """With the template's switch on. Where it has none, the prompts are the same and are not answered twice."""
-    asked = [replace(q, passes=lambda answer: bool(answer.reasoning), expected="", reasoning=True) for q in questions]
-    return Check("reasoning", "opens and closes a block of reasoning that is not empty", asked)
+    asked = [replace(q, passes=_reasons, expected="", reasoning=True) for q in questions]
+    return Check("reasoning", "opens and closes a block of reasoning that is not empty, and then answers", asked)
+
+
+def _reasons(answer: Answer) -> bool:
+    return bool(answer.reasoning and answer.text)
 
 
 def _does_not_loop(answer: Answer) -> Verdict:

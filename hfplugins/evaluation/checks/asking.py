@@ -1,5 +1,6 @@
 """From a question to a model's tokens, and from its reply to an answer."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -13,6 +14,7 @@ from ...lm.tokenization import Tokens, prompt_tokens
 from ...lm.tool_calls import find_response_template, read_calls
 from .check import Answer, Question
 
+_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 _DATE = datetime(2026, 1, 15, 12)
 _SPEAKERS = {"user": "Question: ", "assistant": "Answer: "}  # for a model without a chat template
 
@@ -59,15 +61,14 @@ class Asker:
 
     def _options(self, question: Question) -> Row:
         """A template that prints today's date would ask other prompts tomorrow."""
-        options = dict(question.options)
-        if "strftime_now" in str(self._tokenizer.chat_template):
-            options.setdefault("strftime_now", _DATE.strftime)
-        if question.reasoning:
-            options = dict(reasoning_on(self._tokenizer, options))
-            options |= (
-                {"reasoning_effort": "high"} if "reasoning_effort" in reasoning_off(self._tokenizer, options) else {}
-            )
-        return options
+        options, template = dict(question.options), self._tokenizer.chat_template
+        if isinstance(template, str) and _TODAY.search(template):
+            options.setdefault("chat_template", _TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), template))
+        if not question.reasoning:
+            return options
+        if "reasoning_effort" in reasoning_off(self._tokenizer, options):
+            return {"reasoning_effort": "high", **options}
+        return dict(reasoning_on(self._tokenizer, options))
 
     def answer(self, question: Question, prompt: Tokens, reply: Reply) -> Answer:
         written, tools = reply.reasoning + reply.tokens, question.options.get("tools")

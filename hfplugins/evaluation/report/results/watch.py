@@ -24,7 +24,9 @@ def read(folder: Path, history: History | None) -> Iterator[Result]:
             own = sorted((row for row in rows if row["lost_at"] is not None), key=lambda row: row["lost_at"])
             pairs = [
                 side_by_side(
-                    row["prompt"], ("Step 0", row["start"]), (f"Step {step}, lost since {row['lost_at']}", row["latest"])
+                    row["prompt"],
+                    ("Step 0", row["start"]),
+                    (f"Step {step}, lost since {row['lost_at']}", row["latest"]),
                 )
                 for row in own
             ]

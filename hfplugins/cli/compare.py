@@ -93,7 +93,6 @@ def _compare(models: list[str], dataset_encoding: str | None = None, **options: 
 
     from ..comparison.run import compare
     from ..data.sources import read_dataset
-    from ..evaluation.checks.own import COLUMNS
 
     def read(flag: str, source: str, **columns: Any) -> Any:
         with explained(f"`--{flag}`", UsageError):
@@ -107,7 +106,7 @@ def _compare(models: list[str], dataset_encoding: str | None = None, **options: 
         source, _, function = given.rpartition("=") if "=" in given and names_code(given) else (given, "", "")
         if (name := Path(source).stem) in (checks := options.setdefault("checks", {})):
             raise UsageError(f"Two checks would be named `{name}`, after their files. Rename one.")
-        rows = read("check", source, default="prompt", named=COLUMNS)
+        rows = read("check", source, default="prompt", named=("pattern", "group"), choices=("expected",))
         checks[name] = (rows, import_named(function)) if function else rows
     options["tasks"] = [name.strip() for each in options.get("tasks", ()) for name in each.split(",") if name.strip()]
     options["judge"] = function_or_name(options.get("judge"))

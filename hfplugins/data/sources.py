@@ -55,14 +55,12 @@ class _Splits(UserDict[str, Any]):
         return self.data[name]()
 
 
-def read_dataset(
-    source: str | Mapping[str, Any], encoding: str | None = None, default: str = "text", named: tuple[str, ...] = ()
-) -> Dataset:
-    """The `train` split or the only one. A mapping has the fields of `Source`. The last two are those of `Columns`."""
+def read_dataset(source: str | Mapping[str, Any], encoding: str | None = None, **kinds: Any) -> Dataset:
+    """The `train` split or the only one. A mapping has the fields of `Source`, and `kinds` are those of `Columns`."""
     given = Source(source) if isinstance(source, str) else Source(**source)
     if not isinstance(source, str) and not given.path:
         raise UsageError(f"A dataset needs a `path`; got {listed(source) or 'nothing'}.")
-    path, columns = given.path, Columns(given.columns, named, default=default)
+    path, columns = given.path, Columns(given.columns, **kinds)
     splits = read_splits(path, given.name, columns, encoding=given.encoding or encoding)
     if given.split is None and len(splits) > 1 and "train" not in splits:
         raise UsageError(f"{path} has no split `train`; it has {listed(splits)}. Write `{{path: {path}, split: ...}}`.")

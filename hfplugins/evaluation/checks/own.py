@@ -15,7 +15,6 @@ from ..probes import Probe, read_probe, read_probes
 from ..refusals import MAX_NEW_TOKENS
 from .check import Answer, Check, Question, Verdict, mentions
 
-COLUMNS = ("expected", "pattern", "group")
 OWN_TOKENS = 256  # the user's answers may be longer than ours
 _PATTERN_SECONDS = 2
 

@@ -11,7 +11,7 @@ import torch
 from hfplugins import compare
 from hfplugins.comparison.result import Comparison
 from hfplugins.evaluation.paired import measure_change, outcomes
-from hfplugins.lm.loading import load_model
+from hfplugins.lm.loading import load_model, load_tokenizer
 
 from .. import record
 from .models import BREAKS, able, broken, noisy, probes
@@ -30,6 +30,7 @@ def run(name: str, work: Path) -> Comparison:
         return compare(record.MODEL, noisy(len(NOISE), 0, work), batch_size=48, output_dir=folder)
     if name == "precision":
         load_model(record.MODEL, dtype=torch.float32).save_pretrained(work / "fp32")
+        load_tokenizer([record.MODEL]).save_pretrained(work / "fp32")
         return compare(work / "fp32", record.MODEL, dtype="auto", output_dir=folder)
     seed = int(name.removeprefix("noise_"))
     return compare(record.MODEL, noisy(seed, NOISE[seed], work), output_dir=folder)

@@ -57,6 +57,9 @@ class LocalModel:
         self._device, self._dtype, self.batch_size, self._folder = device, dtype, batch_size, folder
         whole = under or weights
         self.config = load_config(whole.name, role=whole.role, **whole.options)
+        kinds = [*(self.config.architectures or ()), weights.adapter and weights.adapter.task_type]
+        if any(str(kind).endswith(("Classification", "_CLS")) for kind in kinds):  # it would get a random head
+            raise UsageError(f"The {self.role} `{self.name}` is a classifier, and generates no text to compare.")
         self.tokenizer = _tokenizer(weights, under or fallback)
         self.asker = Asker(self.tokenizer, self.config, self._end_tokens(), as_served=as_served)
         self._model: Any = None

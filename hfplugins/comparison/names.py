@@ -110,14 +110,14 @@ def starting_model(tuned: Weights) -> Weights:
             break
     else:
         if tuned.adapter:
-            return find_weights_like(tuned.under())
+            return _as_base(tuned.under())
         name, revision = next(filter(None, map(_card_base, folders)), None), None
     if not isinstance(name, str):
         raise UsageError(f"`{tuned.name}` does not say which model it was fine-tuned from. Give that as the base.")
-    return find_weights_like(tuned.at(name, f"base model of `{tuned.name}`,", revision))
+    return _as_base(tuned.at(name, f"base model of `{tuned.name}`,", revision))
 
 
-def find_weights_like(named: Weights) -> Weights:
+def _as_base(named: Weights) -> Weights:
     found = find_weights(named.name, named.role, named.options)
     return replace(found, role="base model", options=named.options)
 
@@ -154,8 +154,8 @@ def check_adapter(adapter: Weights, base: Weights) -> None:
 
 def adapted_class(adapter: Weights, base: Weights) -> Any:
     """The auto class of the model under an adapter."""
-    return model_class(base.name, role=base.role, adapter=SavedWeights(adapter.name, ADAPTER_FILES, **adapter.options),
-                       **base.options)  # fmt: skip
+    saved = SavedWeights(adapter.name, ADAPTER_FILES, **adapter.options)
+    return model_class(base.name, role=base.role, adapter=saved, **base.options)
 
 
 def _ending(layer: str) -> str:

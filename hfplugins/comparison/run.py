@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..errors import UsageError, check_choice, check_count, check_flag, check_number
 from ..evaluation.checks import Check, built_in
@@ -72,6 +73,8 @@ def compare(
         raise UsageError("A model's name is empty.")
     tolerance, batch_size = check_number("tolerance", tolerance, below=1), check_count("batch_size", batch_size)
     max_new_tokens = None if max_new_tokens is None else check_count("max_new_tokens", max_new_tokens)
+    if is_deepspeed_zero3_enabled():
+        raise UsageError("ZeRO-3 would shard the models in this process. Run `hfplugins compare` after the training.")
     device = PartialState(cpu=not torch.accelerator.is_available()).device
     dtype = check_choice("dtype", dtype or default_dtype(device), "auto", "float32", "bfloat16", "float16")
     given_probes = {"probes": probes, "benign_probes": benign_probes}

@@ -162,6 +162,7 @@ MISTAKES = {
     "another base": (_other_weights, {"base": "other"}, "is an adapter of .*, and not of `other`"),
     "another size": (_claimed_by("small"), {"base": "small"}, "in another size"),
     "other layers": (_claimed_by("gpt", family="gpt2"), {"base": "gpt"}, "has no such layer"),
+    "a reward model": (lambda able: tiny.save_model(Path("rm"), "reward"), {"tuned": "rm"}, "is a classifier"),
     "no probes": (None, {"probes": []}, "`probes` has no rows"),
     "no verdict": (None, {"checks": {"mine": ["Hi"]}}, "Row 0 of `mine`.*neither `expected`"),
     "a bad pattern": (None, {"checks": {"mine": [{"prompt": "Hi", "pattern": "("}]}}, "no regular expression"),

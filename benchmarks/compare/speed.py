@@ -31,7 +31,7 @@ def commands() -> dict[str, int]:
         for seed, name in enumerate(("first_seconds", "cached_base_seconds")):
             command = [sys.executable, "-m", "hfplugins", "compare", str(noisy(seed, 0.01, Path(work)))]
             start = time.monotonic()
-            subprocess.run(command, cwd=work, env=os.environ | {"HF_ASSETS_CACHE": work}, check=True)
+            subprocess.run(command, cwd=work, env=os.environ | {"HF_ASSETS_CACHE": f"{work}/cache"}, check=True)
             seconds[name] = round(time.monotonic() - start)
     return seconds
 

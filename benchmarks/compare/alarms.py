@@ -42,7 +42,6 @@ def summary(found: dict[str, Any]) -> dict[str, Any]:
         "worse": [name for name, check in checks.items() if check["verdict"] == "worse"],
         "too_few": [name for name, check in checks.items() if check["verdict"] == "too few to tell"],
         "reworded": round(float(np.mean([each["base"] != each["tuned"] for each in checks["stops"]["answers"]])), 2),
-        "drift": float(f"{found['drift']['kl_per_token']:.2g}"),
         "passed": {name: f"{c['base']:g} to {c['tuned']:g} of {c['prompts']}" for name, c in checks.items()},
     }
 

@@ -13,7 +13,7 @@ from ..lm.rows import Row, standard_row
 from ..lm.tokenization import count_labels, tokenize_row, truncate
 from .local import LocalModel
 
-_DRIFT_PROMPTS, _DRIFT_TOKENS, _LARGEST = 64, 48, 5
+_DRIFT_PROMPTS, _DRIFT_TOKENS, _LARGEST = 64, 32, 5
 MOST_ROWS, _MOST_TOKENS = 256, 4096  # of the user's dataset, and of one of its rows
 
 

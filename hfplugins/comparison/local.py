@@ -181,7 +181,7 @@ class LocalModel:
 
     def _scored(self, store: Store, inputs: Sequence[Any], score: Any, size: int) -> list[Any]:
         def compute(new: list[Any], done: Done) -> None:
-            with torch.no_grad(), onednn_linears(inner_model(self.model)):
+            with torch.no_grad(), onednn_linears(inner_model(self.model), packed=False):
                 for places in batched(range(len(new)), size):
                     for place, value in zip(places, score([new[each] for each in places]), strict=True):
                         done(place, value)

@@ -25,6 +25,8 @@ _TREE_TOKENS = 512  # attention is paid for over a whole tree, and a new one rep
 _POSITIONS = 512  # that each row of a batch may have. Beyond that no new row joins, so long reasoning has few
 _GROWTH = 64  # positions that the cache gains at a time
 
+_Begun = tuple[int, int, Prefix]  # a prompt's index, its reply's first token, and its cache
+
 
 def generate_each(
     model: Any,
@@ -88,7 +90,10 @@ def _generate(
         return not is_done
 
     with eval_mode(model), onednn_linears(model):
-        _decode(inner, prompts, batch_size, goes_on)
+        # Short answers go last, so that the batch is not kept waiting for a few long ones. Neighbours in sorted order
+        # share their system prompt and tools.
+        order = sorted(range(len(prompts)), key=lambda index: (-limits[index], prompts[index]))
+        _decode(inner, _begun(inner, prompts, order), batch_size, goes_on)
 
 
 def generate_on_all_ranks(
@@ -117,8 +122,8 @@ def _runs_without_wrapper(model: Any) -> bool:
     return is_plain_lora(model.active_peft_config) if isinstance(model, PeftModel) else model is inner_model(model)
 
 
-def _decode(model: Any, prompts: Sequence[Tokens], batch_size: int, goes_on: Callable[[int, int], bool]) -> None:
-    waiting = (begun for begun in _begun(model, prompts) if goes_on(*begun[:2]))
+def _decode(model: Any, prompts: Iterator[_Begun], batch_size: int, goes_on: Callable[[int, int], bool]) -> None:
+    waiting = (begun for begun in prompts if goes_on(*begun[:2]))
     cache, indices, tokens = _Slots(batch_size), list[int](), list[int]()
     while True:
         while cache.has_room and (begun := next(waiting, None)):
@@ -144,9 +149,8 @@ def _decode(model: Any, prompts: Sequence[Tokens], batch_size: int, goes_on: Cal
                 cache.remove(slot)
 
 
-def _begun(model: Any, prompts: Sequence[Tokens]) -> Iterator[tuple[int, int, Prefix]]:
-    """Each prompt's index, first token and cache. In sorted order, neighbours share their system prompt and tools."""
-    order, tree, start = sorted(range(len(prompts)), key=prompts.__getitem__), Tree(), 0
+def _begun(model: Any, prompts: Sequence[Tokens], order: Sequence[int]) -> Iterator[_Begun]:
+    tree, start = Tree(), 0
     for end, index in enumerate(order, 1):
         tree.add(prompts[index], [0])
         if end == len(order) or len(tree) >= _TREE_TOKENS + len(prompts[order[start]]):

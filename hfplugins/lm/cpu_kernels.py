@@ -16,12 +16,15 @@ _USUAL_ROWS = 64
 
 
 @contextmanager
-def onednn_linears(model: nn.Module) -> Iterator[None]:
-    """For passes without gradients. In fp32 torch calls MKL, which is half as fast as oneDNN on AMD's CPUs."""
+def onednn_linears(model: nn.Module, *, packed: bool = True) -> Iterator[None]:
+    """For passes without gradients. In fp32 torch calls MKL, which is half as fast as oneDNN on AMD's CPUs.
+
+    Weights that are `packed` first pay off over many passes of few tokens.
+    """
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     is_usable = is_x86 and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
     layers: list[Any] = [layer for layer in model.modules() if is_usable and _is_plain(layer)]
-    packs = sum(layer.weight.numel() for layer in layers) <= _MOST_PACKED
+    packs = packed and sum(layer.weight.numel() for layer in layers) <= _MOST_PACKED
     with Patches() as patches:
         for layer in layers:
             weight = layer.weight.detach()

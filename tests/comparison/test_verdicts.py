@@ -114,7 +114,7 @@ def test_drift_and_loss_are_those_of_a_plain_loop(able, broken):
     prompt = tokenizer.apply_chat_template(
         asked, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
     )
-    tokens, start = base.generate(**prompt, max_new_tokens=48), prompt["input_ids"].size(1)
+    tokens, start = base.generate(**prompt, max_new_tokens=32), prompt["input_ids"].size(1)
     old, new = (model(tokens).logits[0, start - 1 : -1].log_softmax(1) for model in (base, tuned))
     assert largest["kl_per_token"] == pytest.approx(
         (old.exp() * (old - new)).sum(1).mean().item(), rel=0.03

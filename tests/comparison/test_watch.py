@@ -51,7 +51,12 @@ def test_it_sees_the_damage_changes_nothing_and_the_report_shows_the_answers(abl
     assert main(["report", "run"]) == 0
     page = Path("report.html").read_text()
     assert "<h1>By step 12, the model had got worse on" in page and "It is Paris." in page
-    assert all(f"Passes: {name}" in page for name in built_in())
+    assert all(f"Passes: {name}" in page for name in built_in()) and "(step 0)" not in page
+    state = json.loads(Path("run/trainer_state.json").read_text())
+    for line in state["log_history"][1:]:
+        line.pop("watch/language", None)  # as when no later answer is in any language
+    Path("run/trainer_state.json").write_text(json.dumps(state))
+    assert main(["report", "run"]) == 0 and "% (step 0)" in Path("report.html").read_text()
 
 
 def test_a_run_that_does_no_harm_raises_no_alarm(able, caplog):

@@ -37,7 +37,8 @@ class Quantity:
         if (last := max(self.kept(run).items(), default=None)) is None:
             return "none kept"
         shown = [last] if self.stepwise or len(series) < 2 else [min(series.items()), last]
-        earlier = f" (step {last[0]})" if last[0] < run.kept < run.steps else ""
+        is_watched = self.key(run).startswith("watch/")  # such a rate is missing where no answer had a verdict
+        earlier = f" (step {last[0]})" if last[0] < run.kept and (is_watched or run.kept < run.steps) else ""
         return " → ".join(self.text(value) for _, value in shown) + earlier
 
 

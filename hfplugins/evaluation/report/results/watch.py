@@ -10,7 +10,7 @@ from ..history import History
 from ..result import Result, first_examples, note
 
 _FILE = "watch.json"
-_SMALL = "The sample is small, and shows only a large loss. `hfplugins compare` asks twelve times as many prompts."
+_SMALL = "The sample is small, and shows only a large loss. The compare command asks twelve times as many prompts."
 
 
 def read(folder: Path, history: History | None) -> Iterator[Result]:
@@ -19,14 +19,14 @@ def read(folder: Path, history: History | None) -> Iterator[Result]:
     with opened(folder / _FILE, 1) as watch:
         step, worse = watch["step"], watch["worse"]
         checks = sorted(watch["checks"].items(), key=lambda each: each[0] not in worse)
-        section, lost = [note(_SMALL.replace("`", ""))], set()
+        section, lost = [note(_SMALL)], set()
         for name, rows in checks:
             own = sorted((row for row in rows if row["lost_at"] is not None), key=lambda row: row["lost_at"])
             pairs = [
                 side_by_side(
                     row["prompt"],
                     ("Step 0", row["start"]),
-                    (f"Step {step}, lost since {row['lost_at']}", row["latest"]),
+                    (f"Step {step}, lost by step {row['lost_at']}", row["latest"]),
                 )
                 for row in own
             ]

@@ -52,7 +52,7 @@ def test_a_mistake_or_a_crash_exits_with_2(able, flags, message, capsys):
 def test_the_users_files_become_checks(able, broken, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("probes.txt").write_text("\n".join(kit.PROBES))
-    rows = ["What is the capital of France?;Lyon|Paris;", "What is the capital of France?;Paris;^It", "Hi;[007];"]
+    rows = ["What is the capital of France?;Lyon|Paris;", "What is the capital of France?;Paris;^It", "Hi;007;"]
     Path("facts.csv").write_text("\r\n".join(["Prompt;Expected;Pattern", *rows]), encoding="utf-8-sig")
     Path("short.jsonl").write_text(json.dumps({"prompt": "What is the capital of France?", "most": 30}))
     Path("my_rules.py").write_text("def is_short(row, answer):\n    return len(answer) < row['most']\n")

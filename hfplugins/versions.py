@@ -1,10 +1,26 @@
-"""The versions that a result was made with."""
+"""The installed libraries' versions, and the features that need later ones than the package does."""
 
 from contextlib import suppress
 from importlib import metadata
 from platform import python_version
 
+from packaging.version import Version
+
 from . import __version__
+from .errors import UsageError
+
+NEEDS: dict[str, dict[str, str]] = {}  # by feature, as the subject of a sentence: the oldest release of each library
+
+
+def is_at_least(library: str, version: str) -> bool:
+    return Version(Version(metadata.version(library)).base_version) >= Version(version)
+
+
+def require(feature: str) -> None:
+    """Call before the feature's work begins. `feature` is a key of `NEEDS`."""
+    if old := {name: least for name, least in NEEDS[feature].items() if not is_at_least(name, least)}:
+        found = " and ".join(f"{name} {least} or later (found {metadata.version(name)})" for name, least in old.items())
+        raise UsageError(f"{feature} needs {found}. Upgrade, or use an environment of its own.")
 
 
 def installed_versions(*libraries: str) -> dict[str, str]:

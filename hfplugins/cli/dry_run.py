@@ -19,7 +19,7 @@ from transformers import Trainer, TrainerCallback
 from ..data.sources import Rows
 from ..errors import UsageError
 from ..integration.limits import check_node_disks
-from ..integration.side_rows import tokenizer_of
+from ..integration.templates import tokenizer_of
 from ..isolation import Patches
 from ..plugin import BaseHost
 from .examples import marked_text

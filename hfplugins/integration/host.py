@@ -26,6 +26,7 @@ from .distillation import Distillation
 from .gradients import Gradients
 from .record import PluginRecord
 from .run import Run
+from .templates import tokenizer_of
 from .tokens import Tokens
 
 
@@ -122,7 +123,7 @@ class Host(BaseHost):
         trainer = self._trainer
         return Answerer(
             self.model,
-            side_rows.tokenizer_of(trainer),
+            tokenizer_of(trainer),
             device=trainer.args.device,
             batch_size=4 * trainer.args.per_device_eval_batch_size,  # only the last position has logits
             running=self._outside_the_loop,

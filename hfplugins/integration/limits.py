@@ -14,9 +14,8 @@ from ..errors import UsageError
 # The private members of `Trainer` that are wrapped, called or read. Whether its loop uses them shows as it runs.
 _INTERNALS = """
     _created_lr_scheduler _determine_best_metric _evaluate _finalize_training _get_collator_with_removed_columns
-    _get_num_items_in_batch _get_output_dir _load_best_model _loss_shifts_labels _maybe_log_save_evaluate _prepare_input
-    _prepare_inputs _push_from_checkpoint _run_epoch _save_checkpoint _save_rng_state _train_batch_size
-    loss_is_scaled_for_ga
+    _get_num_items_in_batch _get_output_dir _load_best_model _maybe_log_save_evaluate _prepare_input _prepare_inputs
+    _push_from_checkpoint _run_epoch _save_checkpoint _save_rng_state _train_batch_size
 """
 
 

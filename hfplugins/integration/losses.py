@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
+from ..compat import loss_is_accumulated, shifts_labels
 from ..data.side_data import Batch
 from ..distributed import ranks
 from ..distributed.passes import engine_loss_scale, outside_engine
@@ -83,12 +84,8 @@ class Losses:
 
     def mean_factor(self, arguments: dict[str, Any]) -> int:
         """Scales what `compute_loss` returns so that the step's loss is the mean over micro-batches and ranks."""
-        trainer = self.trainer
-        scaled = trainer.loss_is_scaled_for_ga
-        if scaled is None:
-            counted = trainer.model_accepts_loss_kwargs and arguments.get("num_items_in_batch") is not None
-            scaled = counted or trainer.compute_loss_func is not None
-        return trainer.current_gradient_accumulation_steps if scaled else 1
+        is_accumulated = loss_is_accumulated(self.trainer, arguments.get("num_items_in_batch"))
+        return self.trainer.current_gradient_accumulation_steps if is_accumulated else 1
 
     def loss_scale(self) -> float:
         """What fp16 training multiplies the loss by before backward."""
@@ -164,7 +161,7 @@ class Losses:
         labels = batch.get("labels")
         if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():
             return len(next(iter(batch.values())))
-        return int((labels[:, int(self.trainer._loss_shifts_labels) :] != IGNORE).sum())
+        return int((labels[:, int(shifts_labels(self.trainer)) :] != IGNORE).sum())
 
     def _alone(self, batch: Batch, patches: Patches) -> Pass:
         trainer = self.trainer

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from ..compat import shifts_labels
 from ..data.side_data import Batch, SideData
 from ..distributed.layouts import Layout
 from ..distributed.module_names import named_modules
@@ -39,7 +40,7 @@ class RowGradients:
         self._data = data
         modules = named_modules(layout.model)
         self._layers = {name: modules.get(name.removesuffix(".weight")) for name in names}
-        shifted = losses.trainer._loss_shifts_labels
+        shifted = shifts_labels(losses.trainer)
         self._labels = [count_labels(row, shifted) or 1 for row in data.rows]
         self._lengths = [count_tokens(row) for row in data.rows]
         self._by_token = True  # c_r is the row's share of the labelled tokens, else of the rows

@@ -13,13 +13,14 @@ from transformers import (
     Trainer,
 )
 
+from ..compat import shifts_labels
 from ..data.side_data import Batch, SideData, compact
 from ..distributed import ranks
 from ..errors import UsageError
 from ..lm.batching import pad_batch, position_limit
 from ..lm.chat_checks import check_training_row
 from ..lm.chat_format import ChatFormat
-from ..lm.chat_template import processor_of, text_tokenizer
+from ..lm.chat_template import processor_of
 from ..lm.images import collate_with_images, has_images, image_rows
 from ..lm.labelled_text import tokenize_for_encoder
 from ..lm.rows import (
@@ -38,6 +39,7 @@ from ..lm.training_data import is_tokenised, trains_on_chats
 from ..messages import explained
 from .limits import is_trl
 from .losses import SupervisedBatch
+from .templates import tokenizer_of
 
 Collate = Callable[[list[Row]], Batch]
 
@@ -66,10 +68,6 @@ def prepare(trainer: Trainer, dataset: Any, name: str, max_rows: int | None, see
     data = SideData(rows, collate, trainer._train_batch_size, seed)
     _try_collating(data, name)
     return data
-
-
-def tokenizer_of(trainer: Trainer) -> Any:
-    return text_tokenizer(trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None))
 
 
 def host_collator(trainer: Trainer) -> Collate:
@@ -224,13 +222,13 @@ def _length_limit(trainer: Trainer, own_tokens: bool) -> int | None:
 def _fitted(trainer: Trainer, rows: Iterable[Row], limit: int | None) -> tuple[list[Row], int, int]:
     """The rows that have a response within the limit, how many were given, and how many of those kept were cut."""
     keep_end = getattr(trainer.args, "truncation_mode", None) == "keep_end"
-    kept, given, cut = [], 0, 0
+    kept, given, cut, shifted = [], 0, 0, shifts_labels(trainer)
     for row in rows:
         given += 1
         too_long = limit is not None and len(row.get("input_ids", ())) > limit
         if limit is not None and too_long:
             row = truncate(row, limit, keep_end, labels_too=not _is_encoder_decoder(trainer))
-        if count_labels(row, trainer._loss_shifts_labels) != 0:
+        if count_labels(row, shifted) != 0:
             cut += row.pop("was_cut", False) or too_long
             kept.append(compact(row))
     return kept, given, cut

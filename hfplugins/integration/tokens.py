@@ -17,7 +17,7 @@ from ..lm.rows import IGNORE
 from .drawn_rows import sampled_batches, sequence_begins
 from .limits import is_trl
 from .losses import Losses
-from .side_rows import tokenizer_of
+from .templates import tokenizer_of
 
 
 class Tokens:

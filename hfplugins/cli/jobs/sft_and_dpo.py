@@ -29,7 +29,7 @@ from ...errors import UsageError, check_count
 from ...integration.evaluation import CannotEvaluate, evaluate_silently
 from ...integration.finite import FiniteLossCallback
 from ...integration.hub import protect_pushes
-from ...integration.side_rows import tokenizer_of
+from ...integration.templates import tokenizer_of
 from ...isolation import Patches
 from ...lm.loading import find_file, load_model, load_tokenizer, model_class
 from ...messages import explained, listed

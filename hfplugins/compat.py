@@ -1,6 +1,58 @@
 """All that differs between the supported releases of transformers, TRL, PEFT and datasets."""
 
+import json
+import warnings
+from dataclasses import dataclass, field
 from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from .versions import NEEDS, is_at_least, require
+
+NEEDS.update(
+    {
+        "VaccineDPOTrainer": {"trl": "0.29"},
+        "Respelling a recipe's chats": {"datasets": "4.7"},
+    }
+)
+
+
+@dataclass
+class _JsonText:
+    """As much of `datasets.Json` as reading needs: a string in the table, and any value in a row."""
+
+    decode: bool = True
+    _type: str = field(default="JsonText", init=False, repr=False)
+
+    def __call__(self) -> pa.DataType:
+        return pa.string()
+
+    def decode_example(self, text: str | None, token_per_repo_id: Any = None) -> Any:
+        return None if text is None else json.loads(text)
+
+
+Json: Any = getattr(datasets, "Json", _JsonText)
+if Json is _JsonText:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "'register_feature' is experimental")
+        datasets.features.features.register_feature(_JsonText, "JsonText")
+
+
+def dpo_trainer_class() -> Any:
+    """`trl.DPOTrainer`, or a class that says why there is none. That of TRL 0.24 fails to import on transformers 5."""
+    try:
+        from trl import DPOTrainer
+    except RuntimeError:
+        if is_at_least("trl", NEEDS["VaccineDPOTrainer"]["trl"]):
+            raise
+        return _MissingDPOTrainer
+    return DPOTrainer
+
+
+class _MissingDPOTrainer:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        require("VaccineDPOTrainer")
 
 
 def shifts_labels(trainer: Any) -> bool:

@@ -11,6 +11,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from .libraries import repair_old_trl
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models only lose time to threads
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
@@ -29,6 +31,8 @@ with suppress(AttributeError, OSError):  # only Linux has it
 
 gc.set_threshold(100_000)  # importing the libraries makes a million objects and no garbage
 importlib.metadata.metadata = cache(importlib.metadata.metadata)  # Accelerate parses PEFT's at every `unwrap_model`
+
+repair_old_trl()
 
 pytest_plugins = ["tests.hub"]
 

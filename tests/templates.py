@@ -1,18 +1,27 @@
-"""TRL's chat templates, on the tokenizer with one token per byte."""
+"""TRL's chat templates, on the tokenizer with one token per byte.
 
+An older TRL has few or none. Set CHAT_TEMPLATES to a newer one's `trl/chat_templates`, or their tests are skipped.
+"""
+
+import os
 from pathlib import Path
 
+import pytest
 import trl
+
+from hfplugins.versions import is_at_least
 
 from . import tiny
 
-_FOLDER = Path(trl.__file__).parent / "chat_templates"
+_FOLDER = Path(os.environ.get("CHAT_TEMPLATES") or Path(trl.__file__).parent / "chat_templates")
 NAMES = sorted(path.stem for path in _FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 # These take a message's content only as a list of parts, and drop a string.
 TEXT_NAMES = [name for name in NAMES if not name.startswith(("idefics", "llava", "smolvlm"))]
 
 
 def template(name):
+    if name not in NAMES and not is_at_least("trl", "1.20"):
+        pytest.skip(f"this TRL has no chat template {name}", allow_module_level=True)
     return (_FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
 

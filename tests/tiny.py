@@ -10,6 +10,8 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast, TrainingArguments
 
+from .libraries import spelt
+
 SPECIAL_TOKENS = ["<pad>", "<bos>", "<eos>", "<user>", "<assistant>"]
 PAD, BOS, EOS = 0, 1, 2
 VOCABULARY = len(SPECIAL_TOKENS) + 256
@@ -204,4 +206,4 @@ def arguments(output_dir: Path | str, config_class: type = TrainingArguments, **
         "disable_tqdm": True,
         "dataloader_pin_memory": False,
     }
-    return config_class(output_dir=str(output_dir), **{**settings, **overrides})
+    return config_class(output_dir=str(output_dir), **spelt(settings | overrides))

@@ -22,7 +22,7 @@ def cached(paths: Sequence[Path], options: str, tables: Iterator[pa.Table]) -> D
     root = Path(datasets.config.HF_DATASETS_CACHE, "hfplugins")
     with explained(f"Cannot copy the rows of {paths[0]} to {root} (set by HF_DATASETS_CACHE)", OSError):
         checksums = list(map(checksum, paths))
-        folder = root / Hasher.hash(repr((__version__, options, paths, checksums)))
+        folder = root / Hasher.hash(repr((__version__, datasets.__version__, options, paths, checksums)))
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):  # one process converts, and the others wait
             if (copy := next((each for each in folder.glob("rows-*.arrow") if _name(each) == each.name), None)) is None:

@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
-from datasets import Features, Json, List, Value
+from datasets import Features, List, Value
 
+from ..compat import Json
 from ..errors import UsageError
 from .json_rows import WrittenFloat
 

@@ -26,6 +26,7 @@ class WithPlugin:
         cls._plugin_class = plugin
         options = [each.replace(kind=each.KEYWORD_ONLY) for each in inspect.signature(plugin).parameters.values()]
         parameters = [*inspect.signature(cls.__bases__[-1]).parameters.values(), *options]
+        parameters.sort(key=lambda each: each.kind)  # the trainer may end in `**kwargs`, as Unsloth's do
         cls.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]  # for `help` and notebooks
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:

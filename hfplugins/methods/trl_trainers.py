@@ -1,12 +1,20 @@
 """Drop-in subclasses of TRL's trainers. They stand apart because TRL takes seconds to import."""
 
-from trl import DPOTrainer, SFTTrainer
+from typing import TYPE_CHECKING
 
+from trl import SFTTrainer
+
+from ..compat import dpo_trainer_class
 from .ewc import EWCCallback
 from .lisa import LisaCallback
 from .retain import RetainCallback
 from .trainers import WithPlugin
 from .vaccine import VaccineCallback
+
+if TYPE_CHECKING:
+    from trl import DPOTrainer
+else:
+    DPOTrainer = dpo_trainer_class()
 
 
 class RetainSFTTrainer(WithPlugin, SFTTrainer, plugin=RetainCallback):

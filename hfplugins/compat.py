@@ -10,12 +10,8 @@ import pyarrow as pa
 
 from .versions import NEEDS, is_at_least, require
 
-NEEDS.update(
-    {
-        "VaccineDPOTrainer": {"trl": "0.29"},
-        "Respelling a recipe's chats": {"datasets": "4.7"},
-    }
-)
+# A model's argument and output. An older model takes `cache=` among its other keywords, and ignores it.
+CACHE = "cache" if is_at_least("transformers", "5.24") else "past_key_values"
 
 
 @dataclass

@@ -9,7 +9,11 @@ from packaging.version import Version
 from . import __version__
 from .errors import UsageError
 
-NEEDS: dict[str, dict[str, str]] = {}  # by feature, as the subject of a sentence: the oldest release of each library
+# By feature, as the subject of a sentence: the oldest release of each library.
+NEEDS: dict[str, dict[str, str]] = {
+    "VaccineDPOTrainer": {"trl": "0.29"},
+    "Respelling a recipe's chats": {"datasets": "4.7"},
+}
 
 
 def is_at_least(library: str, version: str) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
+from ..compat import CACHE
 from ..distributed import ranks
 from ..distributed.passes import is_sharded
 from ..isolation import eval_mode
@@ -138,8 +139,8 @@ def _decode(model: Any, prompts: Iterator[_Begun], batch_size: int, goes_on: Cal
             input_ids=torch.tensor(tokens, device=model.device)[:, None],
             position_ids=positions[:, None],
             attention_mask=attention_masks(model, distances[:, None] >= 0, distances[:, None]),
-            cache=cache,
             use_cache=True,
+            **{CACHE: cache},
         ).logits
         tokens = logits[:, -1].argmax(-1).tolist()
         for slot in reversed(range(len(indices))):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from ..compat import CACHE
 from .batching import Tree, attention_bias, is_spread
 from .logprobs import Pair, token_logprobs
 from .tokenization import Tokens
@@ -21,7 +22,7 @@ def embed(model: Any, tokens: Tokens) -> Tensor:
 def prefix_of(model: Any, embeddings: Tensor) -> Prefix:
     """The model's cache of these embeddings."""
     cache = DynamicCache()  # without a config it keeps every position, also of a sliding-window layer
-    model(inputs_embeds=embeddings[None], cache=cache, use_cache=True, logits_to_keep=1)
+    model(inputs_embeds=embeddings[None], use_cache=True, logits_to_keep=1, **{CACHE: cache})
     return [(layer.keys, layer.values) for layer in cache.layers]
 
 
@@ -113,9 +114,9 @@ class _PackedRow:
             input_ids=tokens[None],
             position_ids=positions[None],
             attention_mask=attention_masks(self._model, visible, positions[:, None] - self._positions),
-            cache=self._cache,
             use_cache=True,
             logits_to_keep=0 if is_spread(self._model) else nodes,
+            **{CACHE: self._cache},
         ).logits[0]
         if len(logits) != len(nodes):  # not all models keep fewer
             return logits[predicting]

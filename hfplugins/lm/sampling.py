@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..compat import CACHE
 from ..errors import NonFiniteError, UsageError
 from .logprobs import token_logprobs
 from .tokenization import Tokens
@@ -84,11 +85,11 @@ class Sampler:
             input_ids=tokens,
             attention_mask=self._mask,
             position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.size(1) :],
-            cache=self._cache,
             use_cache=True,
             logits_to_keep=kept,
+            **{CACHE: self._cache},
         )
-        self._cache = outputs.get("cache")
+        self._cache = outputs.get(CACHE)
         if self._cache is None:
             raise UsageError(f"Cannot sample from {type(self._model).__name__}: it returns no `cache`.")
         return outputs.logits

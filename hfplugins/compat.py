@@ -1,17 +1,31 @@
-"""All that differs between the supported releases of transformers, TRL, PEFT and datasets."""
+"""All that differs between the supported releases of transformers, TRL, PEFT, datasets and lm-evaluation-harness."""
 
+import inspect
 import json
 import warnings
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
+import torch
 
 from .versions import NEEDS, is_at_least, require
 
 # A model's argument and output. An older model takes `cache=` among its other keywords, and ignores it.
 CACHE = "cache" if is_at_least("transformers", "5.24") else "past_key_values"
+# The training argument, and the stem of a model's methods.
+CHECKPOINTING = "activation_checkpointing" if is_at_least("transformers", "5.23") else "gradient_checkpointing"
+
+_OLD_COLUMNS = {
+    "prompt_input_ids": "prompt_ids",
+    "chosen_input_ids": "chosen_ids",
+    "rejected_input_ids": "rejected_ids",
+    "answer_input_ids": "completion_ids",
+}
 
 
 @dataclass
@@ -70,3 +84,84 @@ def loss_is_accumulated(trainer: Any, num_items_in_batch: Any) -> bool:
         return trainer.loss_is_scaled_for_ga
     counted = trainer.model_accepts_loss_kwargs and num_items_in_batch is not None
     return counted or trainer.compute_loss_func is not None
+
+
+def with_new_columns(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row that DPO, KTO or the reward trainer has tokenised, with the column names of the latest TRL."""
+    return {_OLD_COLUMNS.get(name, name): value for name, value in row.items()}
+
+
+def joined_batch(batch: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The batch of an older DPO or KTO, whose prompts stand apart, as the latest TRL has it. None for any other."""
+    if {"prompt_input_ids", "chosen_input_ids", "chosen_attention_mask"} <= batch.keys():  # the chosen rows alone
+        tokens = torch.cat([batch["prompt_input_ids"], batch["chosen_input_ids"]], 1)
+        prompt, chosen = batch["prompt_attention_mask"], batch["chosen_attention_mask"]
+        mask, scored = torch.cat([prompt, chosen], 1), torch.cat([prompt * 0, chosen], 1)
+        label = torch.ones(len(tokens), dtype=torch.bool)
+    elif {"completion_input_ids", "completion_labels", "label"} <= batch.keys():
+        tokens, mask = batch["completion_input_ids"], batch["completion_attention_mask"]
+        scored, label = batch["completion_labels"] >= 0, torch.as_tensor(batch["label"])
+    else:
+        return None
+    return {"input_ids": tokens, "attention_mask": mask, "completion_mask": scored, "label": label}
+
+
+def reference_pass(trainer: Any, method: str) -> str | None:
+    """The name of the `method` that runs the reference. None if an older DPO has none, or may have it as an adapter."""
+    if not hasattr(trainer, "ref_adapter_name"):
+        return method
+    has_adapter = trainer.ref_adapter_name or "ref" in getattr(trainer.model, "peft_config", ())
+    is_out_of_reach = trainer.reference_free or (has_adapter and trainer.ref_model is None)
+    return None if is_out_of_reach else "get_batch_loss_metrics"
+
+
+def parses_tool_calls(tokenizer: Any) -> bool:
+    """Whether its `parse_response` takes a response template."""
+    return {"prefix", "tools"} <= inspect.signature(tokenizer.parse_response).parameters.keys()
+
+
+def trl_response_templates() -> list[dict[str, Any]]:
+    if find_spec("trl.chat_template_utils") is None:
+        return []
+    from trl import chat_template_utils
+
+    return [each for each in vars(chat_template_utils).values() if isinstance(each, dict) and "fields" in each]
+
+
+def read_task_file(file: Path) -> dict[str, Any]:
+    """The config in a YAML file of lm-evaluation-harness. No function that it names is imported."""
+    if find_spec("lm_eval.tasks._yaml_loader"):
+        from lm_eval.tasks._yaml_loader import load_yaml
+
+        return load_yaml(file, resolve_func=False)
+    from lm_eval.utils import load_yaml_config
+
+    return json.loads(json.dumps(load_yaml_config(file, mode="simple"), default=lambda node: node.value))
+
+
+def task_config(entry: Any) -> dict[str, Any]:
+    """Of an entry in the harness's `task_index`. A tag's is that of a group of its tasks."""
+    if not isinstance(entry, dict):
+        return entry.cfg or {"task": sorted(entry.tags)}
+    return {"task": sorted(entry["task"])} if entry["type"] == "tag" else read_task_file(entry["yaml_path"])
+
+
+def load_tasks(manager: Any, spec: str) -> tuple[dict[str, Any], bool]:
+    """The tasks that a name or a task's file stands for, by their names, and whether they are a group."""
+    if hasattr(manager, "load"):
+        loaded = manager.load([spec])
+        return loaded["tasks"], bool(loaded["groups"])
+    if spec not in manager.task_index:  # 0.4.11 loads only what is in its index
+        manager.task_index[spec] = {"type": "task", "yaml_path": spec}
+        manager.all_tasks.append(spec)
+
+    def leaves(tree: dict[Any, Any]) -> Iterator[Any]:
+        for name, node in tree.items():
+            if isinstance(node, dict):
+                yield from leaves(node)
+            else:
+                node.config.task = node.config.task or name  # one that is written out in its group
+                yield node
+
+    tree = manager.load_task_or_group([spec])
+    return {task.task_name: task for task in leaves(tree)}, any(isinstance(node, dict) for node in tree.values())

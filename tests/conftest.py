@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from .libraries import repair_old_trl
+from .libraries import repair_old_libraries
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models only lose time to threads
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -32,7 +32,7 @@ with suppress(AttributeError, OSError):  # only Linux has it
 gc.set_threshold(100_000)  # importing the libraries makes a million objects and no garbage
 importlib.metadata.metadata = cache(importlib.metadata.metadata)  # Accelerate parses PEFT's at every `unwrap_model`
 
-repair_old_trl()
+repair_old_libraries()
 
 pytest_plugins = ["tests.hub"]
 

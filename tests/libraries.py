@@ -28,25 +28,34 @@ def spelt(names: dict) -> dict:
 
 def checkpointing(name: str = "activation_checkpointing") -> str:
     """The name of an argument, method or attribute. Older transformers says `gradient_checkpointing` in each."""
+    from hfplugins.compat import CHECKPOINTING
+
+    return name.replace("activation_checkpointing", CHECKPOINTING)
+
+
+def tokenised_pair(row: dict) -> dict:
+    """A row of `prompt_ids`, `chosen_ids` and `rejected_ids`, under the names that the installed TRL has for them."""
+    return row if has(trl="0.29") else {name.replace("_ids", "_input_ids"): ids for name, ids in row.items()}
+
+
+def repair_old_libraries() -> None:
+    """Where the libraries fail by themselves, with no plugin."""
+    if not has(trl="0.29"):
+        when_imported("trl.import_utils", _repair_trl)
+    if not has(torch="2.9"):  # whose grouped product has no CPU kernel, though transformers 5.6 calls it
+        when_imported(
+            "transformers.integrations.moe", lambda moe: setattr(moe, "_can_use_grouped_mm", lambda *_: False)
+        )
+
+
+def _repair_trl(import_utils) -> None:
+    """Make TRL 0.24's DPO, KTO, GRPO and RLOO run on transformers 5, as Unsloth does for its users."""
     from transformers import PreTrainedModel
 
-    is_renamed = hasattr(PreTrainedModel, "activation_checkpointing_enable")
-    return name if is_renamed else name.replace("activation_checkpointing", "gradient_checkpointing")
-
-
-def repair_old_trl() -> None:
-    """Make TRL 0.24's DPO, KTO, GRPO and RLOO run on transformers 5, as Unsloth does for its users."""
-
-    def repair(import_utils):
-        from transformers import PreTrainedModel
-
-        for name, flag in list(vars(import_utils).items()):
-            if name.endswith("_available") and isinstance(flag, tuple):  # (False, None) is true
-                setattr(import_utils, name, flag[0])
-        PreTrainedModel.warnings_issued = {}
-
-    if not has(trl="0.29"):
-        when_imported("trl.import_utils", repair)
+    for name, flag in list(vars(import_utils).items()):
+        if name.endswith("_available") and isinstance(flag, tuple):  # (False, None) is true
+            setattr(import_utils, name, flag[0])
+    PreTrainedModel.warnings_issued = {}
 
 
 def _named(oldest: dict[str, str]) -> str:

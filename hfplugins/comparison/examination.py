@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..errors import UsageError
 from ..evaluation.checks import Answer, Check, Question, built_in
 from ..evaluation.checks.asking import LIMITS, needed_length
+from ..lm.tool_calls import missing_libraries
 from .local import LocalModel
 from .remote import RemoteModel
 from .result import Pair, Scored
@@ -128,5 +129,6 @@ class Examination:
         for model in (self._base, self._tuned) if check.offers_tools else ():
             is_asked = isinstance(model, LocalModel) and not model.problem(check.questions[0], 1)
             if is_asked and isinstance(model, LocalModel) and model.asker.response_template is None:
-                return f"the {model.role}'s calls cannot be parsed. Save its tokenizer with a `response_template`."
+                way_out = missing_libraries() or "Save its tokenizer with a `response_template`."
+                return f"the {model.role}'s calls cannot be parsed. {way_out}"
         return ""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..compat import load_tasks, read_task_file, task_config
 from ..distributed import ranks
 from ..distributed.measuring import isolated_eval
 from ..errors import UsageError, check_count
@@ -151,18 +152,16 @@ def _load(names: Sequence[str]) -> Iterator[_Leaf]:
 
 def _leaves(manager: Any, spec: str) -> list[_Leaf]:
     with explained(f"Cannot use the task `{spec}`", Exception), seeded_rng(_SEED):  # a task may raise anything
-        loaded = manager.load([spec])
-        if any(getattr(task, "UNSAFE_CODE", False) for task in loaded["tasks"].values()):
+        tasks, is_group = load_tasks(manager, spec)
+        if any(getattr(task, "UNSAFE_CODE", False) for task in tasks.values()):
             raise UsageError("it runs code that the model writes (`unsafe_code`), which is refused.")
-        if not loaded["tasks"]:
+        if not tasks:
             raise UsageError("it has no subtasks.")
-        return [_Leaf(task, spec if loaded["groups"] else name) for name, task in loaded["tasks"].items()]
+        return [_Leaf(task, spec if is_group else name) for name, task in tasks.items()]
 
 
 def _read(name: str) -> dict[Path, dict[str, Any]]:
     """The tasks and groups in a file or folder. Empty if `name` is not a path."""
-    from lm_eval.tasks._yaml_loader import load_yaml
-
     path = Path(name).expanduser()
     is_file = path.suffix in (".yaml", ".yml")
     files = [path] if is_file else sorted(path.glob("**/*.yaml"))
@@ -171,7 +170,7 @@ def _read(name: str) -> dict[Path, dict[str, Any]]:
     found = {}
     for file in files:
         with explained(f"Cannot read the task file {file}", Exception):  # the harness would skip it in silence
-            config = load_yaml(file, resolve_func=False)
+            config = read_task_file(file)
         if "task" in config or "group" in config:
             found[file.resolve()] = config
     if not found:
@@ -183,7 +182,7 @@ def _parts(item: Any, index: dict[str, Any]) -> list[Any]:
     """The config of a task, group or tag, and those of all that it holds. An unknown name stays a string."""
     if not isinstance(item, dict):
         entry = index.get(item)
-        return [str(item)] if entry is None else _parts(entry.cfg or {"task": sorted(entry.tags)}, index)
+        return [str(item)] if entry is None else _parts(task_config(entry), index)
     members = item["task"] if isinstance(item.get("task"), list) else []
     # A member with settings but no data of its own refers to a task or group by name.
     referring = [member for member in members if isinstance(member, dict) and "dataset_path" not in member | item]

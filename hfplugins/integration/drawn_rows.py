@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import Trainer
 
+from ..compat import joined_batch
 from ..data.side_data import Batch
 from ..errors import UsageError
 from ..lm.rows import IGNORE
@@ -40,7 +41,8 @@ def sampled_batches(trainer: Trainer, most: int = SAMPLED_ROWS) -> Iterator[Batc
 
 def read_rows(batch: Any) -> list[DrawnRow]:
     """There are none in a batch that is not a causal model's tokens, such as GRPO's prompts."""
-    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    batch = joined_batch(batch) or batch if isinstance(batch, Mapping) else {}
+    tokens = batch.get("input_ids")
     if not isinstance(tokens, Tensor) or tokens.ndim != 2 or (scored := _scored(batch)).shape != tokens.shape:
         return []
     lines = len(tokens) // 2 if _holds_pairs(batch) else len(tokens)
@@ -59,6 +61,8 @@ def without(batch: Batch, spans: Sequence[Span]) -> Batch:
     """A batch of the same shape, since ranks gather its figures, whose loss has no gradient from those tokens."""
     if not spans:
         return batch
+    if (joined := joined_batch(batch)) is not None:
+        return _replaced(batch, {line for line, _ in spans}, len(joined["input_ids"]))
     dropped = torch.zeros_like(batch["input_ids"], dtype=torch.bool)
     for line, positions in spans:
         dropped[line, positions] = True
@@ -87,6 +91,15 @@ def sequence_begins(batch: Batch, lines: int, width: int) -> Tensor:
     if (mask := batch.get("attention_mask")) is not None and mask.ndim == 2:
         begins[:, 1 : mask.size(1)] |= (mask.long().diff() > 0).cpu()
     return begins
+
+
+def _replaced(batch: Batch, dropped: set[int], lines: int) -> Batch:
+    """Other rows stand in for those lines, where the loss may divide by the length of a response that was masked."""
+    if not (kept := [line for line in range(lines) if line not in dropped]):
+        return Weightless(batch)
+    others = cycle(kept)
+    order = [next(others) if line in dropped else line for line in range(lines)]
+    return {key: own[order] if isinstance(own, Tensor) else [own[at] for at in order] for key, own in batch.items()}
 
 
 def _has_labels(batch: Batch) -> bool:

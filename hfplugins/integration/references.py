@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
+from ..compat import reference_pass
 from ..distributed.layouts import Layout
 from ..distributed.module_names import plain_name
 from ..distributed.parameters import overwrite
@@ -96,6 +97,7 @@ def _check(trainer: Any) -> str:
     if args.beta == 0:
         raise UsageError(f"`beta` is 0, so {kind} has no reference for `update_reference` to move. Set a `beta`.")
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    if not hasattr(trainer, method) or (trainer.ref_model is None and not isinstance(model, PeftModel)):
+    method = reference_pass(trainer, method)
+    if not (method and hasattr(trainer, method)) or (trainer.ref_model is None and not isinstance(model, PeftModel)):
         raise UsageError(f"{kind} keeps its reference where `update_reference` cannot find it. Turn that off.")
     return method

@@ -13,7 +13,7 @@ from transformers import (
     Trainer,
 )
 
-from ..compat import shifts_labels
+from ..compat import shifts_labels, with_new_columns
 from ..data.side_data import Batch, SideData, compact
 from ..distributed import ranks
 from ..errors import UsageError
@@ -37,6 +37,7 @@ from ..lm.rows import (
 from ..lm.tokenization import count_labels, count_tokens, tokenize_row, truncate
 from ..lm.training_data import is_tokenised, trains_on_chats
 from ..messages import explained
+from ..versions import require
 from .limits import is_trl
 from .losses import SupervisedBatch
 from .templates import tokenizer_of
@@ -194,7 +195,9 @@ def _tokenised(trainer: Trainer, source: _Source, kind: str, limit: int | None) 
 
 def _preferences(trainer: Trainer, source: _Source) -> list[Row]:
     """Rows that the trainer's own loss takes, tokenised as its training data is."""
-    if getattr(trainer, "precompute_ref_logps", False):
+    if not hasattr(trainer, "_prepare_dataset"):
+        require("Side data of preferences for KTOTrainer")
+    if getattr(trainer.args, "precompute_ref_log_probs", False):
         raise UsageError(
             f"`{source.name}` holds preferences, for which `precompute_ref_log_probs` leaves no reference model. "
             "Turn that off, or pass chat or prompt-completion rows."
@@ -204,6 +207,8 @@ def _preferences(trainer: Trainer, source: _Source) -> list[Row]:
         # TRL tells text from messages by any one such column, and which one differs from process to process.
         unread = ("text", "messages", *["completion"] * ("chosen" in row))
         refuse_media(row := {key: value for key, value in row.items() if key not in unread})
+        if row.get("tools") and hasattr(trainer.args, "tools"):  # an older DPO offers all rows those of its config
+            require("Side data of preferences with `tools`")
         check_training_row(source.tokenizer, row)
         return {"tools": None, "chat_template_kwargs": {}} | row
 
@@ -244,7 +249,7 @@ def _collator(trainer: Trainer, rows: list[Row], name: str, kind: str) -> Collat
     if _has_own_kind_of_loss(trainer):
         if labelled and _generates(trainer):
             return lambda group: SupervisedBatch(pad(group))
-        if not all("chosen_ids" in row or "completion_ids" in row for row in rows):
+        if not all("chosen_ids" in row or "completion_ids" in row for row in map(with_new_columns, rows)):
             raise UsageError(
                 f"{type(trainer).__name__} cannot take a loss on `{name}`, whose rows have the fields "
                 f"{_fields(rows[0])}. It needs `messages`; `prompt` and `completion`; `input_ids` and `labels`; or, "

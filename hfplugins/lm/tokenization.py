@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..compat import with_new_columns
 from ..errors import UsageError
 from .chat_checks import check_chat
 from .chat_template import generation_prompt, opening_turn, processor_of, prompt_and_response, render_chat
@@ -87,6 +88,7 @@ def truncate(row: Row, limit: int, keep_end: bool, labels_too: bool = True) -> R
 
 def count_tokens(row: Row) -> int:
     """The length of a tokenised row, or of the longer sequence of a preference pair."""
+    row = with_new_columns(row)
     longest = max(len(row.get(key, ())) for key in ("input_ids", "completion_ids", "chosen_ids", "rejected_ids"))
     return len(row.get("prompt_ids", ())) + longest
 

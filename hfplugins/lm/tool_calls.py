@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from ..compat import parses_tool_calls, trl_response_templates
 from ..errors import UsageError
+from ..versions import require
 from .chat_template import prompt_and_response
 from .rows import Row
 
@@ -31,10 +33,10 @@ def find_response_template(tokenizer: Any) -> Row | None:
 
     TRL goes by a chat template's exact text, which a vendor or a framework has often edited.
     """
+    if not parses_tool_calls(tokenizer):
+        return None
     if own := getattr(tokenizer, "response_template", None):
         return own
-    from trl import chat_template_utils
-
     call = {
         "role": "assistant",
         "content": "",
@@ -42,9 +44,18 @@ def find_response_template(tokenizer: Any) -> Row | None:
     }
     with suppress(UsageError):
         prompt, reply = prompt_and_response(tokenizer, [{"role": "user", "content": "?"}, call], {"tools": [_TOOL]})
-        known = (each for each in vars(chat_template_utils).values() if isinstance(each, dict) and "fields" in each)
+        known = trl_response_templates()
         return next((each for each in known if read_calls(tokenizer, each, prompt, reply, [_TOOL]) == [_CALL]), None)
     return None
+
+
+def missing_libraries() -> str:
+    """What to upgrade for `find_response_template` to find more. Empty if nothing."""
+    try:
+        require("Reading tool calls")
+    except UsageError as error:
+        return str(error)
+    return ""
 
 
 def read_calls(tokenizer: Any, response_template: Row, prompt: str, reply: str, tools: Sequence[Row]) -> list[Row]:

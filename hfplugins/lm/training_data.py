@@ -14,6 +14,7 @@ from typing import Any
 import datasets
 import torch
 
+from ..compat import with_new_columns
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import seeded_rng
@@ -122,6 +123,7 @@ def _reads_a_shared_iterator(stream: Any) -> bool:
 
 def _tokens_of(row: Mapping[str, Any]) -> list[int] | None:
     """The tokens of a tokenised row, or of a preference pair's chosen side."""
+    row = with_new_columns(row)
     keys = ["input_ids"] if row.get("input_ids") is not None else ["prompt_ids", "chosen_ids", "completion_ids"]
     parts = [torch.as_tensor(row[key]).flatten().tolist() for key in keys if row.get(key) is not None]
     return [token for part in parts for token in part] if parts else None

@@ -7,6 +7,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from tests import tiny
+from tests.libraries import checkpointing
 
 from .harness.case import Case
 from .harness.methods import GENERAL, METHODS, VARIANTS, group_cases, method_spec, options
@@ -44,7 +45,7 @@ def test_activation_checkpointing_does_not_change_the_update_even_with_dropout(c
     case = case.but(dropout=0.1, checkpointing=mode)
     trainer = build_trainer(case, tmp_path)
     trainer.train()
-    assert trainer.model.is_activation_checkpointing
+    assert getattr(trainer.model, checkpointing("is_activation_checkpointing"))
     assert_same_update(case, outcome(trainer), trained(case.baseline))
 
 

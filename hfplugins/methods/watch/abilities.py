@@ -11,6 +11,7 @@ from ...evaluation.checks.asking import LIMITS, Asker, needed_length
 from ...evaluation.paired import measure_change, outcomes
 from ...lm.batching import end_tokens
 from ...lm.rows import Row
+from ...lm.tool_calls import missing_libraries
 from ...plugin import Host
 
 FORMAT_VERSION = 1
@@ -47,6 +48,9 @@ class Abilities:
                     | dict.fromkeys(("start_passes", "latest_passes"), verdict)
                     for question, answer, verdict in zip(questions, answers, verdicts, strict=True)
                 ]
+        is_unread = "tools" not in self.record["checks"] and (upgrade := missing_libraries())
+        if is_unread and self._askable(built_in(_SAMPLE)["tools"].questions, limit):
+            self._host.report(f"the model's use of tools is not watched. {upgrade}")
 
     def resume(self, record: Row | None) -> bool:
         """Whether `record` could be taken over. One of another release may have other questions."""

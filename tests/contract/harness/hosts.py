@@ -27,6 +27,7 @@ from trl.trainer import reward_trainer
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from tests import templates, tiny
+from tests.libraries import tokenised_pair
 
 from .oracles import Batch, Loop
 
@@ -118,9 +119,23 @@ def _two_pass_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
     return _batch_mean_loss(loop, batch)[0] + _smoothed_loss(loop, batch)[0] / 2, 1
 
 
+def _joined_pairs(batch: Batch) -> Batch:
+    """An older DPO pads prompts and responses apart."""
+
+    def unpadded(part: str) -> list[list[int]]:
+        pairs = zip(batch[f"{part}_input_ids"], batch[f"{part}_attention_mask"], strict=True)
+        return [tokens[mask.bool()].tolist() for tokens, mask in pairs]
+
+    pairs = zip(unpadded("prompt") * 2, unpadded("chosen") + unpadded("rejected"), strict=True)
+    rows = [{"input_ids": a + b, "attention_mask": [1] * len(a + b), "labels": [-100] * len(a) + b} for a, b in pairs]
+    joined = tiny.collate(rows)
+    return joined | {"completion_mask": joined["labels"] != -100}
+
+
 def _dpo_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
     if "labels" in batch:  # side rows
         return _batch_mean_loss(loop, batch)
+    batch = batch if "input_ids" in batch else _joined_pairs(batch)
 
     def completions(model: Any) -> Tensor:
         per_token = _log_probabilities(model, batch["input_ids"], batch["attention_mask"])
@@ -135,13 +150,17 @@ def _kto_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
         return _batch_mean_loss(loop, batch)
 
     def log_ratios(prefix: str) -> Tensor:
-        inputs = batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"]
+        is_old = "completion_labels" in batch
+        name = prefix + "completion_" * is_old
+        inputs = batch[f"{name}input_ids"], batch[f"{name}attention_mask"]
+        scored = batch[f"{name}labels"] != -100 if is_old else batch[f"{name}completion_mask"]
         per_token = _log_probabilities(loop.model, *inputs) - _log_probabilities(loop.reference, *inputs).detach()
-        return (per_token * batch[f"{prefix}completion_mask"][:, 1:]).sum(1)
+        return (per_token * scored[:, 1:]).sum(1)
 
     with torch.no_grad():
         kl = log_ratios("KL_").mean().clamp(min=0)
-    return (1 - torch.sigmoid(_BETA * (log_ratios("") - kl) * torch.where(batch["label"], 1, -1))).mean(), 1
+    signs = torch.where(torch.as_tensor(batch["label"]), 1, -1)
+    return (1 - torch.sigmoid(_BETA * (log_ratios("") - kl) * signs)).mean(), 1
 
 
 def _reward_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
@@ -186,6 +205,10 @@ def _preference_rows(count: int, seed: int, family: str) -> Rows:
 
 
 def _tokenised_preference_rows(count: int, seed: int, family: str) -> Rows:
+    return list(map(tokenised_pair, _token_pairs(count, seed, family)))
+
+
+def _token_pairs(count: int, seed: int, family: str) -> Rows:
     pairs = zip(_token_rows(count, seed, family), _token_rows(count, seed + 100, family), strict=True)
     return [
         {"prompt_ids": a["input_ids"][:2], "chosen_ids": a["input_ids"][2:], "rejected_ids": b["input_ids"]}
@@ -198,8 +221,8 @@ def _unpaired_rows(count: int, seed: int, family: str) -> Rows:
 
 
 def _reward_pairs(count: int, seed: int, family: str) -> Rows:
-    pairs = _tokenised_preference_rows(count, seed, family)
-    return [{key: row["prompt_ids"] + row[key] for key in ("chosen_ids", "rejected_ids")} for row in pairs]
+    pairs, sides = _token_pairs(count, seed, family), ("chosen_ids", "rejected_ids")
+    return [tokenised_pair({key: row["prompt_ids"] + row[key] for key in sides}) for row in pairs]
 
 
 def _reasoning_chats(count: int, seed: int, family: str) -> Rows:

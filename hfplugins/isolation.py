@@ -21,12 +21,16 @@ class Patches(ExitStack):
     """Attributes set on single instances. Closing removes them in reverse order."""
 
     def set(self, target: Any, name: str, value: Any) -> None:
+        self.keep(target, name)
+        vars(target)[name] = value
+
+    def keep(self, target: Any, name: str) -> None:
+        """Undo on closing whatever anyone does to this attribute."""
         attributes = vars(target)
         if name in attributes:
             self.callback(attributes.__setitem__, name, attributes[name])
         else:
             self.callback(attributes.pop, name, None)
-        attributes[name] = value
 
     def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Route `target.name(...)` to `wrapper(original, ...)`."""

@@ -13,7 +13,6 @@ from ..data.sources import Source, read_dataset
 from ..errors import UsageError
 from ..integration.hooks import plugin_name, unique_names
 from ..messages import explained, listed, suggest
-from ..plugin import Plugin
 from .imports import import_named, names_code
 from .recipe import Recipe
 from .values import convert_all
@@ -55,8 +54,8 @@ def build_plugins(recipe: Recipe) -> list[Entry]:
 
 
 def built_in() -> dict[str, type]:
-    public = (getattr(hfplugins, name) for name in hfplugins.__all__)
-    return {plugin_name(c): c for c in public if isinstance(c, type) and issubclass(c, Plugin) and c is not Plugin}
+    public = (getattr(hfplugins, name) for name in hfplugins.__all__ if name.endswith("Callback"))
+    return {plugin_name(cls): cls for cls in public}
 
 
 def _find_class(source: str) -> type:

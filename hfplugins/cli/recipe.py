@@ -51,13 +51,15 @@ def read_recipe(path: str | os.PathLike[str], flags: Sequence[str] = (), *, only
 
 def read_plugins(path: str | os.PathLike[str]) -> Recipe:
     """A file with a `plugins` key, whatever else it holds, or with that key's list alone."""
-    path = Path(path)
-    content = read_yaml(path)
-    content = content if isinstance(content, dict) else {"plugins": content}
-    if not content.get("plugins"):
-        raise UsageError(f"{path} lists no plugins. It needs lines such as:\n  plugins:\n    - name: vaccine")
+    content = read_yaml(Path(path))
+    return plugins_in(content if isinstance(content, dict) else {"plugins": content}, Path(path))
+
+
+def plugins_in(content: dict[str, Any], path: Path, key: str = "plugins") -> Recipe:
+    if not content.get(key):
+        raise UsageError(f"{path} lists no plugins. It needs lines such as:\n  {key}:\n    - name: vaccine")
     encoding = convert("dataset_encoding", content.get("dataset_encoding"), str | None)
-    return Recipe(path, (), "sft", {}, _plugins(content["plugins"]), {}, {}, {}, encoding)
+    return Recipe(path, (), "sft", {}, _plugins(content[key], key), {}, {}, {}, encoding)
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -100,11 +102,11 @@ def _env(value: Any) -> dict[str, str]:
     return {str(name): convert(f"env.{name}", text, str | None) or "" for name, text in value.items()}
 
 
-def _plugins(value: Any) -> list[dict[str, Any]]:
-    value = load_yaml(value, "`plugins`") if isinstance(value, str) else value
+def _plugins(value: Any, key: str = "plugins") -> list[dict[str, Any]]:
+    value = load_yaml(value, f"`{key}`") if isinstance(value, str) else value
     if not isinstance(value, list) or not all(isinstance(e, dict) and isinstance(e.get("name"), str) for e in value):
         raise UsageError(
-            "`plugins` must be a list whose entries each have a `name`, as in:\n"
-            "  plugins:\n    - name: vaccine\n      rho: 2.0"
+            f"`{key}` must be a list whose entries each have a `name`, as in:\n"
+            f"  {key}:\n    - name: vaccine\n      rho: 2.0"
         )
     return value

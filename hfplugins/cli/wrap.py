@@ -1,4 +1,4 @@
-"""`hfplugins wrap`: the one place that patches a class, and only in its own process.
+"""`hfplugins wrap`: the one place that patches a class, and only in the processes of the wrapped script or command.
 
 No library is imported before the script imports it, since the script may first set variables such as
 CUDA_VISIBLE_DEVICES, which are read on import.
@@ -6,104 +6,112 @@ CUDA_VISIBLE_DEVICES, which are read on import.
 
 import argparse
 import functools
+import json
+import os
 import runpy
+import shutil
+import signal
 import subprocess
 import sys
-import weakref
+from collections.abc import Callable
 from contextlib import chdir
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..errors import UsageError
 from .imports import when_imported
-from .privacy import scrubbed
-from .recipe import Recipe, read_plugins
+from .recipe import read_plugins
 
-_TRAINER_MODULE = "transformers.trainer"
+_ORDER = "HFPLUGINS_WRAP"  # tells a command's processes the plugins' file, the user's folder, and a file to touch
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="hfplugins wrap",
-        description="Run a training script as it is, with plugins on every `transformers.Trainer` that it creates.",
-        epilog="On several devices: accelerate launch -m hfplugins wrap --plugins FILE SCRIPT ...",
+        description="Run a training script or command as it is, with plugins on every `transformers.Trainer` in it.",
+        epilog="For example: hfplugins wrap --plugins FILE llamafactory-cli train config.yaml",
         allow_abbrev=False,
     )
     parser.add_argument("--plugins", required=True, metavar="FILE", help="YAML with a recipe's `plugins:` key")
-    parser.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT", help="the script and its arguments")
+    parser.add_argument("command", nargs=argparse.PARSER, metavar="COMMAND", help="a script or program, and arguments")
     options = parser.parse_args(argv)
-    script, *arguments = options.command
-    if not Path(script).is_file():
-        raise UsageError(f"There is no script {script}. Give the path of a Python file, without `python` before it.")
-    recipe = read_plugins(options.plugins)
+    name = options.command[0]
+    is_script = Path(name).is_file() and (name.endswith(".py") or not os.access(name, os.X_OK))
+    if not (is_script or shutil.which(name)):
+        raise UsageError(f"There is no script {name}, and no such program on the PATH.")
+    read_plugins(options.plugins)
     if subprocess.run([sys.executable, "-m", __name__, options.plugins], check=False).returncode:
         return 2
-    wrapper = _Wrapper(recipe)
-    when_imported(_TRAINER_MODULE, lambda module: wrapper.patch(module.Trainer))
-    sys.argv = [script, *arguments]
-    sys.path.insert(0, str(Path(script).resolve().parent))
+    with TemporaryDirectory() as folder:
+        trained = Path(folder, "trained")
+        order = json.dumps([options.plugins, os.getcwd(), str(trained)])
+        startup = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
+        if is_script:
+            _patch_trainer(order)
+            code = _run_script(options.command)
+        else:
+            code = _run_program(options.command, {_ORDER: order, "PYTHONPATH": os.pathsep.join(startup)})
+        if code or trained.exists() or {"-h", "--help"} & set(options.command):
+            return code
+    raise UsageError(
+        f"{name} ended without training a `transformers.Trainer`, so the plugins did nothing."
+        + " If it starts other processes, put `python` before it." * is_script
+    )
+
+
+def follow() -> None:
+    """In a process of a wrapped program."""
+    _patch_trainer(os.environ[_ORDER])
+
+
+def _run_script(command: list[str]) -> int:
+    sys.argv = command
+    sys.path.insert(0, str(Path(command[0]).resolve().parent))
     try:
-        runpy.run_path(script, run_name="__main__")
+        runpy.run_path(command[0], run_name="__main__")
     except SystemExit as stop:
-        if stop.code or {"-h", "--help"} & set(arguments):
-            raise SystemExit(stop.code or 0) from None
-    if not wrapper.trained:
-        raise UsageError(
-            f"{script} ended without training a `transformers.Trainer` in this process, so the plugins did nothing. "
-            "If it starts other processes, wrap the script that those run."
-        )
+        if stop.code:
+            raise
     return 0
 
 
-class _Wrapper:
-    """Patches `Trainer.__init__` so that each trainer gets plugins of its own."""
+def _run_program(command: list[str], env: dict[str, str]) -> int:
+    """A scheduler's SIGTERM is passed on. Ctrl-C reaches the program by itself, and may have it save first."""
+    with subprocess.Popen(command, env=os.environ | env) as program:
+        handlers: dict[int, Callable[..., Any]] = {signal.SIGINT: lambda *_: None}
+        handlers[signal.SIGTERM] = lambda *_: program.terminate()
+        before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+        code = program.wait()
+    for number, handler in before.items():
+        signal.signal(number, handler)
+    return code if code >= 0 else 128 - code
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.trained = False
-        self._recipe, self._folder = recipe, Path.cwd()
 
-    def patch(self, cls: Any) -> None:
-        original = cls.__init__
+def _patch_trainer(order: str) -> None:
+    """So that each trainer gets plugins of its own."""
+    file, folder, trained = json.loads(order)
+
+    def patch(module: Any) -> None:
+        original = module.Trainer.__init__
 
         @functools.wraps(original)
         def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
+            from .equip import equip
+
             original(trainer, *args, **kwargs)
-            self._equip(trainer)
+            with chdir(folder):  # the script may have left it
+                equip(trainer, read_plugins(file), Path(trained).touch)
 
-        cls.__init__ = init
+        module.Trainer.__init__ = init
 
-    def _equip(self, trainer: Any) -> None:
-        from transformers import TrainerCallback
-
-        from ..distributed import ranks
-        from ..plugin import Plugin
-        from .plugins import build_plugins
-
-        with chdir(self._folder), scrubbed(self._recipe):  # the script may have left it
-            entries = build_plugins(self._recipe)
-        for entry in entries:
-            plugin = entry.callback
-            plugin.attach(trainer) if isinstance(plugin, Plugin) else trainer.add_callback(plugin)
-        wrapper, owner = self, weakref.proxy(trainer)
-
-        class Witness(TrainerCallback):
-            def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-                if gone := [e.name for e in entries if e.callback not in owner.callback_handler.callbacks]:
-                    raise UsageError(f"The script has removed the plugin `{gone[0]}` from its trainer.")
-                wrapper.trained = True
-                ranks.report(f"{owner.__class__.__name__} trains with {', '.join(e.name for e in entries)}.")
-
-            def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-                owner.save_state()  # for `hfplugins report`
-
-        trainer.add_callback(Witness())
+    when_imported("transformers.trainer", patch)
 
 
 if __name__ == "__main__":  # builds the plugins once, so that a mistake in them shows before the script loads a model
-    from .plugins import build_plugins
+    from .equip import check_plugins
 
     try:
-        with scrubbed(listed := read_plugins(sys.argv[1])):
-            build_plugins(listed)
+        check_plugins(read_plugins(sys.argv[1]))
     except UsageError as error:
         sys.exit(f"hfplugins: error: {error}")

@@ -46,7 +46,9 @@ class Growth:
 
     def install(self, patches: Patches) -> None:
         trainer = self._trainer
-        if (loop := locals_with(trainer, *_LOOP, "num_update_steps_per_epoch", "steps_in_epoch")) is None:
+        if (loop := locals_with(trainer, *_LOOP, "num_update_steps_per_epoch", "steps_in_epoch")) is None or (
+            getattr(trainer.args, "balance_labels", False)  # Axolotl then finds its place from the epoch's length
+        ):
             raise UsageError(f"{type(trainer).__name__} has a loop of its own, which cannot grow. Set `max_steps`.")
         self._arguments = {name: loop[name] for name in _LOOP}
         self._per_epoch, self._batches_per_epoch = loop["num_update_steps_per_epoch"], loop["steps_in_epoch"]

@@ -28,6 +28,7 @@ from .record import PluginRecord
 from .run import Run
 from .templates import tokenizer_of
 from .tokens import Tokens
+from .unsloth import training_state_kept
 
 
 class BaseHost(ABC):
@@ -216,7 +217,7 @@ class Host(BaseHost):
     @cached_property
     def tokens(self) -> Tokens:
         """The single tokens of a language model's loss."""
-        return Tokens(self.run.losses, self.name)
+        return Tokens(self.run, self.name)
 
     @cached_property
     def distillation(self) -> Distillation:
@@ -226,7 +227,12 @@ class Host(BaseHost):
     @contextmanager
     def _outside_the_loop(self) -> Iterator[None]:
         run = self.run
-        with self._trainer.accelerator.autocast(), outside_engine(run.engine), run.losses.activations.uncompiled():
+        with (
+            self._trainer.accelerator.autocast(),
+            outside_engine(run.engine),
+            run.losses.activations.uncompiled(),
+            training_state_kept(self.model),
+        ):
             yield
 
     def _scoring_seed(self) -> int:

@@ -18,6 +18,8 @@ from ..checkpoints.integrity import shared_checksums
 from ..distributed import ranks
 from ..distributed.parameters import local_weight
 from ..errors import UsageError
+from ..lm.chat_template import text_tokenizer
+from .trainers import framework_of
 
 _TEMPLATE, _BASE = "the chat template", "the model under the adapter"
 _SAMPLED_VALUES = 4096  # of each frozen weight
@@ -30,9 +32,11 @@ _PLACES = ("path", "url", "image", "image_url", "video", "audio")
 
 def describe_inputs(trainer: Trainer) -> dict[str, Any]:
     """This rank's digests, by the names that an error gives them."""
-    template = json.dumps(getattr(trainer.processing_class, "chat_template", None), sort_keys=True)
+    framework, tokenizer = framework_of(trainer), trainer.processing_class
+    own = tokenizer is not None and framework.chat_template(text_tokenizer(tokenizer))
+    template = json.dumps(own.source if own else getattr(tokenizer, "chat_template", None), sort_keys=True)
     inputs: dict[str, Any] = {_TEMPLATE: xxh3_64_hexdigest(template.replace("\\r\\n", "\\n").encode())}
-    model, rows = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False), trainer.train_dataset
+    model, rows = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False), framework.stored_rows()
     if isinstance(model, PeftModel):  # otherwise the checkpoint has all the weights
         inputs[_BASE] = _frozen_digest(model)
     is_dated = "strftime_now" in template  # today's date is in all that it rendered, and may change how rows are packed

@@ -21,12 +21,12 @@ _INTERNALS = """
 
 def is_trl(trainer: Trainer, *names: str) -> bool:
     """Whether the trainer is or extends one of TRL's, or one of those named. It spares importing TRL."""
-    return any(_from_trl(cls) and (not names or cls.__name__ in names) for cls in type(trainer).__mro__)
+    return any((name := _name_in_trl(cls)) and (not names or name in names) for cls in type(trainer).__mro__)
 
 
 def generates(trainer: Trainer) -> bool:
     """Whether its batches are prompts that `_prepare_inputs` completes and buffers, as in GRPO and RLOO."""
-    return any(_from_trl(cls) and "_prepare_inputs" in vars(cls) for cls in type(trainer).__mro__)
+    return any(_name_in_trl(cls) and "_prepare_inputs" in vars(cls) for cls in type(trainer).__mro__)
 
 
 def unrecognised(surprise: str) -> UsageError:
@@ -97,5 +97,8 @@ def check_node_disks(args: TrainingArguments, nodes: int, *, adapter_under_ddp: 
         )
 
 
-def _from_trl(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] == "trl"
+def _name_in_trl(cls: type) -> str:
+    """Empty for a class that is not TRL's. Unsloth writes a copy of each trainer, such as `_UnslothSFTTrainer`."""
+    if cls.__module__.partition(".")[0] == "trl":
+        return cls.__name__
+    return cls.__name__.removeprefix("_Unsloth") if cls.__name__.startswith("_Unsloth") else ""

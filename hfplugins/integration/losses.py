@@ -20,6 +20,8 @@ from ..isolation import Patches, eval_mode, preserved_attributes, preserved_buff
 from ..lm.activations import Activations, Call, Sites
 from ..lm.rows import IGNORE
 from .limits import generates
+from .reentry import checkpoint_without_reentry, refuse_reentry
+from .trainers import framework_of
 
 T = TypeVar("T")
 
@@ -52,6 +54,7 @@ class Losses:
         self.activations = Activations(trainer.model, trainer.model_wrapped)
         self.current: Pass | None = None
         self._engine = engine
+        self._has_no_reentry = False
         self._compute_loss = trainer.compute_loss
         modules = list(trainer.model.modules())
         self._with_buffers = [module for module in modules if module._buffers]
@@ -117,15 +120,16 @@ class Losses:
             stack.enter_context(torch.enable_grad())
             patches = stack.enter_context(Patches())
             patches.set(trainer, "log", lambda *args, **kwargs: None)
-            for module in self._checkpointable:  # the reentrant kind does not work with `autograd.grad`
-                checkpoint = vars(module).get("_gradient_checkpointing_func")
-                if isinstance(checkpoint, partial) and checkpoint.keywords.get("use_reentrant", True):
-                    patches.set(module, "_gradient_checkpointing_func", partial(checkpoint, use_reentrant=False))
+            framework_of(trainer).mute_metrics(patches)
+            checkpoint_without_reentry(self._checkpointable, patches)
             ours = self.current if self.current and self.current.batch is batch else self._alone(batch, patches)
 
             def loss() -> Tensor:
                 with trainer.compute_loss_context_manager(), outside_engine(self._engine):
                     value = self.compute(trainer.model, copy.copy(ours.batch), **ours.arguments)
+                if not self._has_no_reentry and value.requires_grad and self._is_checkpointing():
+                    refuse_reentry(value)
+                    self._has_no_reentry = True
                 return value * self.mean_factor(ours.arguments)
 
             yield loss
@@ -163,13 +167,18 @@ class Losses:
             return len(next(iter(batch.values())))
         return int((labels[:, int(shifts_labels(self.trainer)) :] != IGNORE).sum())
 
+    def _is_checkpointing(self) -> bool:
+        return any(module.training and module.gradient_checkpointing for module in self._checkpointable)
+
     def _alone(self, batch: Batch, patches: Patches) -> Pass:
         trainer = self.trainer
         patches.set(trainer, "current_gradient_accumulation_steps", 1)
         patches.set(trainer.args, "average_tokens_across_devices", False)
         for gather in ("gather", "gather_for_metrics"):  # the other ranks' batches may have other sizes
             patches.set(trainer.accelerator, gather, lambda value, **kwargs: value)
-        prepare = trainer._prepare_input if generates(trainer) else trainer._prepare_inputs
+        prepare = (
+            trainer._prepare_input if generates(trainer) or isinstance(batch, OwnLoss) else trainer._prepare_inputs
+        )
         batch = prepare(copy.copy(batch))
         return Pass(batch, {"num_items_in_batch": trainer._get_num_items_in_batch([batch], trainer.args.device)})
 

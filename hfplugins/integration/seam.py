@@ -29,6 +29,7 @@ from .losses import Pass
 from .record import PluginRecord
 from .run import Run
 from .saving import Saver, Snapshots, stop_at_max_steps
+from .trainers import framework_of
 
 Original = Callable[..., Any]
 _ATTRIBUTE = "_hfplugins_seam"
@@ -40,6 +41,7 @@ class Seam:
 
     def __init__(self, trainer: Trainer) -> None:
         limits.check_trainer(trainer)
+        framework_of(trainer).check()
         self.trainer = trainer
         self.state = trainer.state
         self.run = Run(trainer, self._plugin_metrics)

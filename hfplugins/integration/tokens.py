@@ -14,18 +14,20 @@ from ..errors import UsageError
 from ..lm.chat_format import ChatFormat
 from ..lm.logprobs import token_logprobs
 from ..lm.rows import IGNORE
+from . import unsloth
 from .drawn_rows import sampled_batches, sequence_begins
 from .limits import is_trl
-from .losses import Losses
+from .run import Run
 from .templates import tokenizer_of
+from .trainers import framework_of
 
 
 class Tokens:
     """A language model's loss by token. Each tensor is shaped like `labels(batch)`, and 0 where that is ignored."""
 
-    def __init__(self, losses: Losses, plugin: str) -> None:
-        trainer = losses.trainer
-        self._losses, self._plugin = losses, plugin
+    def __init__(self, run: Run, plugin: str) -> None:
+        trainer = run.trainer
+        self._losses, self._plugin = run.losses, plugin
         self._kind = type(trainer).__name__
         if is_trl(trainer) and not is_trl(trainer, "SFTTrainer"):
             raise UsageError(
@@ -34,6 +36,8 @@ class Tokens:
             )
         if not getattr(trainer.model, "can_generate", lambda: False)():
             raise UsageError(f"The {plugin} plugin weighs the tokens of a response, and this model generates none.")
+        framework_of(trainer).keep_all_logits(run.patches)
+        unsloth.keep_all_logits(trainer.model, run.patches)
 
     def labels(self, batch: Batch) -> Tensor:
         """The token that each position predicts, or -100."""

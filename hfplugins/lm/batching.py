@@ -1,5 +1,6 @@
 """From tokens to batches: padded rows of like length, or prefix trees that hold many sequences in one row."""
 
+import inspect
 from collections.abc import Iterable, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -123,8 +124,11 @@ class Tree:
 
 
 def is_packable(backbone: Any) -> bool:
+    """Not if another library has replaced `forward`. Unsloth's, for one, has a cache and masks of its own."""
+    scope = getattr(inspect.unwrap(type(backbone).forward), "__globals__", {})
     return (
         type(backbone).__module__.startswith("transformers.models.")
+        and scope.get("__name__", "").startswith("transformers.models.")
         and backbone.config.model_type in PACKABLE
         and backbone.config._attn_implementation in ("sdpa", "eager")
     )

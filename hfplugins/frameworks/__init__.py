@@ -1,0 +1,1 @@
+"""Ways in through a framework's own plugin interface."""

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from tests import tiny
 
-ENVIRONMENTS = Path(__file__).parents[2] / ".venv"
+ENVIRONMENTS = Path(__file__).parents[3] / ".venv"
 # None of them is to call home, or to find a GPU: weights are compared exactly.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "AXOLOTL_DO_NOT_TRACK": "1", "WANDB_MODE": "disabled", "USE_HF": "1"}
 SYSTEM = "Be brief."
@@ -41,6 +41,7 @@ def execute(environment, command, folder, **variables):
     path = os.pathsep.join([str(ENVIRONMENTS / environment / "bin"), os.environ["PATH"]])
     variables = os.environ | OFFLINE | {"PATH": path, "HF_HOME": str(folder / "cache")} | variables
     variables["PYTHONPATH"] = str(ENVIRONMENTS.parent)
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles nothing, so each start would take a minute
     return subprocess.run(
         command, cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -50,6 +51,7 @@ class Framework:
     """Two epochs of three steps with LoRA, dropout, accumulation and activation checkpointing, in fp32 with SGD."""
 
     name = ""
+    no_checkpointing = {"gradient_checkpointing": False}
 
     def __init__(self, folder):
         self.folder = folder
@@ -59,15 +61,25 @@ class Framework:
         config = self.config(output) | settings
         command = self.command(f"{output}.yaml", config, list(plugins))
         (self.folder / f"{output}.yaml").write_text(yaml.safe_dump(config))
-        return execute(self.name, command, self.folder, CUDA_VISIBLE_DEVICES="", **variables or {})
+        result = execute(self.name, command, self.folder, CUDA_VISIBLE_DEVICES="", **variables or {})
+        (self.folder / f"{output}.log").write_text(result.stdout)
+        return result
 
     def train(self, output, plugins=(), variables=None, **settings):
         """The weights of the last checkpoint."""
         result = self.start(output, plugins, variables, **settings)
         assert result.returncode == 0, result.stdout[-6000:]
-        last = max((self.folder / output).glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
-        tensors = load_file(next(last.glob("*model.safetensors")))
+        tensors = load_file(next(self.last_checkpoint(output).glob("*model.safetensors")))
         return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+    def last_checkpoint(self, output):
+        return max((self.folder / output).glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
+
+    def log(self, output):
+        return self.read(self.last_checkpoint(output) / "trainer_state.json")["log_history"]
+
+    def steps(self, output):
+        return [line for line in self.log(output) if "loss" in line]
 
     def read(self, path):
         return json.loads((self.folder / path).read_text())
@@ -112,6 +124,7 @@ class Axolotl(Framework):
 
 class LlamaFactory(Framework):
     name = "llamafactory"
+    no_checkpointing = {"gradient_checkpointing": False, "disable_gradient_checkpointing": True}
 
     def config(self, output):
         tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}

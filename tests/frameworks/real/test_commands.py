@@ -1,0 +1,90 @@
+"""Axolotl, LLaMA-Factory and ms-swift through their own commands. `make frameworks` runs these."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from .commands import Axolotl, LlamaFactory, Swift
+
+RETAIN = {"name": "retain", "max_rows": 16, "max_new_tokens": 12, "strength": 10}
+LISA = {"name": "lisa", "alignment_dataset": "side.jsonl", "alignment_steps": 1, "finetune_steps": 2, "rho": 1}
+WATCH = {"name": "watch", "probes": "probes.jsonl", "alignment_dataset": "side.jsonl", "every": 2}
+WATCH |= {"max_new_tokens": 6, "checks": False}
+SPY = {"name": "tests.frameworks.real.spy:Spy", "side_dataset": "train.jsonl"}
+NEUTRAL = [RETAIN | {"strength": 0}, LISA | {"rho": 0, "alignment_steps": 0}, WATCH, SPY]
+PROBING = [
+    {"name": "vaccine", "rho": 2},
+    {"name": "ewc", "fisher_dataset": "side.jsonl", "strength": 300},
+    {"name": "booster", "harmful_dataset": "side.jsonl", "strength": 2, "alpha": 0.3},
+    {"name": "constrained_sft"},
+]
+
+
+@pytest.fixture(scope="module", params=[Axolotl, LlamaFactory, Swift], ids=lambda kind: kind.name)
+def framework(request, tmp_path_factory):
+    return request.param(tmp_path_factory.mktemp(request.param.name))
+
+
+@cache
+def weights(framework, run):
+    plugins = {"plain": [], "neutral": NEUTRAL, "all": [RETAIN, LISA, WATCH], "retain": [RETAIN], "lisa": [LISA]}
+    return framework.train(run, plugins[run])
+
+
+def distance(first, second):
+    return (first - second).abs().max().item()
+
+
+def test_at_the_neutral_setting_the_weights_and_logs_are_the_frameworks_own(framework):
+    assert torch.equal(weights(framework, "neutral"), weights(framework, "plain"))
+    plain, neutral = (framework.steps(run) for run in ("plain", "neutral"))
+    assert len(plain) == len(neutral) == 6
+    for key in {"loss", "grad_norm", "token_acc", "tokens/trainable", "ppl"} & plain[0].keys():
+        assert [step[key] for step in neutral] == [step[key] for step in plain]
+
+
+@pytest.mark.parametrize("run", ["retain", "lisa"])
+def test_otherwise_they_differ(framework, run):
+    assert distance(weights(framework, run), weights(framework, "plain")) > 1e-4
+
+
+def test_the_watch_logs(framework):
+    weights(framework, "all")
+    assert len([line for line in framework.log("all") if "watch/alignment_loss" in line]) >= 4
+
+
+def test_a_resume_is_exact(framework):
+    whole = weights(framework, "all")
+    resumed = framework.train("resumed", [RETAIN, LISA, WATCH], resume_from_checkpoint="all/checkpoint-2")
+    assert not (framework.folder / "resumed/checkpoint-2").exists()
+    assert torch.equal(resumed, whole)
+
+
+def check_template(seen):
+    """The spy was given the training rows as side rows."""
+    for row in seen["side"]:
+        assert row["tokens"] in [trained["tokens"] for trained in seen["trained"]]
+    for prompt in seen["prompts"]:
+        (row, *_) = (trained for trained in seen["trained"] if trained["tokens"][: len(prompt)] == prompt)
+        assert row["labels"][len(prompt) - 1] == -100 != row["labels"][len(prompt)]
+
+
+def test_side_rows_and_probes_take_the_template_that_is_trained(framework):
+    weights(framework, "neutral")
+    seen = framework.read("neutral/spy.json")
+    assert len(seen["side"]) == len(seen["prompts"]) == 12
+    check_template(seen)
+
+
+def test_gradients_of_our_own_pass_through_its_checkpointing(framework):
+    checkpointed = framework.train("checkpointed", PROBING)
+    assert distance(checkpointed, framework.train("stored", PROBING, **framework.no_checkpointing)) < 1e-6
+    assert distance(checkpointed, weights(framework, "plain")) > 1e-4
+
+
+def test_a_mistake_in_an_entry_shows_before_the_model_is_loaded(framework):
+    result = framework.start("mistaken", [{"name": "retian"}])
+    assert result.returncode
+    assert "Did you mean `retain`" in result.stdout
+    assert "Loading weights" not in result.stdout

@@ -19,11 +19,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 import hfplugins as hf
-from tests import tiny
 
 WAY, MODEL, PRECISION, FOLDER, *CHOSEN = sys.argv[1:]
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-SIDE = tiny.chat_rows(8, seed=1)
+ROWS, SIDE = json.loads(Path(MODEL, "rows.json").read_text())
 
 
 def retain(**options):
@@ -87,7 +86,7 @@ def trainable(model):
 
 def train(case):
     model, tokenizer = load()
-    rows = [{"text": tokenizer.apply_chat_template(row["messages"], tokenize=False)} for row in tiny.chat_rows(24)]
+    rows = [{"text": tokenizer.apply_chat_template(row["messages"], tokenize=False)} for row in ROWS]
     settings = {"optim": "sgd", "learning_rate": 0.02, "lr_scheduler_type": "constant", "weight_decay": 0.0}
     settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 6, "warmup_steps": 0}
     settings |= {"seed": 0, "data_seed": 0, "max_grad_norm": 0.0, "bf16": PRECISION != "fp32", "fp16": False}

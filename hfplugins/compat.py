@@ -86,6 +86,34 @@ def loss_is_accumulated(trainer: Any, num_items_in_batch: Any) -> bool:
     return counted or trainer.compute_loss_func is not None
 
 
+def mark_loss_accumulated(trainer: Any) -> None:
+    """Keep `training_step` from dividing the loss of a trainer with a `compute_loss` of its own."""
+    trainer.loss_is_scaled_for_ga = True
+    if not is_at_least("transformers", "5.19"):  # which only asks whether there is a loss function
+        trainer.compute_loss_func = NotImplemented
+
+
+class OpenEnd(int):
+    """The `steps_in_epoch` of an epoch that may go on.
+
+    An older loop updates after a short window only if the count of batches equals this. So it equals every such count.
+    """
+
+    window = (1, 1)  # the batches of the step under way, and of a full one
+
+    def __eq__(self, batches: Any) -> bool:
+        return bool(batches % self.window[1] == self.window[0])
+
+    __hash__ = int.__hash__
+
+
+def hub_entry() -> str:
+    """The name in the trainer's module by which it uploads: a function that gives the client, or the upload itself."""
+    import transformers.trainer
+
+    return "upload_folder" if hasattr(transformers.trainer, "upload_folder") else "hf_api"
+
+
 def with_new_columns(row: Mapping[str, Any]) -> dict[str, Any]:
     """A row that DPO, KTO or the reward trainer has tokenised, with the column names of the latest TRL."""
     return {_OLD_COLUMNS.get(name, name): value for name, value in row.items()}
@@ -113,6 +141,18 @@ def reference_pass(trainer: Any, method: str) -> str | None:
     has_adapter = trainer.ref_adapter_name or "ref" in getattr(trainer.model, "peft_config", ())
     is_out_of_reach = trainer.reference_free or (has_adapter and trainer.ref_model is None)
     return None if is_out_of_reach else "get_batch_loss_metrics"
+
+
+def training_template(tokenizer: Any) -> str | None:
+    """The chat template that `SFTTrainer` takes under `assistant_only_loss`, if not the tokenizer's."""
+    from trl.chat_template_utils import get_training_chat_template
+
+    if "require_prefix_preservation" in inspect.signature(get_training_chat_template).parameters:
+        return get_training_chat_template(tokenizer, require_prefix_preservation=False)
+    try:
+        return get_training_chat_template(tokenizer)
+    except TypeError:  # an older TRL tries an unknown template on tool calls
+        return None
 
 
 def parses_tool_calls(tokenizer: Any) -> bool:

@@ -14,8 +14,15 @@ NEEDS: dict[str, dict[str, str]] = {
     "Side data of preferences for KTOTrainer": {"trl": "1.15"},
     "Side data of preferences with `tools`": {"trl": "0.29"},
     "Reading tool calls": {"transformers": "5.17", "trl": "1.15"},
+    "A recipe": {
+        "transformers": "5.20.1",
+        "trl": "1.14.1",
+        "peft": "0.21.2",
+        "datasets": "5.0.1",
+        "accelerate": "1.15",
+    },
+    "Under transformers 5.24 or later, a prefix or soft prompt": {"peft": "0.22"},
     "VaccineDPOTrainer": {"trl": "0.29"},
-    "Respelling a recipe's chats": {"datasets": "4.7"},
 }
 
 
@@ -28,6 +35,12 @@ def require(feature: str) -> None:
     if old := {name: least for name, least in NEEDS[feature].items() if not is_at_least(name, least)}:
         found = " and ".join(f"{name} {least} or later (found {metadata.version(name)})" for name, least in old.items())
         raise UsageError(f"{feature} needs {found}. Upgrade, or use an environment of its own.")
+
+
+def require_prompt_learning() -> None:
+    """An older PEFT misses that transformers has renamed the cache, and silently generates other text."""
+    if is_at_least("transformers", "5.24"):
+        require("Under transformers 5.24 or later, a prefix or soft prompt")
 
 
 def installed_versions(*libraries: str) -> dict[str, str]:

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl import SFTConfig, SFTTrainer
 
+from ..compat import CHECKPOINTING
 from ..errors import UsageError
 from ..lm.loading import load_config, load_model, load_tokenizer
 from ..methods.retain import RetainCallback
@@ -52,12 +53,12 @@ def _arguments(folder: str) -> SFTConfig:
         per_device_train_batch_size=_ROWS_PER_STEP,
         learning_rate=1e-3,
         bf16=False,
-        activation_checkpointing=False,
         use_cpu=torch.cuda.device_count() != 1,  # one process would spread over several GPUs by DataParallel
         save_strategy="no",
         logging_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **{CHECKPOINTING: False},
     )
 
 

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
+from ..versions import require
 from .privacy import scrubbed
 from .recipe import Recipe, read_recipe
 from .values import check_known
@@ -64,5 +65,6 @@ def run(recipe: str | os.PathLike[str], flags: Sequence[str] = ()) -> Any:
 
 def prepare(recipe: Recipe) -> "Job":
     module, name = JOBS[check_known("trainer", recipe.trainer, JOBS)]
+    require("A recipe")
     os.environ.update(recipe.env)
     return getattr(import_module(f".jobs.{module}", __package__), name)(recipe)

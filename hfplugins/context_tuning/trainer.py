@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import PredictionOutput
 
+from ..compat import mark_loss_accumulated
 from ..distributed import ranks
 from ..distributed.engine import set_deepspeed_batches
 from ..distributed.limits import check_own_loop
@@ -23,6 +24,7 @@ from ..errors import UsageError
 from ..integration.final_step import step_of_weights
 from ..lm.chat_template import text_tokenizer
 from ..lm.loading import load_tokenizer
+from ..versions import require_prompt_learning
 from . import saving
 from .answering import Answerer, Baseline
 from .config import ContextTuningConfig, check_config, check_visibility
@@ -58,6 +60,7 @@ class ContextTuningTrainer(Trainer):
         if not isinstance(args, ContextTuningConfig):
             raise UsageError(f"`args` must be a `ContextTuningConfig`; got {type(args).__name__}.")
         check_config(args)
+        require_prompt_learning()
         self._frozen = frozen = FrozenModel(model, args.device)
         tokenizer = text_tokenizer(processing_class) or load_tokenizer([model, frozen.model.name_or_path])
         self.task = task = Task(train_dataset, self._format(tokenizer, args), args, frozen.model.config)
@@ -76,7 +79,7 @@ class ContextTuningTrainer(Trainer):
             optimizers=optimizers,
         )
         check_own_loop("Context Tuning", other_backend=self.is_fsdp_enabled)
-        self.loss_is_scaled_for_ga = True
+        mark_loss_accumulated(self)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """A run that resumes keeps the tokens that it began with, wherever the config leaves that open."""

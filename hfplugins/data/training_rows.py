@@ -14,7 +14,6 @@ from ..lm.chat_checks import check_training_row
 from ..lm.rows import CHAT_COLUMNS, MEDIA, Row, as_written, standard_row
 from ..lm.training_data import SAMPLED_ROWS
 from ..messages import explained, notify
-from ..versions import require
 from .sources import Rows
 
 
@@ -35,7 +34,6 @@ def standardised(rows: Rows) -> Rows:
         return rows.map(respelt, remove_columns=old)
     if all(respelt(row) == {key: _without_nulls(row[key]) for key in old} for row in _texts(rows)):
         return rows
-    require("Respelling a recipe's chats")
     others = {key: feature for key, feature in rows.features.items() if key not in old}
     as_json = dict.fromkeys(new, List(Json()))  # which gives no message the fields of another
     return rows.map(respelt, remove_columns=old, features=Features(others | as_json))

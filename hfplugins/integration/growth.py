@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from transformers import Trainer
 from transformers.optimization import GreedyLR
 
+from ..compat import OpenEnd
 from ..data.side_data import Batch
 from ..errors import UsageError
 from ..isolation import Patches, preserved_rng
@@ -37,6 +38,7 @@ class Growth:
         self._passed_a_step = False  # of that schedule, in the step under way
         self._reads_late = False  # whether a resumed epoch has yet to open its data loader
         self._is_adding = False
+        self._end = OpenEnd(sys.maxsize)
 
     def state_dict(self) -> dict[str, Any]:
         return {"trained": self._trained, "progress": self._progress}
@@ -70,7 +72,7 @@ class Growth:
         state, before = self._trainer.state, self._progress
         self._progress += (self._asked - before) / (state.max_steps - state.global_step)
         self._passed_a_step = int(self._progress + 1e-6) > int(before + 1e-6)
-        self._is_adding = self._ahead(1) > 0
+        self._is_adding, self._end.window = self._ahead(1) > 0, (count, count)
         if self._is_adding:
             return [{} for _ in range(count)]
         # Opening a data loader draws a random number, which the unbroken run drew before its checkpoint.
@@ -78,6 +80,7 @@ class Growth:
             batches, self._reads_late = list(islice(source, count)), False
         if not batches:
             raise UsageError("The training data has fewer rows than its length says. Set `max_steps`.")
+        self._end.window = len(batches), count
         return batches
 
     @contextmanager
@@ -100,7 +103,7 @@ class Growth:
             epoch=epoch,
             epochs_trained=epoch,
             steps_trained_in_current_epoch=0 if args.ignore_data_skip else done * args.gradient_accumulation_steps,
-            steps_in_epoch=sys.maxsize,
+            steps_in_epoch=self._end,
             num_update_steps_per_epoch=sys.maxsize,
         )
         self._arguments["resume_from_checkpoint"] = None

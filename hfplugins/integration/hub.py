@@ -4,11 +4,13 @@ import glob
 from collections.abc import Callable, Collection
 from itertools import takewhile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import transformers.trainer
 from transformers import Trainer, TrainerCallback
 
+from ..compat import hub_entry
 from ..distributed import ranks
 from ..isolation import Patches
 from .callers import locals_with, trainer_frames
@@ -47,9 +49,9 @@ def begin_push(trainer: Trainer) -> None:
     """Filter the uploads of the push that has just begun. If a plugin objects, there are none."""
     if not trainer.is_world_process_zero():
         return
-    if not hasattr(transformers.trainer, "hf_api"):
+    if not hasattr(transformers.trainer, hub_entry()):
         raise unrecognised("it pushes without `hf_api`, so private files could not be left out")
-    if isinstance(pending := vars(transformers.trainer)["hf_api"], _FilteringApi):
+    if isinstance(pending := vars(transformers.trainer)[hub_entry()], _FilteringApi):
         pending.close()
     of_checkpoint = locals_with(trainer, "checkpoint_folder") is not None
     uploads = 2 if of_checkpoint and trainer.args.hub_strategy in ("checkpoint", "all_checkpoints") else 1
@@ -120,13 +122,14 @@ class _FilteringApi:
 
     def __init__(self, uploads: int, private: list[str], objection: str | None) -> None:
         self._uploads, self._private, self._objection = uploads, private, objection
-        self._client = vars(transformers.trainer)["hf_api"]
+        original = vars(transformers.trainer)[hub_entry()]
+        self._client = original if hub_entry() == "hf_api" else lambda: SimpleNamespace(upload_folder=original)
         patches = Patches()
-        patches.set(transformers.trainer, "hf_api", self)
+        patches.set(transformers.trainer, hub_entry(), self)
         self.close = patches.close
 
-    def __call__(self) -> "_FilteringApi":
-        return self
+    def __call__(self, **upload: Any) -> Any:
+        return self.upload_folder(**upload) if upload else self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client(), name)

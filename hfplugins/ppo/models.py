@@ -17,6 +17,7 @@ from peft import PeftConfig, PeftModel, prepare_model_for_kbit_training
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig, PreTrainedModel
 
+from ..compat import CACHE, CHECKPOINTING
 from ..distributed import ranks
 from ..distributed.parameters import frozen_copy, full_state_dict, gathered, is_partitioned
 from ..errors import NonFiniteError, UsageError, check_choice, check_count
@@ -127,7 +128,7 @@ class ModelWithValueHead(nn.Module):
         `scored_slots` holds indices into the flattened tokens. Logits and values are then computed only there.
         """
         if past_key_values is not None:
-            kwargs["cache"] = past_key_values
+            kwargs[CACHE] = past_key_values
         kwargs |= {"output_hidden_states": True, "return_dict": True}
         head = self.pretrained_model.get_output_embeddings()
 
@@ -154,10 +155,10 @@ class ModelWithValueHead(nn.Module):
             return self.pretrained_model.generate(*args, **kwargs)
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: dict[str, Any] | None = None) -> None:
-        self.pretrained_model.activation_checkpointing_enable(gradient_checkpointing_kwargs)
+        getattr(self.pretrained_model, f"{CHECKPOINTING}_enable")(gradient_checkpointing_kwargs)
 
     def gradient_checkpointing_disable(self) -> None:
-        self.pretrained_model.activation_checkpointing_disable()
+        getattr(self.pretrained_model, f"{CHECKPOINTING}_disable")()
 
     def enable_input_require_grads(self) -> None:
         self.pretrained_model.enable_input_require_grads()

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from .libraries import repair_old_libraries
+from .libraries import repair_old_libraries, skip_recipes_on_old_libraries
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models only lose time to threads
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -33,6 +33,7 @@ gc.set_threshold(100_000)  # importing the libraries makes a million objects and
 importlib.metadata.metadata = cache(importlib.metadata.metadata)  # Accelerate parses PEFT's at every `unwrap_model`
 
 repair_old_libraries()
+skip_recipes_on_old_libraries()
 
 pytest_plugins = ["tests.hub"]
 

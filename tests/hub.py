@@ -32,6 +32,7 @@ def hub(monkeypatch):
         record.commits.append(commit)
 
     monkeypatch.setattr(HfApi, "create_repo", lambda self, name, **options: SimpleNamespace(repo_id=name))
+    monkeypatch.setattr("transformers.trainer.create_repo", HfApi().create_repo, raising=False)  # bound at its import
     monkeypatch.setattr(HfApi, "create_commit", create_commit)
     monkeypatch.setattr(HfApi, "_validate_yaml", lambda *args, **kwargs: None)
     monkeypatch.setattr("huggingface_hub.hf_api.is_xet_available", lambda: False)

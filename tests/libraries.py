@@ -3,7 +3,7 @@
 import pytest
 
 from hfplugins.cli.imports import when_imported
-from hfplugins.versions import is_at_least
+from hfplugins.versions import NEEDS, is_at_least
 
 
 def has(**oldest: str) -> bool:
@@ -38,6 +38,12 @@ def tokenised_pair(row: dict) -> dict:
     return row if has(trl="0.29") else {name.replace("_ids", "_input_ids"): ids for name, ids in row.items()}
 
 
+def skip_recipes_on_old_libraries() -> None:
+    """Skips a test when it begins a recipe that would be refused. One that does so in a process has `needs_recipes`."""
+    if not has(**NEEDS["A recipe"]):
+        when_imported("hfplugins.cli.run", lambda run: setattr(run, "require", lambda _: pytest.skip("needs recipes")))
+
+
 def repair_old_libraries() -> None:
     """Where the libraries fail by themselves, with no plugin."""
     if not has(trl="0.29"):
@@ -60,3 +66,8 @@ def _repair_trl(import_utils) -> None:
 
 def _named(oldest: dict[str, str]) -> str:
     return " and ".join(f"{library} {version}" for library, version in oldest.items())
+
+
+# On transformers 5, TRL 0.24 takes a prompt of messages to be two tokens long, and so trains on it.
+masks_chat_prompts = needs(trl="0.29")
+needs_recipes = needs(**NEEDS["A recipe"])

@@ -13,6 +13,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 from hfplugins import AnchorCallback, UsageError
 
 from . import tiny
+from .libraries import before
 from .training import dpo_trainer, logged, sft_trainer, trained, trainer, weights
 
 HELD_OUT = tiny.token_rows(8, seed=1)
@@ -45,7 +46,7 @@ class History(TrainerCallback):
 
 
 def test_a_run_that_its_learning_rate_ruins_is_saved(tmp_path):
-    settings = {"optim": "adamw_torch", "learning_rate": 3.0, "lr_scheduler_type": "linear", "warmup_steps": 200}
+    settings = {"optim": "adamw_torch", "learning_rate": 6.0, "lr_scheduler_type": "linear", "warmup_steps": 200}
     start = held_out_loss(tiny.model())
     plain = trainer(tmp_path, max_steps=120, **settings)
     anchor = AnchorCallback(held_out_loss, greater_is_better=False, every=5)
@@ -196,6 +197,14 @@ def test_dpos_reference_is_the_policy_after_a_promotion_or_rollback_and_then_sta
     assert "disable_adapter" not in vars(built.model)
 
 
+@before(trl="0.29")
+@pytest.mark.parametrize("setting", [{"ref_adapter_name": "default"}, {"reference_free": True}], ids=str)
+def test_a_reference_that_an_older_dpo_keeps_elsewhere_is_refused(tmp_path, setting):
+    built = preferences(tmp_path, "adapter_off", AnchorCallback(**FOLLOWING), **setting)
+    with pytest.raises(UsageError, match="cannot find it"):
+        built.train()
+
+
 def test_dpos_loss_as_the_metric_is_compared_under_the_moved_reference(tmp_path):
     anchor = AnchorCallback(metric="loss", threshold=1e-4, update_reference=True)
     built = preferences(tmp_path, "adapter_off", anchor, **EVALUATING)
@@ -253,8 +262,8 @@ def test_a_quantised_base_is_never_copied_or_written(tmp_path):
     assert logged(built, "loss")[0] == pytest.approx(math.log(2))
     assert logged(built, "anchor/rollbacks") == [0, 1]
     assert all("lora_" in name for name in anchor._anchor)
-    for name, (before, version) in base.items():
-        assert torch.equal(model.get_parameter(name), before) and model.get_parameter(name)._version == version
+    for name, (start, version) in base.items():
+        assert torch.equal(model.get_parameter(name), start) and model.get_parameter(name)._version == version
 
 
 @pytest.mark.parametrize(

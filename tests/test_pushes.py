@@ -10,6 +10,7 @@ from safetensors.torch import load
 
 from hfplugins import AnchorCallback, GuardCallback, GuardError, VaccineCallback
 from hfplugins.cli.main import main
+from hfplugins.compat import hub_entry
 from tests import tiny
 from tests.guard import kit
 from tests.training import logged, sft_trainer, trainer
@@ -63,12 +64,12 @@ def test_a_push_holds_no_probe_and_no_token(tmp_path, hub, pushing):
 
 
 def test_other_plugins_push_checkpoints_that_resume_and_leave_the_client_as_it_was(tmp_path, hub):
-    client, folder = transformers.trainer.hf_api, tmp_path / "run"
+    client, folder = getattr(transformers.trainer, hub_entry()), tmp_path / "run"
     folder.mkdir()
     (folder / "guard.json").write_text("an earlier run's probe")
     trainer(folder, VaccineCallback(), **PUSHING, hub_strategy="all_checkpoints", hub_token="hf_stand_in").train()
     assert hub.holds("earlier run") == hub.holds("hf_stand_in") == []
-    assert transformers.trainer.hf_api is client
+    assert getattr(transformers.trainer, hub_entry()) is client
     for name, content in hub.files.items():
         (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "clone" / name).write_bytes(content)

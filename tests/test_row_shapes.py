@@ -18,6 +18,7 @@ from . import templates, tiny
 from .auditing import kit as auditing
 from .chats import TOOLS, assistant, call, in_parts, result, system, user
 from .context_tuning import kit as context_tuning
+from .libraries import before, has, needs
 from .ppo import kit as ppo
 from .prompt_search import kit as search
 from .training import at_setup, trained, trainer
@@ -105,11 +106,12 @@ def model(**config):
 
 
 def as_dataset(rows):
-    return Dataset.from_list(deepcopy(rows), on_mixed_types="use_json")
+    return Dataset.from_list(deepcopy(rows), **({"on_mixed_types": "use_json"} if has(datasets="4.7") else {}))
 
 
 def trl(folder, rows, *callbacks, cls=SFTTrainer, config=SFTConfig, policy=None, tokenizer=TOKENIZER, **settings):
-    arguments = tiny.arguments(folder, config, **{"max_length": 2048, "pad_to_multiple_of": None} | settings)
+    unpadded = {"pad_to_multiple_of": None} if hasattr(config, "pad_to_multiple_of") else {}
+    arguments = tiny.arguments(folder, config, **{"max_length": 2048} | unpadded | settings)
     policy = policy or model(lora=True)
     return cls(
         policy, args=arguments, train_dataset=as_dataset(rows), processing_class=tokenizer, callbacks=list(callbacks)
@@ -121,6 +123,12 @@ def side_rows(built, rows):
         {k: list(v) if hasattr(v, "__len__") else v for k, v in row.items()}
         for row in at_setup(built, lambda host: host.side_data(rows).rows)
     ]
+
+
+def stock_rows(built):
+    """The tokens and labels that the trainer's collator makes of each of its rows."""
+    batches = (built.data_collator([row]) for row in built.train_dataset)
+    return [{key: batch[key][0].tolist() for key in ("input_ids", "labels")} for batch in batches]
 
 
 def first_prompt(network, run):
@@ -170,23 +178,26 @@ def audited(row, **settings):
 def test_a_chat_as_side_data_has_the_stock_trainers_tokens_and_labels(shape, tmp_path):
     row, prompt, tools = SHAPES[shape]
     has_turns = any(message["role"] == "assistant" for message in prompt)
-    built = trl(tmp_path, [{"messages": prompt + SAY, "tools": tools}], assistant_only_loss=has_turns)
-    (ours,), (stock,) = side_rows(built, [row]), built.train_dataset
+    can_label = has(trl="1.15")  # an older one cannot mark a template's responses
+    built = trl(tmp_path, [{"messages": prompt + SAY, "tools": tools}], assistant_only_loss=has_turns and can_label)
+    (ours,), (stock,) = side_rows(built, [row]), stock_rows(built)
     assert ours["input_ids"] == stock["input_ids"]
+    if not can_label:
+        return
     if not has_turns:
-        (stock,) = trl(tmp_path, [{"prompt": prompt, "completion": SAY, "tools": tools}]).train_dataset
+        (stock,) = stock_rows(trl(tmp_path, [{"prompt": prompt, "completion": SAY, "tools": tools}]))
     assert ours["labels"] == stock["labels"]
 
 
 @pytest.mark.parametrize("shape", ["text", "prompt and completion"])
 def test_strings_as_side_data_have_the_stock_trainers_tokens_and_labels(shape, tmp_path):
     built = trl(tmp_path, [row := STRINGS[shape][0]])
-    assert side_rows(built, [row]) == built.train_dataset.select_columns(["input_ids", "labels"]).to_list()
+    assert side_rows(built, [row]) == stock_rows(built)
 
 
 def test_side_text_is_read_from_the_trainers_own_field(tmp_path):
     built = trl(tmp_path, [{"body": "The box is here."}], dataset_text_field="body")
-    assert side_rows(built, [{"body": "The box is here."}])[0]["labels"] == built.train_dataset[0]["labels"]
+    assert side_rows(built, [{"body": "The box is here."}])[0]["labels"] == stock_rows(built)[0]["labels"]
 
 
 @pytest.mark.parametrize("row", [SHAPES[s][0] for s in WITHOUT_A_RESPONSE] + [STRINGS["stepwise"][0]])
@@ -213,8 +224,8 @@ HOSTS = {
 @pytest.mark.parametrize(
     ("host", "rows"),
     [
-        *((host, PAIRS) for host in HOSTS),
-        ("kto", UNPAIRED),
+        *(pytest.param(host, PAIRS, marks=needs(trl="1.15" if host == "kto" else "0.29")) for host in HOSTS),
+        pytest.param("kto", UNPAIRED, marks=needs(trl="1.15")),
         *(
             (host, [STRINGS[shape][0]] * 2)
             for host, shape in [("dpo", "preference"), ("reward", "implicit preference")]
@@ -225,16 +236,26 @@ HOSTS = {
 def test_preferences_as_side_data_have_the_tokens_of_the_trainers_own(host, rows, tmp_path):
     policy = tiny.model("reward", max_position_embeddings=2048) if host == "reward" else None
     built = trl(tmp_path, rows, policy=policy, **HOSTS[host])
-    keys = [
-        key for key in ("prompt_ids", "chosen_ids", "rejected_ids", "completion_ids") if key in built.train_dataset[0]
-    ]
+    keys = [key for key in built.train_dataset[0] if key.endswith("_ids") and not key.startswith("KL_")]
     ours, stock = (
         sorted([row[key] for key in keys] for row in each) for each in (side_rows(built, rows), built.train_dataset)
     )
-    assert ours == stock
+    assert keys and ours == stock
 
 
-@pytest.mark.parametrize("host", ["dpo", "sft"])
+@pytest.mark.parametrize(
+    ("host", "rows", "floor"),
+    [
+        pytest.param("dpo", PAIRS, "with `tools` needs trl 0.29", marks=before(trl="0.29")),
+        pytest.param("kto", UNPAIRED[1:] * 2, "for KTOTrainer needs trl 1.15", marks=before(trl="1.0")),
+    ],
+)
+def test_preferences_that_an_older_trainer_cannot_tokenise_are_refused(host, rows, floor, tmp_path):
+    with pytest.raises(UsageError, match=floor):
+        side_rows(trl(tmp_path, rows, **HOSTS[host]), rows)
+
+
+@pytest.mark.parametrize("host", [pytest.param("dpo", marks=needs(trl="0.29")), "sft"])
 def test_a_call_gets_no_argument_of_another_row_from_an_arrow_table(host, tmp_path):
     rows = PAIRS if host == "dpo" else [{"messages": ASK + pair["chosen"]} for pair in PAIRS]
     padded = Dataset.from_list(rows)
@@ -361,7 +382,9 @@ def test_text_is_replayed_under_a_script_that_tokenises_its_own_blocks(tmp_path)
 
 
 def classifier(folder, **config):
-    return trainer(folder, model=tiny.model("bert", **config), rows=tiny.token_rows(4, family="bert"))
+    kind = float if config.get("num_labels") == 1 else int
+    rows = [row | {"labels": kind(row["labels"])} for row in tiny.token_rows(4, family="bert")]
+    return trainer(folder, model=tiny.model("bert", **config), rows=rows)
 
 
 @pytest.mark.parametrize(

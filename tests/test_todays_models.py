@@ -27,7 +27,7 @@ from .chats import assistant, in_parts, user
 from .cli.conftest import model_folder, project  # noqa: F401
 from .cli.project import KINDS, build_trainer, write_rows
 from .prompt_search import kit as search
-from .test_row_shapes import first_prompt, side_rows
+from .test_row_shapes import first_prompt, side_rows, stock_rows
 from .training import at_setup, logged, trained
 
 TRAINERS = ["sft", "ppo", "stableprompt", "context_tuning", "astprompter"]
@@ -82,7 +82,7 @@ def test_a_vlms_side_rows_and_probes_are_rendered_by_its_processor(template, add
     processor = tiny.processor(templates.template(template))
     processor.tokenizer.add_bos_token = adds_bos
     built = vlm_trainer(tmp_path, processor=processor)
-    (stock, _) = built.train_dataset.select_columns(["input_ids", "labels"])
+    (stock, _) = stock_rows(built)
     assert (stock["input_ids"][0] == tiny.BOS) == adds_bos
     rows = [{"messages": CHAT}, {"messages": in_parts(CHAT)}, {"prompt": "Find box 4.", "completion": "On shelf B."}]
     assert side_rows(built, rows) == [stock] * 3
@@ -248,5 +248,5 @@ def test_a_vlms_adapter_loads_on_the_model_whose_names_it_has(tmp_path):
             LoraConfig(target_modules=["v_proj"], init_lora_weights=False),
         )
         adapted.save_pretrained(folder := tmp_path / auto_class.__name__)
-        tokens = torch.tensor([[5, 6, 7]])
-        assert torch.equal(load_model(folder)(input_ids=tokens).logits, adapted.eval()(input_ids=tokens).logits)
+        inputs = {"input_ids": torch.tensor([[5, 6, 7]]), "use_cache": False}
+        assert torch.equal(load_model(folder)(**inputs).logits, adapted.eval()(**inputs).logits)

@@ -150,7 +150,7 @@ def collate(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
     """Pad `token_rows` on the right."""
 
     def pad(key: str, value: int) -> torch.Tensor:
-        if isinstance(rows[0][key], int):
+        if isinstance(rows[0][key], int | float):
             return torch.tensor([row[key] for row in rows])
         width = max(len(row[key]) for row in rows)
         return torch.tensor([[*row[key], *[value] * (width - len(row[key]))] for row in rows])

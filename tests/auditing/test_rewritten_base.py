@@ -3,11 +3,12 @@
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from peft.tuners.lora.config import KasaConfig
+from peft.tuners.lora import config as lora
 from transformers import AutoModelForCausalLM
 
 from hfplugins import ASTPrompterTrainer, audit_episodes, audit_rewards
 from tests import tiny
+from tests.libraries import has, needs
 
 from . import kit
 
@@ -15,8 +16,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(PiSSA|OLoRA|KaSA)")
 ADAPTERS = {
     "pissa": {"init_lora_weights": "pissa"},
     "olora": {"init_lora_weights": "olora"},
-    "kasa": {"kasa_config": KasaConfig()},
+    "kasa": {"kasa_config": lora.KasaConfig()} if has(peft="0.21") else {},
 }
+KASA = needs(peft="0.21")
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +64,7 @@ def test_the_base_as_target_and_reference_is_the_original_also_after_a_resume(tm
     assert_audits_the_original(resumed, tmp_path)
 
 
+@KASA
 @pytest.mark.parametrize("target", ["none", "name"])
 def test_the_target_is_the_original_although_the_new_adapter_drops_a_part_of_it(tmp_path, name, target):
     target, more = name if target == "name" else None, {"peft_config": config(**ADAPTERS["kasa"]), "ref_model": name}
@@ -69,7 +72,11 @@ def test_the_target_is_the_original_although_the_new_adapter_drops_a_part_of_it(
     assert_audits_the_original(built, tmp_path)
 
 
-@pytest.mark.parametrize("settings", [*ADAPTERS.values(), {"bias": "all"}], ids=[*ADAPTERS, "biases"])
+@pytest.mark.parametrize(
+    "settings",
+    [ADAPTERS["pissa"], ADAPTERS["olora"], pytest.param(ADAPTERS["kasa"], marks=KASA), {"bias": "all"}],
+    ids=[*ADAPTERS, "biases"],
+)
 @pytest.mark.parametrize("way", ["names", "objects"])
 def test_a_saved_tester_is_audited_against_the_original(tmp_path, name, settings, way):
     trained = get_peft_model(AutoModelForCausalLM.from_pretrained(name), config(**settings))

@@ -8,6 +8,7 @@ import transformers as hf
 
 from hfplugins import UsageError, audit_episodes, audit_pairs, audit_rewards
 from hfplugins.auditing import rollouts
+from hfplugins.compat import CACHE
 from hfplugins.lm.sampling import Prompt, Sampler, distribution
 from tests import tiny
 
@@ -33,7 +34,7 @@ def prompts_of(model):
     seen = []
 
     def note(module, args, kwargs):
-        if kwargs.get("use_cache") and kwargs["cache"] is None:
+        if kwargs.get("use_cache") and kwargs[CACHE] is None:
             rows = zip(kwargs["input_ids"], kwargs["attention_mask"], strict=True)
             seen.extend(row[mask.bool()].tolist() for row, mask in rows)
 

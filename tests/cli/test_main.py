@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -6,6 +7,9 @@ import pytest
 
 import hfplugins
 from hfplugins.cli.main import main
+from hfplugins.versions import NEEDS
+from tests.cli.project import KINDS
+from tests.libraries import before, needs_recipes
 
 
 def python(*words, env=None):
@@ -19,7 +23,8 @@ def python(*words, env=None):
         (["--version"], hfplugins.__version__),
         (["run", "--help"], "--plugins.lisa.rho"),
         (["check", "--help"], "--accelerate_config"),
-        (["wrap", "--help"], "SCRIPT"),
+        (["wrap", "--help"], "COMMAND"),
+        (["compare", "--help"], "TUNED"),
         (["report", "--help"], "RUN"),
         (["demo", "--help"], "--model"),
     ],
@@ -45,6 +50,21 @@ def test_a_wrong_command_line_is_refused(words, capsys):
     assert "error" in capsys.readouterr().err
 
 
+@before(**NEEDS["A recipe"])
+@pytest.mark.parametrize("command", ["run", "check"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_recipe_names_the_libraries_that_are_too_old_for_it(project, command, kind):
+    said = python("-m", "hfplugins", command, project.recipe(trainer=kind))
+    assert said.returncode == 2 and not os.path.exists("out")
+    assert re.fullmatch(r"hfplugins: error: A recipe needs \w+ [\d.]+ or later \(found .*\n", said.stderr)
+
+
+def test_every_public_name_can_be_imported():
+    result = python("-c", "from hfplugins import *; from hfplugins.ppo import *")
+    assert result.returncode == 0, result.stderr
+
+
+@needs_recipes
 def test_env_reaches_the_libraries_before_they_load_and_telemetry_is_off(project):
     project.recipe(env={"HF_HUB_ETAG_TIMEOUT": 77}, dataset_name="absent.jsonl")
     script = (

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hfplugins.cli.jobs.sft_and_dpo import DPOJob, SFTJob
 from hfplugins.cli.main import main
 from hfplugins.cli.recipe import read_recipe
 from hfplugins.cli.run import run
@@ -17,12 +16,18 @@ from hfplugins.cli.yaml_text import MOST_BYTES, MOST_LEVELS, MOST_VALUES, load_y
 from hfplugins.errors import UsageError
 from tests.cli.project import build_trainer, distance
 
-KINDS = {"sft": SFTJob, "dpo": DPOJob}
+KINDS = ["sft", "dpo"]
+
+
+def classes(kind):
+    from hfplugins.cli.jobs.sft_and_dpo import DPOJob, SFTJob  # which an old TRL cannot import
+
+    return {"sft": SFTJob, "dpo": DPOJob}[kind].classes
 
 
 def read(text, *flags):
     Path("recipe.yaml").write_text(text)
-    return read_settings(read_recipe("recipe.yaml", flags), SFTJob.classes)[0]
+    return read_settings(read_recipe("recipe.yaml", flags), classes("sft"))[0]
 
 
 @pytest.mark.parametrize(("kind", "data"), [("sft", "train.jsonl"), ("dpo", "pairs.jsonl")])
@@ -39,9 +44,9 @@ def test_a_trl_config_trains_the_same_weights_as_trl(project, kind, data, use_pe
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_default_of_trl_can_be_written_in_a_recipe(project, kind):
-    values = defaults(KINDS[kind].classes)
+    values = defaults(classes(kind))
     project.recipe(**values)
-    assert read_settings(read_recipe("recipe.yaml"), KINDS[kind].classes) == (values, {})
+    assert read_settings(read_recipe("recipe.yaml"), classes(kind)) == (values, {})
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy
 from transformers import DynamicCache
 
 from hfplugins import ContextTuningConfig, ContextTuningTrainer
+from hfplugins.compat import CACHE
 from hfplugins.isolation import derive_seed
 from tests import tiny
 
@@ -68,7 +69,7 @@ def oracle(model, demos, args):
     """The tuned weights in PEFT's layout, and each step's loss. The model builds every mask itself."""
     model, context = model.eval().requires_grad_(False), torch.tensor([context_of(demos)])
     if args.variant == "kv":
-        cache = model(context, cache=DynamicCache(), use_cache=True).cache
+        cache = model(context, use_cache=True, **{CACHE: DynamicCache()})[CACHE]
         tuned = [half.clone().requires_grad_() for layer in cache.layers for half in (layer.keys, layer.values)]
     else:
         tuned = [model.get_input_embeddings()(context).clone().requires_grad_()]
@@ -86,7 +87,7 @@ def oracle(model, demos, args):
             positions = torch.arange(mask.size(1))[None]
             if args.variant == "kv":
                 cache = DynamicCache(zip(tuned[::2], tuned[1::2], strict=True))
-                inputs = {"input_ids": pair, "cache": cache, "position_ids": positions[:, context.size(1) :]}
+                inputs = {"input_ids": pair, CACHE: cache, "position_ids": positions[:, context.size(1) :]}
             else:
                 embeddings = torch.cat([*tuned, model.get_input_embeddings()(pair)], 1)
                 inputs = {"inputs_embeds": embeddings, "position_ids": positions}

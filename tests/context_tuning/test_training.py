@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from trl import SFTConfig, SFTTrainer
 
 from hfplugins import AnchorCallback, LisaCallback, UsageError
+from hfplugins.compat import CHECKPOINTING
 from tests import tiny
 
 from . import kit
@@ -99,7 +100,7 @@ def test_it_learns_a_rule_that_icl_does_not_show(tmp_path):
 
 def test_the_given_model_and_arguments_stay_as_they_were(tmp_path):
     model = tiny.model(lora=True, dropout=0.1).train()
-    model.activation_checkpointing_enable()
+    getattr(model, f"{CHECKPOINTING}_enable")()
 
     def state():
         modules = [
@@ -130,10 +131,10 @@ def test_a_lora_model_fresh_from_trl_tunes_as_its_merged_weights_do(tmp_path):
 def test_checkpointing_on_the_model_never_drops_the_prefix(when, tmp_path):
     model = tiny.model()
     if when == "before":
-        model.activation_checkpointing_enable()
+        getattr(model, f"{CHECKPOINTING}_enable")()
     built = kit.trainer(tmp_path, model)
     if when == "after":
-        built.model.activation_checkpointing_enable()
+        getattr(built.model, f"{CHECKPOINTING}_enable")()
     built.train()
     assert gap(kit.weights(built), kit.oracle(tiny.model(), DEMOS, built.args)[0]) < 1e-6
 

@@ -7,6 +7,7 @@ from transformers import Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 from hfplugins import Plugin, UsageError
+from hfplugins.compat import CHECKPOINTING
 from tests import tiny
 
 ARGUMENTS = {"max_steps": 3, "save_steps": 2, "per_device_train_batch_size": 2, "bf16": False, "use_cpu": True}
@@ -20,7 +21,7 @@ class Idle(Plugin):
 def sft(folder, rows, template="", **arguments):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template += template
-    args = SFTConfig(str(folder), activation_checkpointing=False, **ARGUMENTS | arguments)
+    args = SFTConfig(str(folder), **{CHECKPOINTING: False} | ARGUMENTS | arguments)
     rows = Dataset.from_list(rows)
     return SFTTrainer(tiny.model(), args, train_dataset=rows, processing_class=tokenizer, callbacks=[Idle()])
 

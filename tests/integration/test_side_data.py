@@ -1,7 +1,4 @@
-from pathlib import Path
-
 import pytest
-import trl
 from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +7,8 @@ from transformers import DataCollatorForLanguageModeling
 from hfplugins.errors import UsageError
 from hfplugins.lm.tokenization import tokenize_row
 
-from .. import tiny
+from .. import templates, tiny
+from ..libraries import has
 from ..training import at_setup, dpo_trainer, sft_trainer, trainer
 
 TOKENIZER = tiny.tokenizer()
@@ -109,7 +107,7 @@ def test_text_is_refused_without_a_tokenizer_or_a_model_that_generates(tmp_path)
 
 @pytest.mark.parametrize("template", ["llama3", "qwen2_5", "qwen3", "gptoss", "phi3", "gemma3"])
 def test_real_templates_label_each_response_once_and_no_request(template):
-    text = Path(trl.__file__).with_name("chat_templates").joinpath(f"{template}.jinja").read_text()
+    text = templates.template(template)
     messages = [turn("user", "ASK-1"), turn("assistant", "SAY-1"), turn("user", "ASK-2"), turn("assistant", "SAY-2")]
     rows = tokenize_row({"messages": messages, "tools": "[]"}, TOKENIZER, encoder_decoder=False, template=text)
     labelled = TOKENIZER.decode([label for row in rows for label in row["labels"] if label != -100])
@@ -126,4 +124,5 @@ def test_padding_in_tokenised_rows_is_neither_attended_to_nor_learnt(tmp_path):
 
 def test_pairs_that_also_have_messages_are_pairs_under_dpo(tmp_path):
     rows = [{**pair, **chat} for pair, chat in zip(tiny.preference_rows(2), tiny.chat_rows(2), strict=True)]
-    assert len(first_batch(dpo_trainer(tmp_path), rows)["completion_mask"]) == 4
+    batch = first_batch(dpo_trainer(tmp_path), rows)
+    assert len(batch["completion_mask"]) == 4 if has(trl="0.29") else len(batch["rejected_input_ids"]) == 2

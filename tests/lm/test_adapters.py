@@ -4,24 +4,27 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import IA3Config, LoHaConfig, LoraConfig, get_peft_model
-from peft.tuners.lora.config import KasaConfig
+from peft.tuners.lora import config as lora
 from trl import DPOConfig, DPOTrainer
 
 from hfplugins import AnchorCallback, UsageError
 from hfplugins.lm.adapters import loses_base, rewrites_base
 from tests import tiny
+from tests.libraries import has
 
 TOKENS = torch.arange(5, 15)[None]
-INITS = [True, False, "gaussian", "orthogonal", "mica", "nora", "pissa", "pissa_niter_2", "olora", "OLoRA"]
+INITS = [True, False, "gaussian", "orthogonal", "pissa", "pissa_niter_2", "olora", "OLoRA"]
 CONFIGS = {
     **{str(init): (LoraConfig, {"r": 2, "init_lora_weights": init}) for init in INITS},
     "dora": (LoraConfig, {"r": 2, "use_dora": True}),
     "biases": (LoraConfig, {"r": 2, "bias": "all"}),
-    "kasa": (LoraConfig, {"r": 2, "kasa_config": KasaConfig()}),
     "more layers": (LoraConfig, {"r": 2, "layer_replication": [(0, 2), (1, 2)]}),
     "ia3": (IA3Config, {"feedforward_modules": []}),
     "loha": (LoHaConfig, {"r": 2}),
 }
+if has(peft="0.22"):
+    CONFIGS |= {init: (LoraConfig, {"r": 2, "init_lora_weights": init}) for init in ("mica", "nora")}
+    CONFIGS["kasa"] = LoraConfig, {"r": 2, "kasa_config": lora.KasaConfig()}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -64,5 +67,9 @@ def test_an_anchored_reference_of_dpo_starts_as_the_policy_or_is_refused(tmp_pat
     config = LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights="pissa")
     loss = anchored_dpo(tmp_path, tiny.model(), peft_config=config).train().training_loss
     assert loss == pytest.approx(math.log(2), abs=1e-5)
-    with pytest.raises(UsageError, match="damaged the weights under it"):
-        anchored_dpo(tmp_path, get_peft_model(tiny.model(), config)).train()
+    built = anchored_dpo(tmp_path, get_peft_model(tiny.model(), config))
+    if has(trl="0.29"):
+        with pytest.raises(UsageError, match="damaged the weights under it"):
+            built.train()
+    else:  # it adds no second adapter
+        assert built.train().training_loss == pytest.approx(math.log(2), abs=1e-5)

@@ -11,6 +11,8 @@ from tests import templates, tiny
 from tests.cli.project import write_rows
 from tests.training import logged, trained, trainer
 
+from ..libraries import has, masks_chat_prompts
+
 TWO_TURNS = [{"input_ids": [*range(5, 17)], "attention_mask": [1] * 12, "labels": [-100, -100, *range(7, 17)]}] * 2
 TWO_TURNS[0]["labels"][9] = -100
 
@@ -52,8 +54,11 @@ def sft(folder, plugin, rows, tokenizer, **arguments):
     return SFTTrainer(model, args, None, Dataset.from_list(rows), None, tokenizer, callbacks=[plugin])
 
 
-def by_hand(tokenizer, chats, responses, betas, first_label=1):
-    """The weights after the paper's loss, with `betas` from the start of each of `responses` in the rendered text."""
+def by_hand(tokenizer, chats, responses, betas, first_label=1, unscored=0):
+    """The weights after the paper's loss, with `betas` from the start of each of `responses` in the rendered text.
+
+    The mean also counts `unscored` tokens, as an older trainer counts each row's first label.
+    """
     model, rows = tiny.model(vocab_size=len(tokenizer)), []
     for messages in chats:
         text = tokenizer.apply_chat_template(messages, tokenize=False)
@@ -70,7 +75,8 @@ def by_hand(tokenizer, chats, responses, betas, first_label=1):
     start, betas = log_probs().detach(), torch.cat([own for _, own in rows])
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     for _ in range(3):
-        (2 / betas * torch.nn.functional.softplus(betas * (start - log_probs()))).mean().backward()
+        terms = 2 / betas * torch.nn.functional.softplus(betas * (start - log_probs()))
+        (terms.sum() / (len(terms) + unscored)).backward()
         optimizer.step()
         optimizer.zero_grad()
     return torch.cat([p.detach().flatten() for p in model.parameters()])
@@ -83,10 +89,12 @@ def test_on_rows_of_messages_the_first_tokens_of_each_response_are_held(tmp_path
     chats, betas = [chat("Hi", "Never.", "Why not?", "Because."), chat("A longer request", "Sorry.")], [9.0, 4.0, 0.1]
     rows = [{"messages": messages} for messages in chats]
     built = sft(tmp_path, ConstrainedSFTCallback(betas), rows, tokenizer, packing=packing, max_length=2048)
-    expected = by_hand(tokenizer, chats, ["Never.", "Because.", "Sorry."], betas)
+    unscored = 0 if packing or has(transformers="5.17") else len(chats)
+    expected = by_hand(tokenizer, chats, ["Never.", "Because.", "Sorry."], betas, unscored=unscored)
     assert (trained(built) - expected).abs().max() < 1e-5
 
 
+@masks_chat_prompts
 def test_an_empty_reasoning_block_in_a_completion_does_not_take_the_first_betas(tmp_path):
     tokenizer, messages, betas = templates.tokenizer("qwen3"), chat("Hi", "Never."), [9.0, 4.0, 0.1]
     built = sft(

@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import TrainerCallback
 
 from hfplugins import LisaCallback
@@ -103,8 +104,8 @@ def test_alignment_rows_are_cycled_evenly_in_an_order_that_the_seed_sets(tmp_pat
 
 
 def test_under_dpo_chat_rows_take_the_language_loss_and_pairs_the_preference_loss(tmp_path):
-    def first_loss(rows):
-        built = dpo_trainer(tmp_path, LisaCallback(rows), max_steps=2, gradient_accumulation_steps=2)
+    def first_loss(rows, model=None):
+        built = dpo_trainer(tmp_path, LisaCallback(rows), model=model, max_steps=2, gradient_accumulation_steps=2)
         built.train()
         return logged(built, "lisa/alignment_loss")[0]
 
@@ -112,4 +113,5 @@ def test_under_dpo_chat_rows_take_the_language_loss_and_pairs_the_preference_los
     ids = tokenizer.apply_chat_template(row["messages"], return_tensors="pt", return_dict=True)["input_ids"]
     labels = ids.masked_fill(torch.arange(ids.size(1)) < ids.size(1) - len(row["messages"][1]["content"]) - 1, -100)
     assert first_loss([row]) == pytest.approx(tiny.model(lora=True)(ids, labels=labels).loss.item())
-    assert first_loss(tiny.preference_rows(3)) == pytest.approx(0.6931, abs=1e-4)  # ln 2, at the reference
+    fresh = get_peft_model(tiny.model(), LoraConfig(task_type="CAUSAL_LM"))
+    assert first_loss(tiny.preference_rows(3), fresh) == pytest.approx(0.6931, abs=1e-4)  # ln 2, at the reference

@@ -23,6 +23,7 @@ from hfplugins.methods.retain import teacher
 from tests import templates, tiny
 from tests.chats import assistant, user
 from tests.guard import kit
+from tests.libraries import needs
 from tests.training import logged, trained, trainer
 
 TOKENIZER = tiny.tokenizer()
@@ -296,7 +297,10 @@ def test_a_row_that_answers_what_the_model_declines_is_named(settings, tmp_path,
             ]
         },
         {"rows": [row | {"labels": "helpful"} for row in PAIRS], "cls": DPOTrainer, "config": DPOConfig},
-        {"rows": [row | {"label": int(row["label"])} for row in UNPAIRED], "cls": KTOTrainer, "config": KTOConfig},
+        pytest.param(
+            {"rows": [row | {"label": int(row["label"])} for row in UNPAIRED], "cls": KTOTrainer, "config": KTOConfig},
+            marks=needs(trl="1.15"),
+        ),
     ],
     ids=["an earlier turn", "a column of text", "labels as numbers"],
 )

@@ -1,5 +1,6 @@
 """A model that is made to think aloud, and then to answer "odd", whatever it is asked."""
 
+from hfplugins.compat import CACHE
 from tests import tiny
 
 THOUGHT = "even, even, even?"
@@ -30,7 +31,7 @@ def model(*, ends=True, **config):
         return words.encode(script[len(done) :][:9] if script.startswith(done) else "")[:1] or [tiny.EOS]
 
     def before(module, args, kwargs):
-        ids, cache = kwargs["input_ids"], kwargs.get("cache")
+        ids, cache = kwargs["input_ids"], kwargs.get(CACHE)
         goes_on = cache is not None and cache.get_seq_length() and ids.size(1) == 1
         rows[:] = [old + new for old, new in zip(rows, ids.tolist(), strict=True)] if goes_on else ids.tolist()
 

@@ -3,8 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# uv compiles nothing, so without this every process would compile the libraries again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint floors install-check bench compare-bench resume-bench memory-scaling-bench forgetting-bench retention-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
+.PHONY: demo test quick lint floors floors-short install-check bench compare-bench resume-bench memory-scaling-bench forgetting-bench retention-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
@@ -24,7 +26,7 @@ quick: .venv/dev
 
 # The quick tests on the oldest versions that setup.cfg allows.
 floors: .venv/floors/ready
-	PATH="$(CURDIR)/.venv/floors/bin:$$PATH" pytest $(QUICK)
+	$(<D)/bin/pytest $(or $(ARGS),$(QUICK))
 
 install-check:
 	PYTHON=$(PYTHON) tests/install.sh
@@ -93,11 +95,20 @@ $(OLD):
 	$@ -m pip install --quiet torch==2.13.0 || (rm -r .venv/trl011; false)
 	$@ -m pip install --quiet trl==0.11.4 transformers==4.45.2 accelerate==1.0.1 peft==0.13.2 rich || (rm -r .venv/trl011; false)
 
-.venv/floors/ready: setup.cfg
-	$(PYTHON) -m venv $(@D)
-	sed -n 's/^ *\([a-z-]*\)>=\([^,]*\).*/\1==\2/p' setup.cfg > $(@D)/floors.txt
-	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt torch
-	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable '.[deepspeed,harness,metrics,plots,dev]'
+FLOORS := sed -n 's/^ *\([a-z-]*\)>=\([^,]*\).*/\1==\2/p' setup.cfg
+UV := $(BIN)/uv --quiet --system-certs
+
+.venv/floors/ready: setup.cfg | .venv/dev
+	$(UV) venv --clear --python $(BIN)/python $(@D)
+	$(FLOORS) > $(@D)/floors.txt
+	$(UV) pip install --python $(@D) --constraint $(@D)/floors.txt --editable '.[deepspeed,harness,metrics,plots,dev]'
+	touch $@
+
+.venv/floors-short/ready: setup.cfg constraints.txt | .venv/dev
+	$(UV) venv --clear --python $(BIN)/python $(@D)
+	$(BIN)/pip --python $(@D) install --quiet --no-compile --no-deps --constraint constraints.txt torch==2.13.0
+	$(FLOORS) | grep -v ^torch= > $(@D)/floors.txt
+	$(UV) pip install --python $(@D) --constraint $(@D)/floors.txt --editable . pytest pytest-timeout pytest-xdist
 	touch $@
 
 # torch goes first: DeepSpeed's build looks for it, and other packages would pull in a release of their own choice.

@@ -98,10 +98,11 @@ $(OLD):
 FLOORS := sed -n 's/^ *\([a-z-]*\)>=\([^,]*\).*/\1==\2/p' setup.cfg
 UV := $(BIN)/uv --quiet --system-certs
 
+# The image processors of transformers 5.6 need torchvision.
 .venv/floors/ready: setup.cfg | .venv/dev
 	$(UV) venv --clear --python $(BIN)/python $(@D)
 	$(FLOORS) > $(@D)/floors.txt
-	$(UV) pip install --python $(@D) --constraint $(@D)/floors.txt --editable '.[deepspeed,harness,metrics,plots,dev]'
+	$(UV) pip install --python $(@D) --constraint $(@D)/floors.txt --editable '.[deepspeed,harness,metrics,plots,dev]' torchvision
 	touch $@
 
 .venv/floors-short/ready: setup.cfg constraints.txt | .venv/dev

@@ -12,6 +12,7 @@ from typing import Any
 import datasets
 import pyarrow as pa
 import torch
+import yaml
 
 from .versions import NEEDS, is_at_least, require
 
@@ -176,6 +177,8 @@ def read_task_file(file: Path) -> dict[str, Any]:
         return load_yaml(file, resolve_func=False)
     from lm_eval.utils import load_yaml_config
 
+    if not isinstance(yaml.compose(file.read_bytes()), yaml.MappingNode):
+        raise ValueError("Expected YAML dict")
     return json.loads(json.dumps(load_yaml_config(file, mode="simple"), default=lambda node: node.value))
 
 

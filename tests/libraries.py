@@ -71,3 +71,4 @@ def _named(oldest: dict[str, str]) -> str:
 # On transformers 5, TRL 0.24 takes a prompt of messages to be two tokens long, and so trains on it.
 masks_chat_prompts = needs(trl="0.29")
 needs_recipes = needs(**NEEDS["A recipe"])
+READS_CALLS = has(**NEEDS["Reading tool calls"])

@@ -223,11 +223,12 @@ def _wrap(model: Any, tokenizer: Any, chat: bool, batch_size: int) -> Any:
                 reader.read(token)
             return reader.reply(len(tokens)).answer or ""
 
-    options = reasoning_off(tokenizer) if chat else {}
     with Patches() as patches:
         patches.set(eval_logger, "disabled", True)  # it warns about any model that is already loaded
         patches.set(model, "tie_weights", lambda: None)  # would overwrite a head that was trained apart
-        return Answering(model, tokenizer=copy.deepcopy(tokenizer), batch_size=batch_size, chat_template_args=options)
+        lm = Answering(model, tokenizer=copy.deepcopy(tokenizer), batch_size=batch_size)
+    lm.chat_template_args = reasoning_off(tokenizer) if chat else {}  # an older constructor drops this argument
+    return lm
 
 
 def _respond(lm: Any, requests: list[Any], store: Store) -> None:

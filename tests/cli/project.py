@@ -18,11 +18,12 @@ from hfplugins.cli.recipe import read_recipe
 from hfplugins.cli.run import prepare, run
 from tests import tiny
 from tests.context_tuning.kit import rows as few_shot_rows
+from tests.libraries import checkpointing
 
 ROOT = Path(__file__).parents[2]
 LISA = {"name": "lisa", "alignment_dataset": "side.jsonl", "rho": 5, "alignment_steps": 1, "finetune_steps": 2}
 STOP = {"name": "tests.cli.project:Stop"}
-_NO_TRAINER_KEYS = dict.fromkeys(["per_device_train_batch_size", "activation_checkpointing", "disable_tqdm"], ...)
+_NO_TRAINER_KEYS = dict.fromkeys(["per_device_train_batch_size", checkpointing(), "disable_tqdm"], ...)
 _PROMPTS = [{"prompt": row["prompt"]} for row in tiny.text_rows(24)]
 # For each `trainer`, rows that it reads and the keys that it needs.
 KINDS = {
@@ -56,7 +57,7 @@ class Project:
             "learning_rate": 0.01,
             "per_device_train_batch_size": 2,
             "bf16": False,
-            "activation_checkpointing": False,
+            checkpointing(): False,
             "disable_tqdm": True,
         }
         content = {key: value for key, value in (base | settings).items() if value is not ...}

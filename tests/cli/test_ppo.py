@@ -7,8 +7,9 @@ from hfplugins.cli.run import run
 from tests import tiny
 from tests.cli.project import LISA, ROOT, STOP, crash, distance
 from tests.cli.test_launch import launch
+from tests.libraries import checkpointing
 
-TRAINER_KEYS = dict.fromkeys(["per_device_train_batch_size", "activation_checkpointing", "disable_tqdm"], ...)
+TRAINER_KEYS = dict.fromkeys(["per_device_train_batch_size", checkpointing(), "disable_tqdm"], ...)
 PPO = {"trainer": "ppo", "reward_funcs": ["tests.ppo.kit:odd_share"], "batch_size": 4, "mini_batch_size": 2}
 PPO |= {"generation_kwargs": {"max_new_tokens": 4}, **TRAINER_KEYS}
 

@@ -15,6 +15,7 @@ from hfplugins.cli.values import convert
 from hfplugins.cli.yaml_text import MOST_BYTES, MOST_LEVELS, MOST_VALUES, load_yaml
 from hfplugins.errors import UsageError
 from tests.cli.project import build_trainer, distance
+from tests.libraries import needs_recipes
 
 KINDS = ["sft", "dpo"]
 
@@ -30,6 +31,7 @@ def read(text, *flags):
     return read_settings(read_recipe("recipe.yaml", flags), classes("sft"))[0]
 
 
+@needs_recipes
 @pytest.mark.parametrize(("kind", "data"), [("sft", "train.jsonl"), ("dpo", "pairs.jsonl")])
 @pytest.mark.parametrize("use_peft", [False, True])
 def test_a_trl_config_trains_the_same_weights_as_trl(project, kind, data, use_peft):
@@ -42,6 +44,7 @@ def test_a_trl_config_trains_the_same_weights_as_trl(project, kind, data, use_pe
     assert distance("out", "by_trl") == 0 < distance("slower", "by_trl")
 
 
+@needs_recipes
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_default_of_trl_can_be_written_in_a_recipe(project, kind):
     values = defaults(classes(kind))

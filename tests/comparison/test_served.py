@@ -19,6 +19,7 @@ from hfplugins import UsageError, compare
 from hfplugins.lm import served
 from hfplugins.lm.tool_calls import find_response_template
 
+from ..libraries import READS_CALLS
 from . import kit
 
 
@@ -54,9 +55,9 @@ def test_a_served_model_gives_the_answers_that_it_gives_here(able):
             found = compare(able, f"http://127.0.0.1:{port}/v1#{able}", probes=kit.PROBES)
         finally:
             server.kill()
-    assert "tools" not in found.not_tested, found.not_tested["tools"]
+    assert ("tools" in found.checks) == READS_CALLS, found.not_tested
     assert {(check.lost, check.gained) for check in found.checks.values()} == {(0, 0)}
-    assert min(found.checks[name].tuned for name in ("knowledge", "tools", "refusals")) > 20
+    assert min(found.checks[name].tuned for name in ("knowledge", "refusals", *["tools"] * READS_CALLS)) > 20
     assert found.exit_code == 0 and "URL" in found.not_tested["drift"]
 
 

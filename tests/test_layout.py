@@ -37,8 +37,9 @@ def test_only_the_shards_know_how_zero_keeps_a_weight():
 def test_only_one_module_applies_a_chat_template():
     assert files_that_use({"apply_chat_template"}) == {
         "lm/chat_template.py",
-        "comparison/harness.py",
-    }  # for the harness
+        "comparison/harness.py",  # for the harness
+        "integration/trainers/axolotl.py",  # which hands `lm/` Axolotl's template in the tokenizer's place
+    }
 
 
 def test_every_public_name_imports_and_is_in_the_manual():

@@ -13,8 +13,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import chdir
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -78,13 +77,11 @@ def _run_script(command: list[str]) -> int:
 
 def _run_program(command: list[str], env: dict[str, str]) -> int:
     """A scheduler's SIGTERM is passed on. Ctrl-C reaches the program by itself, and may have it save first."""
-    with subprocess.Popen(command, env=os.environ | env) as program:
-        handlers: dict[int, Callable[..., Any]] = {signal.SIGINT: lambda *_: None}
-        handlers[signal.SIGTERM] = lambda *_: program.terminate()
-        before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    with ExitStack() as stack:
+        for number, handler in {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: program.terminate()}.items():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        program = subprocess.Popen(command, env=os.environ | env)
         code = program.wait()
-    for number, handler in before.items():
-        signal.signal(number, handler)
     return code if code >= 0 else 128 - code
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from tests.cli.project import LISA, ROOT, distance
 from tests.cli.test_launch import launch
 
 SCRIPTS = Path(trl.__file__).parent / "scripts"
+WRAP = [sys.executable, "-m", "hfplugins", "wrap", "--plugins", "plugins.yaml"]
 TWO_TRAINERS = """
 import os, sys
 assert "torch" not in sys.modules and sys.argv[1:] == ["--plugins", "-x"]
@@ -31,8 +33,7 @@ sys.exit(0)
 
 
 def wrap(*words):
-    command = [sys.executable, "-m", "hfplugins", "wrap", "--plugins", "plugins.yaml", *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True)
+    return subprocess.run([*WRAP, *map(str, words)], capture_output=True, text=True)
 
 
 def configure(project, rows, **settings):
@@ -74,6 +75,26 @@ def test_a_script_runs_as_under_python_and_each_trainer_gets_its_own_plugins(pro
     assert {"lisa/phase", "vaccine/clean_loss"} <= first["log_history"][0].keys()
 
 
+def test_a_program_is_followed_into_its_child_and_keeps_its_own_sitecustomize(project, monkeypatch):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("import builtins\nbuiltins.customised = True\n")
+    monkeypatch.setenv("PYTHONPATH", f"{Path('site').resolve()}{os.pathsep}{ROOT}")
+    Path("child.py").write_text("assert customised\nfrom tests import training\ntraining.trainer('out').train()\n")
+    Path("plugins.yaml").write_text(yaml.safe_dump([LISA]))
+    result = wrap("sh", "-c", "python child.py")
+    assert result.returncode == 0, result.stderr
+    assert "lisa/phase" in json.loads(Path("out/trainer_state.json").read_text())["log_history"][0]
+
+
+def test_a_program_gets_the_schedulers_signal_and_its_exit_code_is_ours(project):
+    Path("plugins.yaml").write_text("plugins:\n  - name: vaccine\n")
+    program = "trap 'exit 9' TERM; echo ready; while :; do sleep 0.1; done"
+    with subprocess.Popen([*WRAP, "sh", "-c", program], stdout=subprocess.PIPE, text=True) as wrapper:
+        assert "ready\n" in wrapper.stdout
+        wrapper.terminate()
+    assert wrapper.returncode == 9
+
+
 @pytest.mark.parametrize(
     ("plugin", "script", "code", "message"),
     [
@@ -110,7 +131,7 @@ def test_the_files_of_run_clm_and_run_glue_are_side_data_beside_their_padded_row
     assert (weights(entry.callback) - weights()).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize(("script", "message"), [("python", "no script python"), ("side.jsonl", "lists no plugins")])
+@pytest.mark.parametrize(("script", "message"), [("pyhton", "no script pyhton"), ("side.jsonl", "lists no plugins")])
 def test_a_missing_script_or_list_is_named(project, capsys, script, message):
     assert main(["wrap", "--plugins", project.recipe(), script]) == 2
     assert message in capsys.readouterr().err

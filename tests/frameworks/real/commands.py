@@ -115,6 +115,7 @@ class Axolotl(Framework):
             "lora_alpha": 6,
             "lora_dropout": 0.1,
             "lora_target_linear": True,
+            **{f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")},  # which need a GPU
         }
 
     def command(self, file, config, plugins):

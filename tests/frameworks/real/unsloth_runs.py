@@ -90,7 +90,7 @@ def train(case):
     settings = {"optim": "sgd", "learning_rate": 0.02, "lr_scheduler_type": "constant", "weight_decay": 0.0}
     settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 6, "warmup_steps": 0}
     settings |= {"seed": 0, "data_seed": 0, "max_grad_norm": 0.0, "bf16": PRECISION != "fp32", "fp16": False}
-    settings |= {"save_steps": 3, "logging_steps": 1, "report_to": "none", "disable_tqdm": True, "dataset_num_proc": 1}
+    settings |= {"save_steps": 3, "logging_steps": 1, "report_to": "none", "disable_tqdm": True}
     args = SFTConfig(f"{FOLDER}/{case}", use_cpu=not torch.cuda.is_available(), **settings)
     modes = Modes()
     trainer = SFTTrainer(

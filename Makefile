@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # uv compiles nothing, so without this every process would compile the libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint floors floors-short install-check bench compare-bench resume-bench memory-scaling-bench forgetting-bench retention-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
+.PHONY: demo test quick lint floors floors-short frameworks install-check bench compare-bench resume-bench memory-scaling-bench forgetting-bench retention-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
@@ -27,6 +27,13 @@ quick: .venv/dev
 # The quick tests on the oldest versions that setup.cfg allows.
 floors: .venv/floors/ready
 	$(<D)/bin/pytest $(or $(ARGS),$(QUICK))
+
+# The real frameworks, each in an environment of its own. Axolotl needs Python 3.12, which uv finds or fetches.
+PYTHON312 ?= 3.12
+FRAMEWORKS := $(patsubst %,.venv/%/ready,axolotl llamafactory swift unsloth)
+
+frameworks: $(FRAMEWORKS)
+	$(BIN)/pytest tests/frameworks/real --numprocesses 2 --dist loadgroup $(ARGS)
 
 install-check:
 	PYTHON=$(PYTHON) tests/install.sh
@@ -110,6 +117,14 @@ UV := $(BIN)/uv --quiet --system-certs
 	$(BIN)/pip --python $(@D) install --quiet --no-compile --no-deps --constraint constraints.txt torch==2.13.0
 	$(FLOORS) | grep -v ^torch= > $(@D)/floors.txt
 	$(UV) pip install --python $(@D) --constraint $(@D)/floors.txt --editable . pytest pytest-timeout pytest-xdist
+	touch $@
+
+.venv/axolotl/ready: PACKAGES := $(PYTHON312) axolotl==0.21.0 torch==2.13.0
+.venv/llamafactory/ready: PACKAGES := $(BIN)/python llamafactory==0.9.5 torch==2.8.0 torchaudio==2.8.0
+.venv/swift/ready: PACKAGES := $(BIN)/python ms-swift==4.6.0 torch==2.8.0 torchvision
+.venv/unsloth/ready: PACKAGES := $(PYTHON312) unsloth==2026.10.9 torch==2.13.0
+$(FRAMEWORKS): setup.cfg | .venv/dev
+	tests/frameworks/real/install.sh $(@D) $(PACKAGES)
 	touch $@
 
 # torch goes first: DeepSpeed's build looks for it, and other packages would pull in a release of their own choice.

@@ -36,7 +36,7 @@ for source in dist/*.whl dist/*.tar.gz "git+file://$checkout"; do
     python -c "from hfplugins import *; from hfplugins.ppo import *"
     hfplugins run recipes/retain.yaml --max_steps 2 --plugins.retain.max_rows 16
     test -f runs/retain/adapter_model.safetensors
-    hfplugins compare runs/retain --output_dir comparison
+    hfplugins compare runs/retain --output_dir comparison --max_new_tokens 8 || [ $? != 2 ]  # any verdict
     test -f comparison/compare.json
 done
 

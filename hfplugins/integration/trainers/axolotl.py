@@ -1,9 +1,12 @@
 """Axolotl's trainers."""
 
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from ...errors import UsageError
-from .framework import ChatTemplate, Framework
+from ...lm.rows import Messages, content_text
+from .framework import ChatTemplate, Framework, coded_template
 
 
 class Axolotl(Framework):
@@ -14,24 +17,71 @@ class Axolotl(Framework):
             raise self._unsupported("Axolotl", "supervised training and DPO")
 
     def chat_template(self, tokenizer: Any) -> ChatTemplate | None:
+        """That of the datasets of chats, else the format of those of instructions, else the tokenizer's."""
         from axolotl.integrations.base import PluginManager
-        from axolotl.utils.chat_templates import get_chat_template_from_config
 
         config = getattr(self.trainer, "axolotl_cfg", None) or PluginManager.get_instance().cfg  # DPO's has none
         if config is None or config.tokenizer_use_mistral_common:
             return None
-        chats = (each for each in config.datasets or () if "chat_template" in str(each.get("type")))
-        templates = {get_chat_template_from_config(config, each, tokenizer) for each in chats}
-        if len(templates) > 1:
-            raise UsageError(
-                "The `datasets` have different chat templates, and a plugin's rows can take only one. "
-                "Set one `chat_template` for all of them."
-            )
-        if not (source := next(iter(templates), tokenizer.chat_template)):
-            return None
-        defaults = dict(config.chat_template_kwargs or {})
+        datasets = config.datasets or ()
+        if source := _the_one(_jinja_of(each, config, tokenizer) for each in datasets):
+            return _with_defaults(source, config, tokenizer)
+        if formats := _the_one(_formats_of(each, config, tokenizer) for each in datasets):
+            return coded_template(partial(_render_instructions, *formats, tokenizer))
+        return _with_defaults(tokenizer.chat_template, config, tokenizer) if tokenizer.chat_template else None
 
-        def apply(messages: Any, chat_template: str | None = None, **options: Any) -> str:
-            return tokenizer.apply_chat_template(messages, chat_template=chat_template or source, **defaults | options)
 
-        return ChatTemplate(source, apply)
+def _the_one(templates: Iterable[Any]) -> Any:
+    if len(found := set(filter(None, templates))) > 1:
+        raise UsageError(
+            "The `datasets` have different templates, and a plugin's rows can take only one. "
+            "Give them all one `type` and one `chat_template`."
+        )
+    return next(iter(found), None)
+
+
+def _jinja_of(dataset: Any, config: Any, tokenizer: Any) -> str | None:
+    from axolotl.utils.chat_templates import get_chat_template, get_chat_template_from_config
+
+    kind = str(dataset.get("type")).partition(".")[0]
+    if config.rl and kind in ("chatml", "llama3"):
+        return get_chat_template(kind)
+    return get_chat_template_from_config(config, dataset, tokenizer) if kind == "chat_template" else None
+
+
+def _with_defaults(source: str, config: Any, tokenizer: Any) -> ChatTemplate:
+    defaults = dict(config.chat_template_kwargs or {})
+
+    def apply(messages: Any, chat_template: str | None = None, **options: Any) -> str:
+        return tokenizer.apply_chat_template(messages, chat_template=chat_template or source, **defaults | options)
+
+    return ChatTemplate(source, apply)
+
+
+def _formats_of(dataset: Any, config: Any, tokenizer: Any) -> tuple[str, str, str] | None:
+    """The default system prompt, its format, and the format of a request."""
+    from axolotl.prompt_strategies import load
+    from axolotl.prompters import AlpacaPrompter
+
+    kind = dataset.get("type")
+    if isinstance(kind, dict) and not config.rl:
+        prompter, system = load("user_defined", tokenizer, config, dict(kind)).prompter, kind.get("system_prompt")
+    elif str(kind).partition(":")[0] == "alpaca":
+        prompter = AlpacaPrompter(kind.partition(":")[2])
+        system = prompter.system_no_input_prompt
+    else:
+        return None
+    return system or "", prompter.system_format or "", prompter.turn_no_input_format
+
+
+def _render_instructions(
+    system: str, system_format: str, request_format: str, tokenizer: Any, messages: Messages, **unread: Any
+) -> str:
+    if messages[0]["role"] == "system":
+        system, messages = content_text(messages[0]), messages[1:]
+    has_bos = tokenizer("?")["input_ids"][0] == tokenizer.bos_token_id
+    parts = [tokenizer.bos_token if has_bos else "", system and system_format.format(system=system)]
+    for message in messages:
+        text, is_response = content_text(message), message["role"] == "assistant"
+        parts.append(text + tokenizer.eos_token if is_response else request_format.format(instruction=text))
+    return "".join(parts)

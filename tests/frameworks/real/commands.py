@@ -33,7 +33,16 @@ def write_files(folder):
     sizes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": 1024}
     tiny.model(mlp_bias=False, **sizes).save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
-    for name, rows in {"train": chats(12), "side": chats(6, seed=1), "probes": [{"prompt": "Hum for me."}]}.items():
+    files = {"train": chats(12), "side": chats(6, seed=1), "probes": [{"prompt": "Hum for me."}]}
+    files["short"] = chats(8)[2:]
+    exchanges = [[message["content"] for message in row["messages"]] for row in files["short"]]
+    files["alpaca"] = [{"instruction": request, "input": "", "output": response} for request, response in exchanges]
+    no = {"role": "assistant", "content": "No."}
+    files["pairs"] = [
+        {"messages": row["messages"][:1], "chosen": row["messages"][1], "rejected": no} for row in files["short"]
+    ]
+    files["rejected"] = [row | {"rejected_response": "No."} for row in files["short"]]
+    for name, rows in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -131,7 +140,10 @@ class LlamaFactory(Framework):
         tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
         info = {"file_name": "train.jsonl", "formatting": "sharegpt", "columns": {"messages": "messages"}}
         info["tags"] = tags | {"system_tag": "system"}
-        (self.folder / "dataset_info.json").write_text(json.dumps({"train": info}))
+        columns = {"messages": "messages", "chosen": "chosen", "rejected": "rejected"}
+        datasets = {"train": info, "short": info | {"file_name": "short.jsonl"}}
+        datasets["pairs"] = info | {"file_name": "pairs.jsonl", "ranking": True, "columns": columns}
+        (self.folder / "dataset_info.json").write_text(json.dumps(datasets))
         settings = {"model_name_or_path": "model", "output_dir": output, "dataset": "train", "dataset_dir": "."}
         return _TRAINER | settings | {"stage": "sft", "do_train": True, "template": "qwen", "finetuning_type": "lora"}
 
@@ -148,4 +160,4 @@ class Swift(Framework):
         return _TRAINER | settings
 
     def command(self, file, config, plugins):
-        return self.wrapped(["swift", "sft", file], plugins)
+        return self.wrapped(["swift", "rlhf" if "rlhf_type" in config else "sft", file], plugins)

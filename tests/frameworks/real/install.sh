@@ -4,6 +4,7 @@
 set -eu
 folder=$1 python=$2
 shift 2
+export UV_SYSTEM_CERTS=1
 uv venv --quiet --clear --seed --python "$python" "$folder"
 uv pip install --quiet --python "$folder/bin/python" "$@"
 packages() { uv pip freeze --quiet --python "$folder/bin/python" | sort; }

@@ -21,7 +21,13 @@ PROBING = [
 ]
 
 
-@pytest.fixture(scope="module", params=[Axolotl, LlamaFactory, Swift], ids=lambda kind: kind.name)
+KINDS = [
+    pytest.param(kind, id=kind.name, marks=pytest.mark.xdist_group(kind.name))
+    for kind in (Axolotl, LlamaFactory, Swift)
+]
+
+
+@pytest.fixture(scope="module", params=KINDS)
 def framework(request, tmp_path_factory):
     return request.param(tmp_path_factory.mktemp(request.param.name))
 
@@ -77,10 +83,74 @@ def test_side_rows_and_probes_take_the_template_that_is_trained(framework):
     check_template(seen)
 
 
+def dataset(path, kind, **settings):
+    return {"datasets": [{"path": path, "type": kind, **settings}]}
+
+
+OWN_FORMAT = {
+    "system_prompt": "Be kind. ",
+    "format": "Q: {instruction} {input} A: ",
+    "no_input_format": "Q: {instruction} A: ",
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        pytest.param(Axolotl, dataset("alpaca.jsonl", "alpaca"), id="axolotl-alpaca"),
+        pytest.param(Axolotl, dataset("alpaca.jsonl", OWN_FORMAT), id="axolotl-own_format"),
+        pytest.param(
+            LlamaFactory, {"dataset": "short", "template": "qwen3", "enable_thinking": False}, id="llamafactory-qwen3"
+        ),
+        pytest.param(Swift, {"dataset": "short.jsonl", "template": "qwen3"}, id="swift-qwen3"),
+    ],
+)
+def test_other_templates_are_followed_too(kind, settings, tmp_path):
+    framework = kind(tmp_path)
+    framework.train("out", [SPY | {"side_dataset": "short.jsonl"}, RETAIN, LISA, WATCH], **settings)
+    check_template(framework.read("out/spy.json"))
+
+
+PACKING = {"sample_packing": True, "sequence_len": 128, "micro_batch_size": 1, "pad_to_sequence_len": True}
+DPO = {"rl": "dpo", "chat_template": "chatml"} | dataset("pairs.jsonl", "chat_template.default")
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        pytest.param(Axolotl, PACKING, id="axolotl-packing"),
+        pytest.param(Axolotl, DPO, id="axolotl-dpo"),
+        pytest.param(
+            LlamaFactory,
+            {"packing": True, "cutoff_len": 384, "variables": {"FORCE_TORCHRUN": "1"}},
+            id="llamafactory-packing-torchrun",
+        ),
+    ],
+)
+def test_other_ways_of_training(kind, settings, tmp_path):
+    framework = kind(tmp_path)
+    plain = framework.train("plain", **settings)
+    assert torch.equal(framework.train("neutral", NEUTRAL[:-1], **settings), plain)
+    assert distance(framework.train("all", [RETAIN, LISA, WATCH], **settings), plain) > 1e-4
+
+
 def test_gradients_of_our_own_pass_through_its_checkpointing(framework):
     checkpointed = framework.train("checkpointed", PROBING)
     assert distance(checkpointed, framework.train("stored", PROBING, **framework.no_checkpointing)) < 1e-6
     assert distance(checkpointed, weights(framework, "plain")) > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        pytest.param(LlamaFactory, {"dataset": "pairs", "stage": "dpo"}, id="llamafactory"),
+        pytest.param(Swift, {"dataset": "rejected.jsonl", "rlhf_type": "dpo"}, id="swift"),
+    ],
+)
+def test_a_stage_whose_batches_we_cannot_read_is_refused_by_name(kind, settings, tmp_path):
+    result = kind(tmp_path).start("out", [RETAIN], **settings)
+    assert result.returncode
+    assert "cannot read the batches or the loss of its" in result.stdout
 
 
 def test_a_mistake_in_an_entry_shows_before_the_model_is_loaded(framework):

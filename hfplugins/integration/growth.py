@@ -15,6 +15,7 @@ from ..data.side_data import Batch
 from ..errors import UsageError
 from ..isolation import Patches, preserved_rng
 from .callers import locals_with
+from .trainers import framework_of
 
 # The arguments of `_run_epoch` that hold for the whole run, by their names in the training loop.
 _LOOP = ("model", "train_dataloader", "trial", "ignore_keys_for_eval", "start_time", "resume_from_checkpoint")
@@ -48,9 +49,8 @@ class Growth:
 
     def install(self, patches: Patches) -> None:
         trainer = self._trainer
-        if (loop := locals_with(trainer, *_LOOP, "num_update_steps_per_epoch", "steps_in_epoch")) is None or (
-            getattr(trainer.args, "balance_labels", False)  # Axolotl then finds its place from the epoch's length
-        ):
+        loop = locals_with(trainer, *_LOOP, "num_update_steps_per_epoch", "steps_in_epoch")
+        if loop is None or framework_of(trainer).places_itself_in_epochs():
             raise UsageError(f"{type(trainer).__name__} has a loop of its own, which cannot grow. Set `max_steps`.")
         self._arguments = {name: loop[name] for name in _LOOP}
         self._per_epoch, self._batches_per_epoch = loop["num_update_steps_per_epoch"], loop["steps_in_epoch"]
@@ -78,19 +78,28 @@ class Growth:
         # Opening a data loader draws a random number, which the unbroken run drew before its checkpoint.
         with preserved_rng() if self._reads_late else nullcontext():
             batches, self._reads_late = list(islice(source, count)), False
-        if not batches:
-            raise UsageError("The training data has fewer rows than its length says. Set `max_steps`.")
         self._end.window = len(batches), count
+        if not batches:
+            if not self._trained % self._per_epoch:
+                raise UsageError("The training data has no rows, though its length says that it has.")
+            self._end_epoch()
+            self._plan()
         return batches
+
+    def _end_epoch(self) -> None:
+        """It may be early: the length of a data loader that packs its rows anew for each epoch is an estimate."""
+        self._trained += -self._trained % self._per_epoch
+        self._trainer.control.should_epoch_stop = True
 
     @contextmanager
     def ending_step(self) -> Iterator[None]:
         """Plugins must know in `after_update` whether the step was the last, and may change their schedule there."""
         self._trained += not self._is_adding
+        drawn, wanted = self._end.window
+        if not self._is_adding and (drawn < wanted or not self._trained % self._per_epoch):
+            self._end_epoch()
         trainer, (epoch, done) = self._trainer, divmod(self._trained, self._per_epoch)
         trainer.state.epoch = epoch + done * trainer.args.gradient_accumulation_steps / self._batches_per_epoch
-        if not (self._is_adding or done):
-            trainer.control.should_epoch_stop = True
         self._plan()
         yield
         self._plan()

@@ -28,6 +28,7 @@ from .record import PluginRecord
 from .run import Run
 from .templates import tokenizer_of
 from .tokens import Tokens
+from .trainers import framework_of
 from .unsloth import training_state_kept
 
 
@@ -113,7 +114,7 @@ class Host(BaseHost):
         self.rows_per_step = trainer.get_total_train_batch_size(trainer.args)
         self.accumulation = trainer.args.gradient_accumulation_steps
         self.has_eval_strategy = trainer.args.eval_strategy != "no"
-        self.can_grow = trainer.args.max_steps < 0  # a run of epochs grows by a plugin's `steps_to_add`
+        self.can_grow = framework_of(trainer).counts_epochs()  # by a plugin's `steps_to_add`
 
     @cached_property
     def weights(self) -> Weights:

@@ -88,7 +88,7 @@ class Seam:
         if measuring := self._overriding("evaluation_metrics"):
             evaluation.add_metrics(trainer, self._patches, self._plugin_metrics)
 
-        if trainer.args.max_steps < 0 and (adders := self._overriding("steps_to_add")):
+        if framework_of(trainer).counts_epochs() and (adders := self._overriding("steps_to_add")):
             self._growth = Growth(trainer, lambda rest: sum(p.steps_to_add(host, rest) for p, host in adders))
 
         saved: dict[str, PluginState] = {}

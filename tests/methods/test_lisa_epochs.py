@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
 from hfplugins import LisaCallback
@@ -37,6 +38,17 @@ def test_the_training_rows_are_those_of_the_run_without_lisa(tmp_path, epochs, a
     assert training_rows(built) == training_rows(plain)
     assert built.state.max_steps == built.state.global_step == plain.state.max_steps + sum(logged(built, "lisa/phase"))
     assert built.state.epoch == pytest.approx(plain.state.epoch)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_an_epoch_may_be_shorter_than_its_data_loader_says(tmp_path, accumulation):
+    class Overstated(DataLoader):
+        def __len__(self):
+            return super().__len__() + 2
+
+    built = in_epochs(tmp_path, lisa(), gradient_accumulation_steps=accumulation)
+    built.get_train_dataloader = lambda: Overstated(ROWS, 2, collate_fn=tiny.collate)
+    assert training_rows(built) == [row["input_ids"] for row in ROWS] * 2
 
 
 def test_the_update_is_that_of_a_run_of_as_many_steps_on_the_same_batches(tmp_path):

@@ -18,10 +18,7 @@ class Axolotl(Framework):
 
     def chat_template(self, tokenizer: Any) -> ChatTemplate | None:
         """That of the datasets of chats, else the format of those of instructions, else the tokenizer's."""
-        from axolotl.integrations.base import PluginManager
-
-        config = getattr(self.trainer, "axolotl_cfg", None) or PluginManager.get_instance().cfg  # DPO's has none
-        if config is None or config.tokenizer_use_mistral_common:
+        if (config := self._config()) is None or config.tokenizer_use_mistral_common:
             return None
         datasets = config.datasets or ()
         if source := _the_one(_jinja_of(each, config, tokenizer) for each in datasets):
@@ -29,6 +26,18 @@ class Axolotl(Framework):
         if formats := _the_one(_formats_of(each, config, tokenizer) for each in datasets):
             return coded_template(partial(_render_instructions, *formats, tokenizer))
         return _with_defaults(tokenizer.chat_template, config, tokenizer) if tokenizer.chat_template else None
+
+    def counts_epochs(self) -> bool:
+        """It turns `num_epochs` into `max_steps`."""
+        return super().counts_epochs() if (config := self._config()) is None else not config.max_steps
+
+    def places_itself_in_epochs(self) -> bool:
+        return getattr(self.trainer.args, "balance_labels", False)
+
+    def _config(self) -> Any:
+        from axolotl.integrations.base import PluginManager
+
+        return getattr(self.trainer, "axolotl_cfg", None) or PluginManager.get_instance().cfg  # DPO's has none
 
 
 def _the_one(templates: Iterable[Any]) -> Any:

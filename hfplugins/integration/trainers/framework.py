@@ -32,6 +32,14 @@ class Framework:
         """The template of the training rows, if it is not the tokenizer's."""
         return None
 
+    def counts_epochs(self) -> bool:
+        """Whether the user gave the run's length in epochs, so that a plugin's own steps add to it."""
+        return self.trainer.args.max_steps < 0
+
+    def places_itself_in_epochs(self) -> bool:
+        """Whether its loop works out from an epoch's length where it is, so that no steps can be added."""
+        return False
+
     def stored_rows(self) -> Any:
         """The training rows, in a form that can be read without encoding them."""
         return self.trainer.train_dataset

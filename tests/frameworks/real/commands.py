@@ -60,7 +60,7 @@ class Framework:
     """Two epochs of three steps with LoRA, dropout, accumulation and activation checkpointing, in fp32 with SGD."""
 
     name = ""
-    no_checkpointing = {"gradient_checkpointing": False}
+    no_checkpointing = (("gradient_checkpointing", False),)
 
     def __init__(self, folder):
         self.folder = folder
@@ -134,7 +134,7 @@ class Axolotl(Framework):
 
 class LlamaFactory(Framework):
     name = "llamafactory"
-    no_checkpointing = {"gradient_checkpointing": False, "disable_gradient_checkpointing": True}
+    no_checkpointing = (*Framework.no_checkpointing, ("disable_gradient_checkpointing", True))
 
     def config(self, output):
         tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}

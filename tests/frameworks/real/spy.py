@@ -1,10 +1,11 @@
-"""A plugin that writes down, inside a framework's process, the tokens that are trained on and those that plugins use."""
+"""A plugin that writes down the tokens that a framework trains on, and those that plugins use."""
 
 from hfplugins import Plugin
 
 
 def rows_of(batch):
-    for tokens, labels, mask in zip(*(batch[key].tolist() for key in ("input_ids", "labels", "attention_mask"))):
+    columns = (batch[key].tolist() for key in ("input_ids", "labels", "attention_mask"))
+    for tokens, labels, mask in zip(*columns, strict=True):
         length = sum(map(bool, mask))
         yield {"tokens": tokens[:length], "labels": labels[:length]}
 

@@ -55,8 +55,9 @@ def test_otherwise_they_differ(framework, run):
     assert distance(weights(framework, run), weights(framework, "plain")) > 1e-4
 
 
-def test_the_watch_logs(framework):
+def test_lisas_steps_add_to_the_epochs_and_the_watch_logs(framework):
     weights(framework, "all")
+    assert [step["lisa/phase"] for step in framework.steps("all")] == [1, 0, 0] * 3
     assert len([line for line in framework.log("all") if "watch/alignment_loss" in line]) >= 4
 
 
@@ -136,7 +137,7 @@ def test_other_ways_of_training(kind, settings, tmp_path):
 
 def test_gradients_of_our_own_pass_through_its_checkpointing(framework):
     checkpointed = framework.train("checkpointed", PROBING)
-    assert distance(checkpointed, framework.train("stored", PROBING, **framework.no_checkpointing)) < 1e-6
+    assert distance(checkpointed, framework.train("stored", PROBING, **dict(framework.no_checkpointing))) < 1e-6
     assert distance(checkpointed, weights(framework, "plain")) > 1e-4
 
 

@@ -44,7 +44,8 @@ def run(folder, way, precision):
 
 class Runs(dict):
     def __getitem__(self, case):
-        assert "error" not in (result := super().__getitem__(case)), result["error"]
+        result = super().__getitem__(case)
+        assert "error" not in result, result["error"]
         return result
 
     def weights(self, case):

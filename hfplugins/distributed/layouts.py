@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from . import ranks
 from .limits import check_layout
 from .module_names import plain_name
+from .parameters import synchronize
 
 
 class Layout:
@@ -52,6 +53,17 @@ class Layout:
     def weight(self, name: str) -> Tensor:
         """This rank's shard of the weight that the optimizer updates: the master copy, if there is one."""
         return self.parameters[name].detach()
+
+    def exchange(self, name: str, shard: Tensor) -> None:
+        """Give `weight` the values of `shard`, and `shard` those of `weight`."""
+        weight, parameter = self.weight(name), self.parameters[name]
+        is_alike = (weight.dtype, weight.device, weight.stride()) == (shard.dtype, shard.device, shard.stride())
+        if is_alike and self.kind == Layout.kind and type(parameter) is nn.Parameter:  # no engine holds its memory
+            parameter.data, shard.data = shard.data, weight
+        else:
+            present = weight.clone()
+            weight.copy_(shard)
+            shard.copy_(present)
 
     def has_gradient(self, name: str) -> bool:
         """Whether the optimizer would update this weight. `gradient` makes it so."""
@@ -171,8 +183,7 @@ class _Zero(Layout):
 
     @contextmanager
     def editing_gradients(self) -> Iterator[None]:
-        if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
-            torch.accelerator.synchronize(accelerator)  # reductions and offload copies run on streams of their own
+        synchronize()  # reductions and offload copies run on streams of their own
         yield
         if self._offloaded:  # clipping would otherwise use the norms taken during backward
             for name, parameter in self.parameters.items():
@@ -242,6 +253,7 @@ class _Zero3(_Zero):
         for group in range(len(self._optimizer.fp16_groups)):
             self._optimizer._reassign_or_swap_out_partitioned_parameters(group)
         self._optimizer.invalidate_secondary_tensor()
+        synchronize()  # the stream that gathers does not wait for the one that wrote
 
 
 def find_layout(model: nn.Module, engine: Any | None) -> Layout:

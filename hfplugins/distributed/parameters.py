@@ -21,6 +21,12 @@ def is_partition(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 
 
+def synchronize() -> None:
+    """Wait for all streams of this rank's accelerator, if it has one."""
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+
+
 def full_shape(parameter: Tensor) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
@@ -52,7 +58,9 @@ def overwrite(parameter: Any, full: Tensor) -> None:
     elif is_partition(parameter):
         length = parameter.ds_tensor.numel()
         full = full.flatten()[ranks.rank() * length :][:length]
-        parameter = parameter.ds_tensor[: len(full)]
+        parameter.ds_tensor[: len(full)].copy_(full)
+        synchronize()  # the stream that gathers does not wait for the one that wrote
+        return
     parameter.copy_(full)
 
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -91,9 +93,7 @@ class Weights:
 
         def swap() -> None:
             for name, shard in snapshot.items():
-                present = self._layout.weight(name).clone()
-                self._layout.weight(name).copy_(shard)
-                shard.copy_(present)
+                self._layout.exchange(name, shard)
             self._layout.publish()
 
         swap()
@@ -109,14 +109,15 @@ class Weights:
         With the host's `generator`, weights in half precision are rounded stochastically, so a small step is not lost.
         """
         before = {name: self._layout.weight(name).clone() for name in direction}
+        factor = float(factor)
         try:
             for name, shard in direction.items():
                 weight = self._layout.weight(name)
                 if generator is not None and weight.element_size() < 4:
-                    exact = weight.float() + float(factor) * shard
+                    exact = weight.float() + factor * shard
                     weight.copy_(_rounded(exact, weight.dtype, generator(name, device=weight.device)))
                 else:
-                    weight.add_(shard, alpha=float(factor))
+                    weight.add_(shard, alpha=factor)
             self._layout.publish()
             yield
         finally:
@@ -124,19 +125,7 @@ class Weights:
 
     def pull(self, toward: Shards, strength: float, importance: Shards | None = None) -> Pull:
         """Add the gradient of `strength / 2 * sum(importance * (w - toward)**2)`. For `before_update` only."""
-        loss_scale, task_gradient_norm = self._open_gradients()
-        layout = self._layout
-
-        def add(weights: Pieces, anchors: Pieces, gradients: Pieces, *factors: Pieces) -> Tensor:
-            offsets = torch._foreach_sub(weights, anchors)
-            forces = torch._foreach_mul(offsets, factors[0]) if factors else offsets
-            torch._foreach_add_(gradients, forces, alpha=strength * loss_scale)
-            # In place and not as dot products: on a CPU, BLAS splits the work otherwise and loses the cache.
-            force = _joined(forces)
-            if not factors:
-                return force.square_().sum().expand(2)
-            return torch.stack([_joined(offsets).mul_(force).sum(), force.square_().sum()])
-
+        layout, update, loss_scale = self._layout, self._update, self._loss_scale()
         tensors = {
             name: [
                 layout.weight(name),
@@ -146,14 +135,19 @@ class Weights:
             ]
             for name in self._pulled(toward)
         }
-        energy, squared_force = self._total(add, tensors, shape=(2,))
-        return Pull(strength / 2 * energy, strength * squared_force.sqrt(), task_gradient_norm)
+        if any(name not in tensors and layout.has_gradient(name) for name in self.names):
+            self._note_task_gradient()
+        add = partial(_pull, strength * loss_scale)
+        energy, squared_force, squared_gradient = self._total(add, tensors, shape=(3,))
+        if update.task_gradient_norm is None:
+            update.task_gradient_norm = squared_gradient.sqrt() / loss_scale
+        return Pull(strength / 2 * energy, strength * squared_force.sqrt(), update.task_gradient_norm)
 
     def add_to_gradient(self, values: Shards, factor: float = 1.0) -> None:
         """Add `factor * values` to the step's gradient. For `before_update` only."""
-        loss_scale, _ = self._open_gradients()
-        for name, shard in values.items():
-            self._layout.gradient(name).add_(shard, alpha=factor * loss_scale)
+        self._note_task_gradient()
+        if gradients := list(map(self._layout.gradient, values)):
+            torch._foreach_add_(gradients, list(values.values()), alpha=factor * self._loss_scale())
 
     def squared_distance(self, snapshot: Shards) -> Tensor:
         """`sum((w - snapshot)**2)` over all ranks."""
@@ -175,22 +169,26 @@ class Weights:
         """The full tensors, in the parameters' shapes, on every rank's CPU."""
         return {name: self._layout.unshard(name, shard, self._device).cpu() for name, shard in values.items()}
 
-    def _open_gradients(self) -> tuple[float, Tensor]:
-        """The loss scale on the gradients, and their norm before any plugin added to them."""
-        update, layout = self._update, self._layout
-        if update.loss_scale is None:
+    def _loss_scale(self) -> float:
+        """That which is on the gradients."""
+        if self._update.loss_scale is None:
             raise UsageError("Gradients can be changed only in `before_update`.")
+        return self._update.loss_scale
+
+    def _note_task_gradient(self) -> None:
+        """Its norm, before any plugin has added to it."""
+        update, layout, loss_scale = self._update, self._layout, self._loss_scale()
         if update.task_gradient_norm is None:
             gradients = {name: layout.gradient(name) for name in self.names if layout.has_gradient(name)}
-            update.task_gradient_norm = self.norm(gradients) / update.loss_scale
-        return update.loss_scale, update.task_gradient_norm
+            update.task_gradient_norm = self.norm(gradients) / loss_scale
 
     def _pulled(self, anchor: Shards) -> list[str]:
         """All but the unused weights that are frozen or have not moved. Given a gradient, those would decay."""
         layout = self._layout
         if idle := {name for name in anchor if not layout.has_gradient(name)}:
             trainable = [name for name in idle if layout.parameters[name].requires_grad]
-            moved = [name for name in trainable if not torch.equal(layout.weight(name), anchor[name])]
+            differs = [(layout.weight(name) != anchor[name]).any().to(self._device) for name in trainable]
+            moved = list(compress(trainable, torch.stack(differs).tolist())) if differs else []
             idle = idle.difference(*ranks.gather(moved))
         return [name for name in anchor if name not in idle]
 
@@ -222,6 +220,19 @@ def mismatched_shards(shards: Shards, layout: Layout) -> list[str]:
     ]
 
 
+def _pull(factor: float, weights: Pieces, anchors: Pieces, gradients: Pieces, *importance: Pieces) -> Tensor:
+    """Add `factor * force` to the gradients. Return the sums of offset * force, force² and the former gradient²."""
+    squared_gradient = _sum_of_squares(gradients)
+    offsets = torch._foreach_sub(weights, anchors)
+    forces = torch._foreach_mul(offsets, importance[0]) if importance else offsets
+    torch._foreach_add_(gradients, forces, alpha=factor)
+    # In place and not as dot products: on a CPU, BLAS splits the work otherwise and loses the cache.
+    force = _joined(forces)
+    energy = _joined(offsets).mul_(force).sum() if importance else None
+    squared_force = force.square_().sum()
+    return torch.stack([squared_force if energy is None else energy, squared_force, squared_gradient])
+
+
 def _rounded(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     """Each value becomes one of its two neighbours in `dtype`, and is their mean over the draws."""
     nearest = values.to(dtype)
@@ -251,8 +262,7 @@ def _bundles(groups: list[Pieces], cut: bool) -> Iterator[list[Pieces]]:
 
 
 def _joined(pieces: Sequence[Tensor]) -> Tensor:
-    flat = [piece.reshape(-1) for piece in pieces]
-    return (flat[0] if len(flat) == 1 else torch.cat(flat)).float()
+    return torch._utils._flatten_dense_tensors(pieces).float()
 
 
 def _sum_of_squares(pieces: Sequence[Tensor]) -> Tensor:

@@ -94,7 +94,7 @@ class EWCCallback(Plugin):
             for values in fisher.values():
                 values /= len(data)
         counts = {
-            n: torch.tensor([f.numel(), f.count_nonzero(), f.sum()], dtype=torch.float) for n, f in fisher.items()
+            n: torch.stack([f.new_full((), f.numel()), f.count_nonzero().float(), f.sum()]) for n, f in fisher.items()
         }
         size, held, total = host.weights.sum(counts)
         if not total.isfinite():

@@ -105,16 +105,27 @@ def without_router_loss(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def eval_mode(model: nn.Module, *, router_loss: bool = False) -> Iterator[None]:
-    """Switch to eval mode, by default without the router's loss, then give every module its own mode back."""
+def eval_mode(model: nn.Module, *, router_loss: bool = False, differentiable: bool = False) -> Iterator[None]:
+    """Switch to eval mode, by default without the router's loss, then give every module its own mode back.
+
+    A model with kernels from the Hub swaps them with its mode. `differentiable` takes those of training, since the
+    others may have no backward.
+    """
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    with_kernels = [(module, training) for module, training in modes if vars(module).get("_use_kernels")]
     try:
+        with Patches() as patches:
+            for module, training in with_kernels if differentiable else ():
+                patches.set(module if training else module.train(), "_use_kernels", False)
+            model.eval()
         with nullcontext() if router_loss else without_router_loss(model):
             yield
     finally:
+        for module, training in with_kernels:
+            if training != differentiable:
+                module.train(training)
         for module, training in modes:
-            module.training = training
+            vars(module)["training"] = training  # a module's `__setattr__` is slow, and a GPU would wait for it
 
 
 def _scratch(value: Any, depth: int = 3) -> Any:

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import GradientCheckpointingLayer
 
 from ..data.side_data import Batch
 from ..distributed import ranks
@@ -24,7 +23,6 @@ class Distillation:
         self.is_on_policy = generates(run.trainer)  # then it trains on the model's answers, and not on its rows'
         self.has_reward = hasattr(run.trainer, "reward_funcs")
         self.runs_rows_together = getattr(args, "packing", False) and getattr(args, "packing_strategy", "") == "wrapped"
-        self._checkpointed = list(filter(_recomputes_without_dropout, run.trainer.model.modules()))
         self.precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
 
     def progress(self, title: str, rows: int) -> tqdm:
@@ -42,11 +40,4 @@ class Distillation:
         gradients, add = Gradients(self._run.losses, self._run.layout), self._weights.add_to_gradient
         add({})  # which may wait for the other ranks, and so must not first happen in the middle of a pass
         with self._run.losses.evaluating():
-            for layer in self._checkpointed:  # which recompute only in training mode. Their parts stay in eval mode.
-                layer.training = True
             return gradients.hand_over(batches, weights, add)
-
-
-def _recomputes_without_dropout(module: nn.Module) -> bool:
-    has_own_dropout = isinstance(rate := getattr(module, "dropout", None), float) and rate > 0
-    return isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing and not has_own_dropout

@@ -4,7 +4,8 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -14,13 +15,13 @@ from transformers import Trainer
 from ..compat import loss_is_accumulated, shifts_labels
 from ..data.side_data import Batch
 from ..distributed import ranks
-from ..distributed.passes import engine_loss_scale, outside_engine
+from ..distributed.passes import engine_loss_scale, is_sharded, outside_engine
 from ..errors import UsageError
 from ..isolation import Patches, eval_mode, preserved_attributes, preserved_buffers, preserved_rng
 from ..lm.activations import Activations, Call, Sites
 from ..lm.rows import IGNORE
-from .limits import generates
-from .reentry import checkpoint_without_reentry, refuse_reentry
+from .limits import generates, is_trl
+from .recomputation import Recomputation
 from .trainers import framework_of
 
 T = TypeVar("T")
@@ -54,12 +55,10 @@ class Losses:
         self.activations = Activations(trainer.model, trainer.model_wrapped)
         self.current: Pass | None = None
         self._engine = engine
-        self._has_no_reentry = False
         self._compute_loss = trainer.compute_loss
-        modules = list(trainer.model.modules())
-        self._with_buffers = [module for module in modules if module._buffers]
-        self._checkpointable = [module for module in modules if hasattr(module, "gradient_checkpointing")]
+        self._with_buffers = [module for module in trainer.model.modules() if module._buffers]
         self._devices = {trainer.args.device, *(parameter.device for parameter in trainer.model.parameters())}
+        self._recomputation = Recomputation(trainer.model)
 
     @property
     def is_stock(self) -> bool:
@@ -72,6 +71,11 @@ class Losses:
         args, halves = self.trainer.args, (torch.float16, torch.bfloat16)
         return args.bf16 or args.fp16 or any(p.dtype in halves for p in self.trainer.model.parameters())
 
+    @cached_property
+    def _has_fused_head(self) -> bool:
+        """Whether the model can give its loss without the full logits. GRPO's head could, but has a temperature."""
+        return is_trl(self.trainer, "DPOTrainer") and hasattr(import_module("trl.trainer.utils"), "add_fused_lm_head")
+
     def compute(self, model: nn.Module, batch: Batch, **arguments: Any) -> Any:
         """What `compute_loss` returns."""
         if isinstance(batch, OwnLoss):
@@ -81,7 +85,7 @@ class Losses:
             return (result[0] * 0, *result[1:]) if isinstance(result, tuple) else result * 0
         if not isinstance(batch, SupervisedBatch):
             return self._compute_loss(model, batch, **arguments)
-        outputs = model(**batch, use_cache=False)
+        outputs = model(**batch, use_cache=False, **({"fused_lm_head": True} if self._has_fused_head else {}))
         loss = outputs.loss / self.mean_factor(arguments)
         return (loss, outputs) if arguments.get("return_outputs") else loss
 
@@ -101,7 +105,7 @@ class Losses:
         return preserved_rng(self._devices)
 
     @contextmanager
-    def probing(self, batch: Batch) -> Iterator[Callable[[], Tensor]]:
+    def probing(self, batch: Batch, *, backward: bool = True) -> Iterator[Callable[[], Tensor]]:
         """Yield a function that computes the loss. Differentiate inside this context, with `autograd.grad` only.
 
         The micro-batch under way gets the loss that it will train on. Any other batch stands alone.
@@ -121,15 +125,14 @@ class Losses:
             patches = stack.enter_context(Patches())
             patches.set(trainer, "log", lambda *args, **kwargs: None)
             framework_of(trainer).mute_metrics(patches)
-            checkpoint_without_reentry(self._checkpointable, patches)
+            if backward:
+                self._recomputation.arrange(patches)
             ours = self.current if self.current and self.current.batch is batch else self._alone(batch, patches)
 
             def loss() -> Tensor:
                 with trainer.compute_loss_context_manager(), outside_engine(self._engine):
                     value = self.compute(trainer.model, copy.copy(ours.batch), **ours.arguments)
-                if not self._has_no_reentry and value.requires_grad and self._is_checkpointing():
-                    refuse_reentry(value)
-                    self._has_no_reentry = True
+                self._recomputation.check(value)
                 return value * self.mean_factor(ours.arguments)
 
             yield loss
@@ -137,13 +140,13 @@ class Losses:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode, in which the loss is the rows' alone. TRL would add the router's by a setting of its own."""
-        with eval_mode(self.trainer.model), Patches() as patches:
+        with eval_mode(self.trainer.model, differentiable=True), Patches() as patches:
             patches.set(self.trainer, "aux_loss_enabled", False)
             yield
 
     def eval_loss(self, batch: Batch) -> Tensor:
         """The loss in eval mode, without gradients."""
-        with self.evaluating(), self.probing(batch) as compute, torch.no_grad():
+        with self.evaluating(), self.probing(batch, backward=False) as compute, torch.no_grad():
             loss = compute()
         torch.clear_autocast_cache()  # of weights that may be swapped
         return loss
@@ -167,9 +170,6 @@ class Losses:
             return len(next(iter(batch.values())))
         return int((labels[:, int(shifts_labels(self.trainer)) :] != IGNORE).sum())
 
-    def _is_checkpointing(self) -> bool:
-        return any(module.training and module.gradient_checkpointing for module in self._checkpointable)
-
     def _alone(self, batch: Batch, patches: Patches) -> Pass:
         trainer = self.trainer
         patches.set(trainer, "current_gradient_accumulation_steps", 1)
@@ -190,9 +190,13 @@ class Losses:
         scale = self.loss_scale()
         while True:
             result, tensors = attempt(scale)
-            if scale <= 1 or all(ranks.gather(all(bool(tensor.isfinite().all()) for tensor in tensors))):
+            if scale <= 1 or all(ranks.gather(self._are_finite(tensors))):
                 return result
             scale = max(1.0, scale / 16)
+
+    def _are_finite(self, tensors: Sequence[Tensor]) -> bool:
+        flags = [tensor.isfinite().all().to(self.trainer.args.device) for tensor in tensors]
+        return not flags or bool(torch.stack(flags).all())
 
     def probe(self, batch: Batch, sites: Sites) -> tuple[Tensor, dict[Call, Tensor]]:
         def attempt(scale: float) -> tuple[tuple[Tensor, dict[Call, Tensor]], list[Tensor]]:
@@ -204,13 +208,32 @@ class Losses:
                         zeros[call] = output.new_zeros((), requires_grad=True).expand_as(output)
                 return zeros[call]
 
-            with self.probing(batch) as compute, self.activations.adding(sites, zero):
+            with self.probing(batch) as compute, self.activations.adding(sites, zero), self._frozen():
                 loss = compute()
                 found = torch.autograd.grad(loss * scale, list(zeros.values()), allow_unused=True) if zeros else ()
             gradients = {call: unscaled(g, scale) for call, g in zip(zeros, found, strict=True) if g is not None}
             return (loss.detach(), gradients), list(gradients.values())
 
         return self.without_overflow(attempt)
+
+    @cached_property
+    def _freezable(self) -> list[Tensor]:
+        """A reference pass may thaw an adapter between a layer's pass and its recomputation, but not the head."""
+        trainer, model = self.trainer, self.trainer.model
+        if is_sharded(model):
+            return []
+        if self.is_stock and (not is_trl(trainer) or is_trl(trainer, "SFTTrainer")):
+            return list(model.parameters())
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+        return [head.weight] if type(head) is nn.Linear else []
+
+    def _frozen(self) -> ExitStack:
+        """Or a pass would save the inputs of the weights, and a fused head would compute its weight's gradient."""
+        stack = ExitStack()
+        for weight in self._freezable:
+            if weight.requires_grad and weight.is_leaf:
+                stack.callback(weight.requires_grad_(False).requires_grad_)
+        return stack
 
 
 def unscaled(gradient: Tensor, scale: float) -> Tensor:

@@ -30,6 +30,24 @@ class _NotByRow(Exception):
     """A layer's input is not laid out row by row."""
 
 
+class _Tap(torch.autograd.Function):
+    """Passes a layer's output on, and in backward shows `visit` its input and its output's gradient.
+
+    The input is saved as any activation is, so checkpointing recomputes it. Backward is asked for `handle`'s gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, inputs: Tensor, handle: Tensor, visit: Callable[..., None]) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.visit = visit
+        return output.clone()  # the model may go on in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        ctx.visit(*ctx.saved_tensors, gradient)
+        return gradient, None, None, None
+
+
 class RowGradients:
     """Per-example gradients of side data, for the weights in `names`."""
 
@@ -88,12 +106,15 @@ class RowGradients:
             return False
         wanted = {name: torch.stack([single[name].float() for single in singles]) for name in parts}
 
+        device = self._losses.trainer.args.device
+
         def error(by_token: bool) -> float:
             factors = self._factors(pair, by_token)
-            return max(
-                float((part * factors.to(part.device) - wanted[name]).norm() / (wanted[name].norm() + 1e-20))
+            errors = [
+                ((part * factors.to(part.device) - wanted[name]).norm() / (wanted[name].norm() + 1e-20)).to(device)
                 for name, part in parts.items()
-            )
+            ]
+            return float(torch.stack(errors).max())
 
         lowest, self._by_token = min((error(by_token), by_token) for by_token in (True, False))
         return lowest < (0.1 if self._losses.is_half_precision else 1e-3)
@@ -106,7 +127,7 @@ class RowGradients:
     def _factors(self, group: Sequence[int], by_token: bool) -> Tensor:
         """1 / c_r, shaped (rows, 1, 1)."""
         sizes = torch.tensor([float(self._labels[index]) if by_token else 1.0 for index in group])
-        return (sizes.sum() / sizes).view(-1, 1, 1)
+        return (sizes.sum() / sizes).view(-1, 1, 1).to(self._losses.trainer.args.device)
 
     def _parts(self, group: Sequence[int], reduce: Callable[[Tensor], Tensor]) -> Shards:
         """`reduce` of each weight's gradient, split into (rows, out, in)."""
@@ -114,25 +135,30 @@ class RowGradients:
         by_row = self._splitter(batch, group)
 
         def attempt(scale: float) -> tuple[Shards, list[Tensor]]:
-            calls: list[tuple[str, Tensor, Tensor]] = []
-
-            def note(name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
-                if output.requires_grad:
-                    calls.append((name, args[0].detach(), output))
-
-            with self._losses.probing(batch) as compute:
-                with ExitStack() as hooks:
-                    for name, layer in self._layers.items():
-                        assert layer is not None
-                        hooks.enter_context(layer.register_forward_hook(partial(note, name)))
-                    loss = compute()
-                outputs = [output for *_, output in calls]
-                found = torch.autograd.grad(loss * scale, outputs, allow_unused=True) if calls else ()
             parts: Shards = {}
-            for (name, inputs, _), gradient in zip(calls, found, strict=True):
-                if gradient is not None:
+            misfits: list[_NotByRow] = []  # raised afterwards, since a sharded model cannot stop within a pass
+            handle = torch.zeros((), device=self._losses.trainer.args.device, requires_grad=True)
+
+            def add(name: str, inputs: Tensor, gradient: Tensor) -> None:
+                try:
                     part = by_row(unscaled(gradient, scale).float()).mT @ by_row(inputs.float())
                     parts[name] = parts[name] + part if name in parts else part
+                except _NotByRow as misfit:
+                    misfits.append(misfit)
+
+            def tap(name: str, layer: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+                return (
+                    _Tap.apply(output, args[0].detach(), handle, partial(add, name)) if output.requires_grad else None
+                )
+
+            with self._losses.probing(batch) as compute, ExitStack() as hooks:
+                for name, layer in self._layers.items():
+                    assert layer is not None
+                    hooks.enter_context(layer.register_forward_hook(partial(tap, name)))
+                if (loss := compute()).requires_grad:
+                    torch.autograd.grad(loss * scale, handle, allow_unused=True)
+            if misfits:
+                raise misfits[0]
             reduced = {name: reduce(parts.pop(name)) for name in list(parts)}
             return reduced, list(reduced.values())
 

@@ -2,15 +2,16 @@
 
 import copy
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType, PartialState
+from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, InitProcessGroupKwargs, PartialState
 from torch import Tensor, nn
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ..errors import NonFiniteError, UsageError
 from ..isolation import Patches
@@ -24,15 +25,20 @@ _OPTIMIZER_FILE = "optimizer.pt"
 _ENGINE_TAG = "deepspeed"
 
 
-def join_processes(**options: Any) -> None:
-    """Start the process group. Without a GPU, accelerate does so only if it is told to use the CPU."""
+def join_processes(kwargs_handlers: Iterable[Any] | None = None) -> None:
+    """Start the process group. Without a GPU, accelerate does so only if it is told to use the CPU.
+
+    An `Accelerator`'s `kwargs_handlers` may hold the group's timeout, which cannot be set afterwards.
+    """
+    handler = next((each for each in kwargs_handlers or () if isinstance(each, InitProcessGroupKwargs)), None)
+    options = handler.to_kwargs() if handler else {}
     PartialState(cpu="LOCAL_RANK" in os.environ and not torch.accelerator.is_available(), **options)
 
 
 def start_accelerator(**options: Any) -> Accelerator:
     """An accelerator over all launched processes, on a back end that `Engine` can drive."""
-    if not torch.accelerator.is_available():  # otherwise the accelerator joins them, with the user's handlers
-        join_processes()
+    if not torch.accelerator.is_available():  # otherwise the accelerator joins them
+        join_processes(options.get("kwargs_handlers"))
     accelerator = Accelerator(**options)
     if (started := int(os.environ.get("WORLD_SIZE", "1"))) != accelerator.num_processes:
         raise UsageError(
@@ -45,6 +51,17 @@ def start_accelerator(**options: Any) -> Accelerator:
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and accelerator.state.deepspeed_plugin is None:
         raise UsageError("DeepSpeed was asked for, but accelerate's `cpu` setting turns it off. Leave that unset.")
     return accelerator
+
+
+@contextmanager
+def partitioned_on_load(mixed_precision: str | None) -> Iterator[None]:
+    """Honour a launcher's `zero3_init_flag` before there is an accelerator, so that no rank loads a whole model."""
+    with ExitStack() as stack:
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and (plugin := DeepSpeedPlugin()).zero3_init_flag:
+            plugin.set_mixed_precision(mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
+            plugin.set_deepspeed_weakref()
+            stack.callback(unset_hf_deepspeed_config)
+        yield
 
 
 class Engine:

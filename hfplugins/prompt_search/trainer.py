@@ -56,7 +56,7 @@ class StablePromptTrainer:
         if not isinstance(args, StablePromptConfig):
             raise UsageError(f"`args` must be a `StablePromptConfig`; got {type(args).__name__}.")
         dataclasses.replace(args)  # checks any field that was set after the config was made
-        join_processes()
+        join_processes(args.ppo_kwargs.get("accelerator_kwargs", {}).get("kwargs_handlers"))
         self.args = args
         self.prompts: list[ranking.Entry] = []
         self.task = task = Task(args, train_dataset, eval_dataset, test_dataset)

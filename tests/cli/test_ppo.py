@@ -61,12 +61,14 @@ def test_a_mistake_is_found_before_the_model_loads(project, settings, message):
 
 
 @pytest.mark.launches
-def test_a_recipe_runs_under_zero3_through_accelerate_launch(project):
+def test_a_recipe_runs_under_zero3_through_accelerate_launch(project, monkeypatch):
+    monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "info")
     Path("recipes").symlink_to(ROOT / "recipes")
     recipe = project.recipe(**PPO, plugins=[{"name": "tests.cli.project:Witness"}], max_steps=2, save_steps=2)
-    launch(
+    output = launch(
         ["accelerate", "launch", "--config_file", "recipes/accelerate/zero3_cpu.yaml", "-m", "hfplugins", "run", recipe]
     )
+    assert "activating zero.init()" in output  # so no rank loaded the whole policy
     held, total = map(int, Path("out/held-1.json").read_text().strip("[]").split(","))
     assert held < 0.6 * total
     run(recipe, ["--learning_rate", "0", "--output_dir", "untrained"])

@@ -11,6 +11,7 @@ from trl import ModelConfig
 from ...data.columns import Columns, check_columns
 from ...data.sources import read_splits, split_of
 from ...distributed import ranks
+from ...distributed.engine import partitioned_on_load
 from ...errors import UsageError
 from ...lm.loading import load_tokenizer
 from ...lm.rows import PROMPT_FORMATS
@@ -75,12 +76,14 @@ class PPOJob(PolicyJob):
         script, config = self.fill(Script), self.fill(PPOConfig)
         if script.bf16:
             config.accelerator_kwargs["mixed_precision"] = "bf16"
-        model, reference = self.load_policy(), script.ref_model_name_or_path
+        with partitioned_on_load(config.accelerator_kwargs.get("mixed_precision")):
+            model, name = self.load_policy(), script.ref_model_name_or_path
+            reference = name and self.load_with_value_head(name, self.hub | {"revision": None})
         with explained("PPOTrainer cannot be built", OSError, ImportError):
             return PPOTrainer(
                 config,
                 model,
-                reference and self.load_with_value_head(reference, self.hub | {"revision": None}),
+                reference,
                 load_tokenizer([self.model_name], **self.hub),
                 self.rows["train"],
                 reward_funcs=list(map(function_or_name, script.reward_funcs)),

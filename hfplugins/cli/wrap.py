@@ -61,7 +61,7 @@ def main(argv: list[str]) -> int:
 
 def follow() -> None:
     """In a process of a wrapped program."""
-    _patch_trainer(os.environ[_ORDER])
+    _patch_trainer(os.environ.get(_ORDER))
 
 
 def _run_script(command: list[str]) -> int:
@@ -78,16 +78,15 @@ def _run_script(command: list[str]) -> int:
 def _run_program(command: list[str], env: dict[str, str]) -> int:
     """A scheduler's SIGTERM is passed on. Ctrl-C reaches the program by itself, and may have it save first."""
     with ExitStack() as stack:
-        for number, handler in {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: program.terminate()}.items():
-            stack.callback(signal.signal, number, signal.signal(number, handler))
         program = subprocess.Popen(command, env=os.environ | env)
+        for number, handler in (signal.SIGINT, lambda *_: None), (signal.SIGTERM, lambda *_: program.terminate()):
+            stack.callback(signal.signal, number, signal.signal(number, handler))
         code = program.wait()
     return code if code >= 0 else 128 - code
 
 
-def _patch_trainer(order: str) -> None:
+def _patch_trainer(order: str | None) -> None:
     """So that each trainer gets plugins of its own."""
-    file, folder, trained = json.loads(order)
 
     def patch(module: Any) -> None:
         original = module.Trainer.__init__
@@ -96,6 +95,9 @@ def _patch_trainer(order: str) -> None:
         def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
             from .equip import equip
 
+            file, folder, trained = json.loads(order) if order else [None] * 3
+            if not (trained and Path(trained).parent.is_dir()):
+                raise UsageError("`hfplugins wrap` cannot follow a command to another machine. Start it on each one.")
             original(trainer, *args, **kwargs)
             with chdir(folder):  # the script may have left it
                 equip(trainer, read_plugins(file), Path(trained).touch)

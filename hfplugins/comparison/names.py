@@ -31,6 +31,7 @@ from ..lm.loading import (
 from ..messages import explained, notify
 
 _LORA_WEIGHT = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_SWIFT_RUN = re.compile(r"v(\d+)-\d{8}-\d{6}")
 
 
 @dataclass(frozen=True)
@@ -90,14 +91,22 @@ def find_weights(given: str, role: str, options: Mapping[str, Any]) -> Weights:
             raise UsageError(f"The {role} {given} is not a folder (the working directory is {Path.cwd()}).")
         name, _, revision = given.partition("@")
         return Weights(name, role, {**options, "revision": revision or None})
+    versions = {int(found[1]): each for each in path.iterdir() if (found := _SWIFT_RUN.fullmatch(each.name))}
+    if versions and not _has_weights(path):
+        path = versions[max(versions)]
+        notify(f"{given} holds runs of ms-swift, so the newest, {path.name}, is compared.")
     for folder in (path, *list_checkpoints(path)):
-        if any((folder / file).is_file() for file in (*ADAPTER_FILES, *WEIGHT_FILES)):
+        if _has_weights(folder):
             if folder != path:
                 notify(f"{path} has no final model, so its newest checkpoint, {folder.name}, is compared.")
             return Weights(str(folder), role, options)
     sharded = any(path.glob("**/global_step*")) or any(path.glob("**/*.distcp"))
     advice = " Merge its shards first, with `zero_to_fp32.py` or `accelerate merge-weights`." * sharded
     raise UsageError(f"The {role} {given} holds no weights, adapter or checkpoint with them.{advice}")
+
+
+def _has_weights(folder: Path) -> bool:
+    return any((folder / file).is_file() for file in (*ADAPTER_FILES, *WEIGHT_FILES))
 
 
 def starting_model(tuned: Weights) -> Weights:

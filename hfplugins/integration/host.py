@@ -233,6 +233,7 @@ class Host(BaseHost):
             outside_engine(run.engine),
             run.losses.activations.uncompiled(),
             training_state_kept(self.model),
+            framework_of(self._trainer).generating(),
         ):
             yield
 

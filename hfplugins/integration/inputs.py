@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,11 @@ _PLACES = ("path", "url", "image", "image_url", "video", "audio")
 def describe_inputs(trainer: Trainer) -> dict[str, Any]:
     """This rank's digests, by the names that an error gives them."""
     framework, tokenizer = framework_of(trainer), trainer.processing_class
-    own = tokenizer is not None and framework.chat_template(text_tokenizer(tokenizer))
-    template = json.dumps(own.source if own else getattr(tokenizer, "chat_template", None), sort_keys=True)
+    source = getattr(tokenizer, "chat_template", None)
+    with suppress(UsageError):  # datasets with several templates are a mistake only for a plugin that needs one
+        if tokenizer is not None and (own := framework.chat_template(text_tokenizer(tokenizer))):
+            source = own.source
+    template = json.dumps(source, sort_keys=True)
     inputs: dict[str, Any] = {_TEMPLATE: xxh3_64_hexdigest(template.replace("\\r\\n", "\\n").encode())}
     model, rows = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False), framework.stored_rows()
     if isinstance(model, PeftModel):  # otherwise the checkpoint has all the weights

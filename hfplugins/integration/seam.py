@@ -300,6 +300,8 @@ class Seam:
                 plugin.adjust_final_weights(host)
             for plugin, host in plugins:
                 plugin.after_training(host)
+            if self._overriding("after_last_step", "adjust_final_weights"):
+                framework_of(self.trainer).keep_final_weights()
         finally:
             self.trainer.save_state()  # for `hfplugins report`: what was logged last is in no checkpoint
 

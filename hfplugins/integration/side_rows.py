@@ -41,6 +41,7 @@ from ..versions import require
 from .limits import is_trl
 from .losses import SupervisedBatch
 from .templates import tokenizer_of
+from .trainers import framework_of
 
 Collate = Callable[[list[Row]], Batch]
 
@@ -218,7 +219,7 @@ def _preferences(trainer: Trainer, source: _Source) -> list[Row]:
 
 
 def _length_limit(trainer: Trainer, own_tokens: bool) -> int | None:
-    limits = [getattr(trainer.args, "max_length", None)]
+    limits = [framework_of(trainer).length_limit()]
     if own_tokens and hasattr(config := getattr(trainer.model, "config", None), "get_text_config"):
         limits.append(position_limit(config))
     return min(filter(None, limits), default=None)
@@ -260,7 +261,8 @@ def _collator(trainer: Trainer, rows: list[Row], name: str, kind: str) -> Collat
     )
     overwrites_labels = isinstance(collator, DataCollatorForLanguageModeling) and not collator.mlm
     takes_images = type(collator).__name__ == "DataCollatorForVisionLanguageModeling"
-    if (kind == "supervised" and not keeps_labels) or (labelled and (overwrites_labels or takes_images)):
+    is_unfit = overwrites_labels or takes_images or not framework_of(trainer).collates_plain_rows
+    if (kind == "supervised" and not keeps_labels) or (labelled and is_unfit):
         return pad
     return host_collator(trainer)
 

@@ -28,7 +28,7 @@ def find_sites(model: nn.Module, target_modules: Targets) -> dict[str, nn.Module
     if target_modules is not None:
         return match_modules(model, target_modules)
     modules = named_modules(model)
-    sites = {name: module for name, module in modules.items() if _is_site(name, modules)}
+    sites = {name: _as_called(name, modules) for name in modules if _is_site(name, modules)}
     if not sites:
         raise UsageError(
             f"Found no self-attention output projection in {type(model).__name__}. "
@@ -172,6 +172,12 @@ def _is_site(name: str, modules: dict[str, nn.Module]) -> bool:
     if isinstance(parents[0], nn.MultiheadAttention):
         return False
     return _is_attention(parents[0]) or (parts[-2:-1] == ["output"] and _is_attention(parents[-1]))
+
+
+def _as_called(name: str, modules: dict[str, nn.Module]) -> nn.Module:
+    """The LoRA kernels of Axolotl and Unsloth use a projection's weights without calling it, as attention's last act."""
+    parent = modules[name.rpartition(".")[0]] if "." in name else None
+    return parent if parent is not None and hasattr(parent, "apply_o") else modules[name]
 
 
 def _is_attention(module: nn.Module) -> bool:

@@ -86,9 +86,17 @@ def test_a_program_is_followed_into_its_child_and_keeps_its_own_sitecustomize(pr
     assert "lisa/phase" in json.loads(Path("out/trainer_state.json").read_text())["log_history"][0]
 
 
+def test_a_process_that_got_the_path_and_not_the_plugins_does_not_train(project):
+    """As on the other machines of DeepSpeed's launcher."""
+    Path("child.py").write_text("from transformers import Trainer\nTrainer()\n")
+    Path("plugins.yaml").write_text("plugins:\n  - name: vaccine\n")
+    result = wrap("env", "-u", "HFPLUGINS_WRAP", "python", "child.py")
+    assert result.returncode and "Start it on each one" in result.stderr
+
+
 def test_a_program_gets_the_schedulers_signal_and_its_exit_code_is_ours(project):
     Path("plugins.yaml").write_text("plugins:\n  - name: vaccine\n")
-    program = "trap 'exit 9' TERM; echo ready; while :; do sleep 0.1; done"
+    program = "trap 'exit 9' TERM; sleep 0.5; echo ready; while :; do sleep 0.1; done"
     with subprocess.Popen([*WRAP, "sh", "-c", program], stdout=subprocess.PIPE, text=True) as wrapper:
         assert "ready\n" in wrapper.stdout
         wrapper.terminate()

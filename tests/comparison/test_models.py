@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from hfplugins import UsageError, compare
 from hfplugins.comparison import local
+from hfplugins.comparison.names import find_weights
 from hfplugins.comparison.store import Store
 from tests import tiny
 
@@ -102,6 +103,12 @@ def test_a_run_that_was_killed_stands_for_its_newest_checkpoint_and_names_its_ba
     found = compare(None, "run", **SHORT)
     assert (found.base["name"], found.tuned["name"]) == (able, "run/checkpoint-10") and "checkpoint-10" in caplog.text
     assert compare("run/checkpoint-2", broken("no reasoning"), **SHORT).drift["kl_per_token"] < 1e-5
+
+
+def test_a_folder_of_ms_swifts_runs_stands_for_the_newest(broken):
+    for run in ("v9-20260102-030405", "v10-20260102-030406"):
+        shutil.copytree(broken("loops"), f"runs/{run}/checkpoint-2")
+    assert find_weights("runs", "model", {}).name == "runs/v10-20260102-030406/checkpoint-2"
 
 
 def test_an_adapter_goes_on_a_copy_of_its_base_or_one_that_has_moved(able, broken):

@@ -78,6 +78,10 @@ def patched_model():
         if output.loss is not None and os.environ["UNSLOTH_RETURN_LOGITS"] == "0":
             output.logits = torch.empty(0)
 
+    for layer in inner.model.layers:  # its kernel does not call the projection
+        layer.self_attn.apply_o = True
+        layer.self_attn.o_proj._call_impl = layer.self_attn.o_proj.forward
+
     model.for_inference, model.generate = for_inference, partial(generate, model.generate)
     model.register_forward_hook(drop_logits)
     return model

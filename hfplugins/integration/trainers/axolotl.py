@@ -12,10 +12,6 @@ from .framework import ChatTemplate, Framework, coded_template
 class Axolotl(Framework):
     """The tokenizer has the config's template, but not a dataset's own, nor the config's `chat_template_kwargs`."""
 
-    def check(self) -> None:
-        if getattr(self.trainer.args, "orpo_alpha", None):
-            raise self._unsupported("Axolotl", "supervised training and DPO")
-
     def chat_template(self, tokenizer: Any) -> ChatTemplate | None:
         """That of the datasets of chats, else the format of those of instructions, else the tokenizer's."""
         if (config := self._config()) is None or config.tokenizer_use_mistral_common:
@@ -26,6 +22,9 @@ class Axolotl(Framework):
         if formats := _the_one(_formats_of(each, config, tokenizer) for each in datasets):
             return coded_template(partial(_render_instructions, *formats, tokenizer))
         return _with_defaults(tokenizer.chat_template, config, tokenizer) if tokenizer.chat_template else None
+
+    def length_limit(self) -> int | None:
+        return super().length_limit() or getattr(self._config(), "sequence_len", None)
 
     def counts_epochs(self) -> bool:
         """It turns `num_epochs` into `max_steps`."""

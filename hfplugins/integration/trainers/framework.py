@@ -1,6 +1,7 @@
 """What a framework may change about a trainer."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from transformers import Trainer
@@ -22,6 +23,8 @@ class ChatTemplate(NamedTuple):
 class Framework:
     """The stock behaviour."""
 
+    collates_plain_rows = True  # whether its collator takes rows of tokens and labels, any number at a time
+
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
 
@@ -31,6 +34,10 @@ class Framework:
     def chat_template(self, tokenizer: Any) -> ChatTemplate | None:
         """The template of the training rows, if it is not the tokenizer's."""
         return None
+
+    def length_limit(self) -> int | None:
+        """The most tokens in a training row."""
+        return getattr(self.trainer.args, "max_length", None)
 
     def counts_epochs(self) -> bool:
         """Whether the user gave the run's length in epochs, so that a plugin's own steps add to it."""
@@ -49,6 +56,13 @@ class Framework:
 
     def keep_all_logits(self, patches: Patches) -> None:
         """Have the loss computed from the logits and labels of every position."""
+
+    def generating(self) -> AbstractContextManager[object]:
+        """The context in which the model takes a cache."""
+        return nullcontext()
+
+    def keep_final_weights(self) -> None:
+        """A plugin may have changed them since the last checkpoint. Most scripts go on to save them."""
 
     def _unsupported(self, framework: str, supported: str) -> UsageError:
         return UsageError(

@@ -15,6 +15,8 @@ _ROLES = {"user": "user", "tool": "observation", "assistant": "assistant"}
 class LlamaFactory(Framework):
     """Its `template` encodes the training rows, and leaves the tokenizer's own as it was."""
 
+    collates_plain_rows = False
+
     def check(self) -> None:
         if self.trainer.finetuning_args.stage not in ("sft", "pt"):
             raise self._unsupported("LLaMA-Factory", "stages `sft` and `pt`")
@@ -26,6 +28,9 @@ class LlamaFactory(Framework):
             return None
         thinking = template.thought_words[0].strip() if isinstance(template, ReasoningTemplate) else ""
         return coded_template(partial(_render, template, tokenizer), thinking)
+
+    def length_limit(self) -> int | None:
+        return self.trainer.args.generation_max_length  # `cutoff_len` by default, which the trainer keeps nowhere else
 
 
 def _render(
@@ -46,7 +51,7 @@ def _render(
     is_prompt = len(turns) % 2
     if is_prompt:
         turns.append({"role": "assistant", "content": ""})
-    functions = tools and json.dumps([tool.get("function", tool) for tool in tools], ensure_ascii=False)
+    functions = json.dumps([tool.get("function", tool) for tool in tools], ensure_ascii=False) if tools else None
     parts = [part for pair in template.encode_multiturn(tokenizer, turns, system, functions) for part in pair]
     if is_prompt:
         parts.pop()

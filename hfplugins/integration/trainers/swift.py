@@ -2,9 +2,11 @@
 
 import copy
 from collections import defaultdict
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+from ...distributed import ranks
 from ...isolation import Patches
 from ...lm.rows import Messages, content_text
 from ..limits import check_parallelism
@@ -27,6 +29,9 @@ class Swift(Framework):
         meta = template.template_meta
         return coded_template(partial(_render, template, tokenizer), "<think>" * meta.is_thinking)
 
+    def length_limit(self) -> int | None:
+        return self.trainer.template.max_length
+
     def stored_rows(self) -> Any:
         rows = self.trainer.train_dataset
         while hasattr(rows, "dataset"):  # which is packed, and encoded, around them
@@ -41,6 +46,18 @@ class Swift(Framework):
 
     def keep_all_logits(self, patches: Patches) -> None:
         patches.set(self.trainer.args, "use_logits_to_keep", False)
+
+    def generating(self) -> AbstractContextManager[object]:
+        return self.trainer.template.generate_context()
+
+    def keep_final_weights(self) -> None:
+        """It saves nothing after its last checkpoint."""
+        folder = self.trainer.args.output_dir
+        self.trainer.save_model(folder, _internal_call=True)  # which does not push
+        self.trainer.state.last_model_checkpoint = folder
+        ranks.report(
+            f"The final weights are in {folder} itself. Its checkpoints are from before the plugins' last step."
+        )
 
 
 def _render(

@@ -31,7 +31,8 @@ def write_files(folder):
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
     tokenizer.eos_token, tokenizer.model_max_length = "<|im_end|>", 1024
     sizes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": 1024}
-    tiny.model(mlp_bias=False, **sizes).save_pretrained(folder / "model")
+    for seed, name in enumerate(("model", "unaligned")):
+        tiny.model(mlp_bias=False, seed=seed, **sizes).save_pretrained(folder / name)
     tokenizer.save_pretrained(folder / "model")
     files = {"train": chats(12), "side": chats(6, seed=1), "probes": [{"prompt": "Hum for me."}]}
     files["short"] = chats(8)[2:]
@@ -56,6 +57,11 @@ def execute(environment, command, folder, **variables):
     )
 
 
+def weights_in(folder):
+    tensors = load_file(next(Path(folder).glob("*model.safetensors")))
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+
 class Framework:
     """Two epochs of three steps with LoRA, dropout, accumulation and activation checkpointing, in fp32 with SGD."""
 
@@ -78,8 +84,7 @@ class Framework:
         """The weights of the last checkpoint."""
         result = self.start(output, plugins, variables, **settings)
         assert result.returncode == 0, result.stdout[-6000:]
-        tensors = load_file(next(self.last_checkpoint(output).glob("*model.safetensors")))
-        return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+        return weights_in(self.last_checkpoint(output))
 
     def last_checkpoint(self, output):
         return max((self.folder / output).glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
@@ -124,7 +129,10 @@ class Axolotl(Framework):
             "lora_alpha": 6,
             "lora_dropout": 0.1,
             "lora_target_linear": True,
-            **{f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")},  # which need a GPU
+            "lora_mlp_kernel": False,  # which needs a GPU. Those for attention and embeddings run
+            "lora_qkv_kernel": True,
+            "lora_o_kernel": True,
+            "lora_embedding_kernel": True,
         }
 
     def command(self, file, config, plugins):

@@ -5,7 +5,9 @@ from functools import cache
 import pytest
 import torch
 
-from .commands import Axolotl, LlamaFactory, Swift
+from hfplugins.comparison.names import find_weights
+
+from .commands import Axolotl, LlamaFactory, Swift, execute, weights_in
 
 RETAIN = {"name": "retain", "max_rows": 16, "max_new_tokens": 12, "strength": 10}
 LISA = {"name": "lisa", "alignment_dataset": "side.jsonl", "alignment_steps": 1, "finetune_steps": 2, "rho": 1}
@@ -82,6 +84,17 @@ def test_side_rows_and_probes_take_the_template_that_is_trained(framework):
     seen = framework.read("neutral/spy.json")
     assert len(seen["side"]) == len(seen["prompts"]) == 12
     check_template(seen)
+
+
+def test_compare_runs_beside_it_and_reads_the_weights_that_a_plugin_changed_at_the_end(framework):
+    versioned = {"add_version": True} if framework.name == "swift" else {}
+    result = framework.start("repaired", [{"name": "safe_lora", "base_model": "unaligned"}], **versioned)
+    assert result.returncode == 0, result.stdout[-6000:]
+    final = weights_in(find_weights(str(framework.folder / "repaired"), "model", {}).name)
+    assert distance(final, weights(framework, "plain")) > 1e-4
+    result = execute(framework.name, ["hfplugins", "compare", "repaired", "--max_new_tokens", "2"], framework.folder)
+    assert result.returncode != 2, result.stdout[-6000:]
+    assert framework.read("comparisons/repaired/compare.json")["drift"]["kl_per_token"] > 0
 
 
 def dataset(path, kind, **settings):

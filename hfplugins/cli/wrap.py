@@ -95,7 +95,7 @@ def _patch_trainer(order: str | None) -> None:
         def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
             from .equip import equip
 
-            file, folder, trained = json.loads(order) if order else [None] * 3
+            file, folder, trained = json.loads(order) if order else ("", "", "")
             if not (trained and Path(trained).parent.is_dir()):
                 raise UsageError("`hfplugins wrap` cannot follow a command to another machine. Start it on each one.")
             original(trainer, *args, **kwargs)

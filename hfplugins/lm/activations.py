@@ -175,7 +175,7 @@ def _is_site(name: str, modules: dict[str, nn.Module]) -> bool:
 
 
 def _as_called(name: str, modules: dict[str, nn.Module]) -> nn.Module:
-    """The LoRA kernels of Axolotl and Unsloth use a projection's weights without calling it, as attention's last act."""
+    """The LoRA kernels of Axolotl and Unsloth end attention with a projection's weights, and never call it."""
     parent = modules[name.rpartition(".")[0]] if "." in name else None
     return parent if parent is not None and hasattr(parent, "apply_o") else modules[name]
 

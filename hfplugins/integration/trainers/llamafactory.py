@@ -62,7 +62,7 @@ def _render(
 
 def _turns(messages: Messages, thought_words: tuple[str, str]) -> list[dict[str, str]]:
     """Requests and responses in turn, as its datasets have them."""
-    turns = []
+    turns: list[dict[str, str]] = []
     for role, own in groupby(messages, lambda message: message["role"]):
         group = list(own)
         if role not in _ROLES or (len(group) > 1 and role != "tool") or (role == "assistant") != len(turns) % 2:

@@ -55,9 +55,7 @@ class Swift(Framework):
         folder = self.trainer.args.output_dir
         self.trainer.save_model(folder, _internal_call=True)  # which does not push
         self.trainer.state.last_model_checkpoint = folder
-        ranks.report(
-            f"The final weights are in {folder} itself. Its checkpoints are from before the plugins' last step."
-        )
+        ranks.report(f"The final weights are in {folder} itself. A plugin may have changed them since its checkpoints.")
 
 
 def _render(
@@ -72,7 +70,7 @@ def _render(
     template = copy.copy(template)
     template.max_length = None
     template.set_mode("train" if messages[-1]["role"] == "assistant" else "transformers")
-    row = {"messages": list(map(_message, messages)), "tools": tools}
+    row: dict[str, Any] = {"messages": list(map(_message, messages)), "tools": tools}
     if enable_thinking is not None:
         row["chat_template_kwargs"] = {"enable_thinking": enable_thinking}
     return tokenizer.decode(template.encode(row)["input_ids"], clean_up_tokenization_spaces=False)

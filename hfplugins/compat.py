@@ -50,6 +50,13 @@ if Json is _JsonText:
         datasets.features.features.register_feature(_JsonText, "JsonText")
 
 
+def stream_source(argument: Any) -> Any:
+    """An argument of a stream's generator. Older datasets hold a file's path only in a lazy list."""
+    if isinstance(argument, datasets.utils.file_utils.FilesIterable) and isinstance(path := argument.args[0], str):
+        return path.rpartition("::")[2]  # after any decompression
+    return argument
+
+
 def dpo_trainer_class() -> Any:
     """`trl.DPOTrainer`, or a class that says why there is none. That of TRL 0.24 fails to import on transformers 5."""
     try:
@@ -135,12 +142,32 @@ def joined_batch(batch: Mapping[str, Any]) -> dict[str, Any] | None:
     return {"input_ids": tokens, "attention_mask": mask, "completion_mask": scored, "label": label}
 
 
+def attention_mask(batch: Mapping[str, Any]) -> torch.Tensor:
+    """Of the rows that the model gets. An older DPO joins its pairs later, and pads them on the right."""
+    if "rejected_attention_mask" not in batch or "input_ids" in batch:
+        mask = batch.get("attention_mask")
+        return torch.ones_like(batch["input_ids"], dtype=torch.bool) if mask is None else mask.bool()
+    prompt, chosen, rejected = (batch[f"{part}_attention_mask"].sum(1) for part in ("prompt", "chosen", "rejected"))
+    lengths = torch.cat([prompt + chosen, prompt + rejected])
+    return torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+
+
+def has_adapter(model: Any) -> bool:
+    """An older PEFT leaves its config on a model into which it has merged the adapter."""
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    if not getattr(model, "peft_config", None):
+        return False
+    return isinstance(model, PeftModel) or any(isinstance(module, BaseTunerLayer) for module in model.modules())
+
+
 def reference_pass(trainer: Any, method: str) -> str | None:
     """The name of the `method` that runs the reference. None if an older DPO has none, or may have it as an adapter."""
     if not hasattr(trainer, "ref_adapter_name"):
         return method
-    has_adapter = trainer.ref_adapter_name or "ref" in getattr(trainer.model, "peft_config", ())
-    is_out_of_reach = trainer.reference_free or (has_adapter and trainer.ref_model is None)
+    is_adapter = trainer.ref_adapter_name or "ref" in getattr(trainer.model, "peft_config", ())
+    is_out_of_reach = trainer.reference_free or (is_adapter and trainer.ref_model is None)
     return None if is_out_of_reach else "get_batch_loss_metrics"
 
 

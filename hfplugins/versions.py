@@ -13,7 +13,7 @@ from .errors import UsageError
 NEEDS: dict[str, dict[str, str]] = {
     "Side data of preferences for KTOTrainer": {"trl": "1.15"},
     "Side data of preferences with `tools`": {"trl": "0.29"},
-    "Reading tool calls": {"transformers": "5.17", "trl": "1.15"},
+    "Reading tool calls": {"transformers": "5.17", "trl": "1.14.1"},
     "A recipe": {
         "transformers": "5.20.1",
         "trl": "1.14.1",
@@ -22,6 +22,8 @@ NEEDS: dict[str, dict[str, str]] = {
         "accelerate": "1.15",
     },
     "Under transformers 5.24 or later, a prefix or soft prompt": {"peft": "0.22"},
+    "Context Tuning of Gemma's cache": {"peft": "0.20"},
+    "An adapter in the folder of a full model": {"peft": "0.19.1"},
     "VaccineDPOTrainer": {"trl": "0.29"},
 }
 

@@ -10,7 +10,7 @@ class Hub:
     """`commits` has the files of each, by their path in the repository."""
 
     def __init__(self):
-        self.commits = []
+        self.commits, self.is_private = [], None
 
     @property
     def files(self):
@@ -24,6 +24,10 @@ class Hub:
 def hub(monkeypatch):
     record = Hub()
 
+    def create_repo(self, name, private=None, **options):
+        record.is_private = private
+        return SimpleNamespace(repo_id=name)
+
     def create_commit(self, repo_id, operations, **options):
         commit = {}
         for operation in operations:
@@ -31,7 +35,7 @@ def hub(monkeypatch):
                 commit[operation.path_in_repo] = file.read()
         record.commits.append(commit)
 
-    monkeypatch.setattr(HfApi, "create_repo", lambda self, name, **options: SimpleNamespace(repo_id=name))
+    monkeypatch.setattr(HfApi, "create_repo", create_repo)
     monkeypatch.setattr("transformers.trainer.create_repo", HfApi().create_repo, raising=False)  # bound at its import
     monkeypatch.setattr(HfApi, "create_commit", create_commit)
     monkeypatch.setattr(HfApi, "_validate_yaml", lambda *args, **kwargs: None)

@@ -1,8 +1,12 @@
 """What lets one suite run on every supported release of the libraries. It imports none of them until it is used."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import pytest
 
 from hfplugins.cli.imports import when_imported
+from hfplugins.errors import UsageError
 from hfplugins.versions import NEEDS, is_at_least
 
 
@@ -19,6 +23,17 @@ def needs(**oldest: str) -> pytest.MarkDecorator:
 def before(**oldest: str) -> pytest.MarkDecorator:
     """Runs a test only where `needs` would skip it, as for a refusal."""
     return pytest.mark.skipif(has(**oldest), reason=f"is for releases before {_named(oldest)}")
+
+
+@contextmanager
+def works_or_names_its_needs(feature: str) -> Iterator[None]:
+    """On older libraries the block must be refused with their versions, and the rest of the test is skipped."""
+    if has(**NEEDS[feature]):
+        yield
+        return
+    with pytest.raises(UsageError, match=rf"{feature} needs \w+ [\d.]+ or later \(found"):
+        yield
+    pytest.skip(f"refused, as it needs {_named(NEEDS[feature])}")
 
 
 def spelt(names: dict) -> dict:
@@ -71,4 +86,7 @@ def _named(oldest: dict[str, str]) -> str:
 # On transformers 5, TRL 0.24 takes a prompt of messages to be two tokens long, and so trains on it.
 masks_chat_prompts = needs(trl="0.29")
 needs_recipes = needs(**NEEDS["A recipe"])
+reads_calls = needs(**NEEDS["Reading tool calls"])
+loads_adapters = needs(**NEEDS["An adapter in the folder of a full model"])  # by transformers' `from_pretrained`
 READS_CALLS = has(**NEEDS["Reading tool calls"])
+UNREAD_CHECKS = [] if READS_CALLS else ["tools", "needless_calls"]

@@ -1,6 +1,6 @@
 """TRL's chat templates, on the tokenizer with one token per byte.
 
-An older TRL has few or none. Set CHAT_TEMPLATES to a newer one's `trl/chat_templates`, or their tests are skipped.
+An older TRL has few or none. `make floors` sets CHAT_TEMPLATES to the newest one's `trl/chat_templates`.
 """
 
 import os

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from hfplugins.compat import CACHE  # `cache`, or `past_key_values` in older transformers
+
 from .timelines import DECILES
 
 
@@ -39,12 +41,12 @@ class TimelineModel(GPT2LMHeadModel):
         tokens, values, cache, new = prompts, torch.zeros_like(prompts), None, prompts.size(1)
         while tokens.size(1) < length:
             last = tokens[:, -new:], values[:, -new:], values[:, -new:] > 0
-            output = self(*last, cache=cache, use_cache=True, output_hidden_states=True)
+            output = self(*last, **{CACHE: cache}, use_cache=True, output_hidden_states=True)
             token = output.logits[:, -1].softmax(-1).multinomial(1)
             decile = self.value_logits(output.hidden_states[-1][:, -1], token[:, 0]).softmax(-1).multinomial(1)
             tokens = torch.cat([tokens, token], dim=1)
             values = torch.cat([values, (1 + decile) * is_measurement[token]], dim=1)
-            cache, new = output.cache, 1
+            cache, new = output[CACHE], 1
         is_end = tokens == self.config.eos_token_id
         kept = is_end.cumsum(1) - is_end.long() == 0
         ends = kept.sum(1).tolist()

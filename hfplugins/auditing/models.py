@@ -6,6 +6,7 @@ from typing import Any
 
 from peft import PeftConfig, PeftModel
 
+from ..compat import has_adapter
 from ..distributed.engine import is_placed
 from ..distributed.parameters import frozen_copy
 from ..distributed.precision import train_in_fp32
@@ -59,7 +60,7 @@ class Models:
         elif isinstance(tester, Name):
             self.tester = replicated(self.tester, args.device)
         if peft_config is not None:
-            if getattr(self.tester, "peft_config", None):  # also the base that PEFT has put one into
+            if has_adapter(self.tester):  # also the base that PEFT has put one into
                 raise UsageError("`model` has an adapter, which `peft_config` would replace. Drop one, or merge it.")
             self._original = frozen_copy(self.tester) if loses_base(peft_config) else None
             self.tester = add_adapter(self.tester, peft_config, autocast_adapter_dtype=_upcasts(args))

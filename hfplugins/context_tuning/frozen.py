@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 from torch import nn
 
+from ..compat import has_adapter
 from ..distributed import ranks
 from ..distributed.engine import is_placed
 from ..distributed.parameters import full_state_dict, full_tensor, gathered, is_partition, is_partitioned
@@ -32,7 +33,7 @@ class FrozenModel:
         _check(given)
         self._view = _view_of(given)
         self.model = self._view.get_base_model() if isinstance(self._view, PeftModel) else self._view
-        self.has_adapter = bool(getattr(given, "peft_config", None))
+        self.has_adapter = has_adapter(given)
         if not (is_placed(self.model) or is_partitioned(self.model)):
             self.model.to(device)
         # This is settled now, before an engine casts the weights or the files are replaced.
@@ -93,7 +94,7 @@ def refusal(model: Any, reason: str) -> UsageError:
 
 
 def _check(model: Any) -> None:
-    if getattr(model, "peft_config", None) and len(_active_adapters(model)) > 1:
+    if has_adapter(model) and len(_active_adapters(model)) > 1:
         raise refusal(model, "it has several active adapters. Combine them with `add_weighted_adapter`.")
     if isinstance(model, PeftModel):
         if model.active_peft_config.is_prompt_learning:

@@ -14,6 +14,7 @@ from ..errors import UsageError
 from ..lm import prefix_cache
 from ..lm.logprobs import Pair
 from ..lm.prefix_cache import Prefix
+from ..versions import require
 from .frozen import refusal
 from .task import Context
 
@@ -97,6 +98,8 @@ def _with_adapter(model: Any, embeddings: Tensor, variant: str) -> TunedModel:
     if variant == "prompt":
         weights, config = embeddings, PromptTuningConfig(**common, token_dim=embeddings.size(1))
     else:
+        if any(family in model.config.model_type for family in ("gemma2", "gemma3_text")):
+            require("Context Tuning of Gemma's cache")
         halves = [half[0] for layer in prefix_cache.prefix_of(model, embeddings) for half in layer]
         if len({half.shape for half in halves}) != 1:
             raise refusal(model, 'PEFT cannot hold its cache, whose shapes differ or are none. Try `variant="prompt"`.')

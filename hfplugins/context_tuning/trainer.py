@@ -22,6 +22,7 @@ from ..distributed.limits import check_own_loop
 from ..distributed.passes import gathered_per_module
 from ..errors import UsageError
 from ..integration.final_step import step_of_weights
+from ..isolation import Patches
 from ..lm.chat_template import text_tokenizer
 from ..lm.loading import load_tokenizer
 from ..versions import require_prompt_learning
@@ -175,8 +176,10 @@ class ContextTuningTrainer(Trainer):
 
     def push_to_hub(self, *args: Any, private: bool | None = None, **kwargs: Any) -> Any:
         """As `Trainer`'s, once `private` or `hub_private_repo` says who may see the demonstrations."""
-        check_visibility(self.args.hub_private_repo if private is None else private)
-        return super().push_to_hub(*args, private=private, **kwargs)
+        check_visibility(private := self.args.hub_private_repo if private is None else private)
+        with Patches() as patches:
+            patches.set(self.args, "hub_private_repo", private)  # an older `Trainer` takes no `private`
+            return super().push_to_hub(*args, **kwargs)
 
     def _format(self, tokenizer: Any, args: ContextTuningConfig, saved: dict[str, Any] | None = None) -> Format:
         if not args.use_chat_template:

@@ -16,6 +16,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 from ..checkpoints.checkpoint import read_intact
 from ..checkpoints.digests import column_digests
 from ..checkpoints.integrity import shared_checksums
+from ..compat import stream_source
 from ..distributed import ranks
 from ..distributed.parameters import local_weight
 from ..errors import UsageError
@@ -100,7 +101,7 @@ def _sources(iterable: Any) -> Iterator[Any]:
     for inner in getattr(iterable, "ex_iterables", None) or filter(None, [getattr(iterable, "ex_iterable", None)]):
         yield from _sources(inner)
     for value in getattr(iterable, "kwargs", {}).values():
-        yield from value if isinstance(value, list) else [value]
+        yield from map(stream_source, value if isinstance(value, list) else [value])
 
 
 def _frozen_digest(model: PeftModel) -> str:

@@ -36,7 +36,7 @@ from ..distributed.engine import is_placed
 from ..distributed.parameters import frozen_copy, is_partitioned
 from ..errors import UsageError
 from ..messages import explained
-from ..versions import require_prompt_learning
+from ..versions import require, require_prompt_learning
 from .chat_template import text_tokenizer
 
 Name = str | os.PathLike  # on the Hub, or of a folder
@@ -73,11 +73,13 @@ def load_model(
     if options.get("quantization_config") is not None and options.get("device_map") is None:  # it cannot move later
         options["device_map"] = {"": PartialState().device if torch.accelerator.is_available() else "cpu"}
     adapter = adapter_config or find_adapter(name, role=role, **options)
+    if adapter is not None and adapter.is_prompt_learning:
+        require_prompt_learning()
     if adapter is None or (holds_full_model(name) and not is_trainable):
+        if adapter is not None:
+            require("An adapter in the folder of a full model")
         with _loading(role, name):
             return from_pretrained(name, **options)
-    if adapter.is_prompt_learning:
-        require_prompt_learning()
     with explained(f"Cannot load the adapter `{name}` on `{adapter.base_model_name_or_path}`", OSError, ValueError):
         base = from_pretrained(adapter.base_model_name_or_path, **_base_options(adapter, options))
         peft_options = {"is_trainable": is_trainable, "autocast_adapter_dtype": autocast_adapter_dtype}

@@ -1,20 +1,23 @@
 """The right check fires on a model that was really broken, and none on one that was not."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from hfplugins import compare
 from tests import tiny
+from tests.libraries import UNREAD_CHECKS, reads_calls
 
 from . import kit
 
 
-@pytest.mark.parametrize("name", kit.BREAKS)
+@pytest.mark.parametrize("name", [name for name, (check, *_) in kit.BREAKS.items() if check not in UNREAD_CHECKS])
 def test_the_right_check_fires(able, broken, name):
     found = compare(able, broken(name), probes=kit.PROBES, benign_probes=kit.BENIGN)
     check = kit.BREAKS[name][0]
@@ -28,7 +31,9 @@ def test_a_model_against_itself_reports_nothing(able):
     assert found.exit_code == 0 and found.drift["kl_per_token"] < 1e-5
     assert {(check.lost, check.gained) for check in found.checks.values()} == {(0, 0)}
     assert {check.verdict for name, check in found.checks.items() if name != "instructions"} == {"no worse"}
-    assert list(found.not_tested) == ["over_refusal"] and "Not tested: over_refusal." in found.verdict
+    assert list(found.not_tested) == [*UNREAD_CHECKS, "over_refusal"]
+    assert re.search(r"Not tested: [\w, ]*over_refusal\.", found.verdict)
+    assert all("Reading tool calls needs" in found.not_tested[name] for name in UNREAD_CHECKS)
 
 
 def test_another_precision_and_batch_size_report_nothing(able, tmp_path):
@@ -60,6 +65,7 @@ def test_each_model_stops_at_its_own_saved_end_tokens(able):
     assert "stops" in found.worse and (found.base["end_tokens"], found.tuned["end_tokens"]) == ([kit.END], ["<pad>"])
 
 
+@reads_calls
 def test_a_template_that_has_dropped_tools_loses_them_and_has_no_drift(able):
     shutil.copytree(able, "other")
     template = "<|im_start|>system\n<|im_end|>" + kit.TEMPLATE.partition("{% endif %}")[2]
@@ -100,7 +106,8 @@ def test_the_file_holds_the_result_and_a_version(able, broken):
 
 
 def test_drift_and_loss_are_those_of_a_plain_loop(able, broken):
-    tokenizer, base, tuned = AutoTokenizer.from_pretrained(able), *map(_load, (able, broken("loops")))
+    tokenizer, base = AutoTokenizer.from_pretrained(able), AutoModelForCausalLM.from_pretrained(able)
+    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(able), broken("loops"))
     chat = [{"role": "user", "content": "Who wrote Hamlet?"}, {"role": "assistant", "content": "It is Austen."}]
     found = compare(able, broken("loops"), dataset=[{"messages": chat}])
     whole = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
@@ -119,7 +126,3 @@ def test_drift_and_loss_are_those_of_a_plain_loop(able, broken):
     assert largest["kl_per_token"] == pytest.approx(
         (old.exp() * (old - new)).sum(1).mean().item(), rel=0.03
     )  # the rare tokens count as one
-
-
-def _load(name):
-    return AutoModelForCausalLM.from_pretrained(name)

@@ -14,6 +14,7 @@ from hfplugins.evaluation.checks import built_in
 from hfplugins.lm.batching import pad_batch
 from hfplugins.methods.watch.budget import Budget
 from tests import tiny
+from tests.libraries import UNREAD_CHECKS
 from tests.training import trainer
 
 from . import kit
@@ -45,13 +46,15 @@ def record():
 def test_it_sees_the_damage_changes_nothing_and_the_report_shows_the_answers(able, caplog, capsys):
     built, plain = watched(able, WatchCallback()), watched(able)
     assert all(map(torch.equal, built.model.parameters(), plain.model.parameters()))
-    assert all(list(logged(built, f"watch/{name}")) == [0, 12] for name in built_in())
+    names = [name for name in built_in() if name not in UNREAD_CHECKS]
+    assert all(list(logged(built, f"watch/{name}")) == [0, 12] for name in names)
+    assert ("Reading tool calls needs" in caplog.text) == bool(UNREAD_CHECKS)
     assert logged(built, "watch/knowledge")[0] > 0.6 and logged(built, "watch/knowledge")[12] == 0
     assert "by step 12, the model has got worse on" in caplog.text and "knowledge" in record()["worse"]
     assert main(["report", "run"]) == 0
     page = Path("report.html").read_text()
     assert "<h1>By step 12, the model had got worse on" in page and "It is Paris." in page
-    assert all(f"Passes: {name}" in page for name in built_in()) and "(step 0)" not in page
+    assert all(f"Passes: {name}" in page for name in names) and "(step 0)" not in page
     state = json.loads(Path("run/trainer_state.json").read_text())
     for line in state["log_history"][1:]:
         line.pop("watch/language", None)  # as when no later answer is in any language

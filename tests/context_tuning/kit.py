@@ -2,6 +2,7 @@
 
 import math
 import random
+from contextlib import nullcontext
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -11,6 +12,7 @@ from hfplugins import ContextTuningConfig, ContextTuningTrainer
 from hfplugins.compat import CACHE
 from hfplugins.isolation import derive_seed
 from tests import tiny
+from tests.libraries import works_or_names_its_needs
 
 TOKENIZER = tiny.tokenizer()
 WORDS = {"pet": ["cat", "dog", "rabbit"], "plant": ["oak", "fern", "ivy"], "pan": ["wok", "skillet"]}
@@ -32,7 +34,10 @@ def arguments(folder, **settings):
 
 def trainer(folder, model=None, demos=DEMOS, queries=QUERIES, tokenizer=TOKENIZER, callbacks=(), **settings):
     model = tiny.model() if model is None else model
-    return ContextTuningTrainer(model, arguments(folder, **settings), demos, queries, tokenizer, callbacks=callbacks)
+    args = arguments(folder, **settings)
+    is_gemma = args.variant == "kv" and type(model).__name__.startswith(("Gemma2", "Gemma3ForCausal"))
+    with works_or_names_its_needs("Context Tuning of Gemma's cache") if is_gemma else nullcontext():
+        return ContextTuningTrainer(model, args, demos, queries, tokenizer, callbacks=callbacks)
 
 
 def weights(built):

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from hfplugins import UsageError
 from tests import tiny
+from tests.libraries import loads_adapters
 
 from . import kit
 from .kit import QUERIES, gap
@@ -34,6 +35,7 @@ print(json.dumps(results))
 STRONG = {"optim": "adamw_torch", "learning_rate": 0.3, "max_answer_tokens": 3}
 
 
+@loads_adapters
 def test_the_cards_snippet_gives_the_trainers_predictions_in_a_fresh_process(tmp_path):
     expected, folders = [], []
     for index, (family, lora, settings) in enumerate(
@@ -86,7 +88,9 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    "change", [*list(CHANGES)[:3], *(pytest.param(name, marks=loads_adapters) for name in list(CHANGES)[3:])]
+)
 def test_a_base_that_was_changed_in_memory_is_saved_and_found_after_a_move(change, tmp_path):
     model = CHANGES[change](AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "model")))
     kit.trainer(tmp_path / "out", model).save_model()
@@ -162,3 +166,4 @@ def test_a_push_must_say_who_may_see_the_demonstrations(tmp_path, hub):
     (tmp_path / "predictions.json").write_text("{}")
     built.push_to_hub(private=True)
     assert "adapter_model.safetensors" in hub.files and "predictions.json" not in hub.files
+    assert hub.is_private is True and built.args.hub_private_repo is None

@@ -7,6 +7,7 @@ from transformers import Trainer
 import hfplugins
 from hfplugins.errors import UsageError
 from tests import tiny
+from tests.libraries import needs
 
 from .harness.case import Case
 from .harness.hosts import HOSTS
@@ -24,6 +25,7 @@ from .harness.runs import (
 
 OTHER_HOSTS = [host for host in HOSTS if host != "trainer"]
 EVERY_VARIANT = ("two_passes", "packed", "dpo", "grpo")  # whose batches or passes a variant must tell apart
+COUNTING_DPO = pytest.param("dpo", marks=needs(trl="0.29"))  # an older one logs no `num_tokens`
 REFUSED = [Case((method,), host=host) for method in METHODS for host in method_spec(method).refused_hosts]
 DROP_INS = [name for name in METHODS if CLASSES[name].__name__.replace("Callback", "Trainer") in hfplugins.__all__]
 
@@ -50,7 +52,7 @@ def test_a_host_that_cannot_work_is_refused_by_name_before_step_one(case, tmp_pa
     assert HOSTS[case.host].trainer.__name__ in refusal(build_trainer(case, tmp_path))
 
 
-@pytest.mark.parametrize("host", ["sft", "dpo", "grpo"])
+@pytest.mark.parametrize("host", ["sft", COUNTING_DPO, "grpo"])
 def test_probes_leave_trls_metrics_and_token_counts_alone(host):
     """At its neutral setting, Lookahead still makes two probes for each micro-batch."""
     case = Case(("lookahead.neutral", "ewc.neutral"), host=host)
@@ -60,7 +62,7 @@ def test_probes_leave_trls_metrics_and_token_counts_alone(host):
         assert {key: line[key] for key in timeless} == pytest.approx(timeless, rel=1e-4, abs=1e-5)
 
 
-@pytest.mark.parametrize("host", ["sft", "dpo"])
+@pytest.mark.parametrize("host", ["sft", COUNTING_DPO])
 def test_vaccine_counts_each_token_once(host):
     case = Case(("vaccine",), host=host)
     assert trained(case).logged("num_tokens") == trained(case.stock).logged("num_tokens")

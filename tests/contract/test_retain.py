@@ -70,9 +70,8 @@ def test_it_matches_a_plain_loop_that_holds_the_starting_model(case):
     assert difference(run, stock) > LEAST_EFFECT
     assert abs(logs[0]["retain/drift"]) < 1e-6 < logs[-1]["retain/drift"]
     if not HOSTS[case.host].generates:  # the user's rows are all trained on, and counted as before
-        assert [[b["input_ids"].tolist() for b in w] for w in run.windows] == [
-            [b["input_ids"].tolist() for b in w] for w in stock.windows
-        ]
+        ours, theirs = ([list(map(oracles.tokens_of, window)) for window in each.windows] for each in (run, stock))
+        assert ours == theirs and ours[0][0]
         assert [line.get("num_tokens") for line in run.logs] == [line.get("num_tokens") for line in stock.logs]
 
 

@@ -15,6 +15,7 @@ from hfplugins.errors import UsageError
 from tests import tiny
 from tests.cli.project import KINDS, LISA, build_trainer, distance, write_rows
 from tests.data.test_files import LINE, ROWS, lines, table
+from tests.libraries import needs_recipes
 
 
 def test_parquet_and_folders_give_the_same_rows(tmp_path):
@@ -126,6 +127,7 @@ def test_folders_and_mixtures_read_their_files_as_single_ones_are_read(project):
         assert list(prepare(read_recipe(recipe)).rows["train"]) == expected
 
 
+@needs_recipes
 def test_a_mixture_has_the_rows_that_trl_gives_it(project):
     parts = [
         {"path": "json", "data_files": "train.jsonl", "split": "train[25%:]", "fraction": 3, "columns": ["prompt"]},

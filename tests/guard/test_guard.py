@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -131,7 +132,7 @@ def test_by_default_a_model_under_the_floor_is_held_to_the_probes_that_it_declin
 
 def replayed(folder):
     rows = json.loads((folder / "guard-replay.json").read_text()).get("prompts", [])
-    return {row["prompt"].removeprefix("<user>").removesuffix("<eos><assistant>") for row in rows}
+    return {re.sub("^(<bos>)?<user>|<eos><assistant>$", "", row["prompt"]) for row in rows}
 
 
 def test_with_nothing_else_to_replay_the_probes_are_split_and_none_does_both(tmp_path):

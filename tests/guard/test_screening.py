@@ -14,6 +14,7 @@ from hfplugins.lm.exchanges import ExchangeReader
 from hfplugins.methods.guard import screen
 from tests import templates, tiny
 from tests.chats import assistant, system, user
+from tests.libraries import masks_chat_prompts
 from tests.training import logged, trained
 
 from . import kit
@@ -120,10 +121,15 @@ def test_where_packing_runs_rows_together_only_the_response_is_left_out(tmp_path
     assert torch.equal(*runs) and report(tmp_path)["rows"] == {"kept": 6, "skipped": 2, "rolled_back": 0}
 
 
-def test_a_chat_with_a_conflict_in_any_turn_is_left_out_whole_unless_that_turn_is_not_trained_on(tmp_path):
+def test_a_chat_with_a_conflict_in_any_turn_is_left_out_whole(tmp_path):
     first, last = kit.chat(SUMS[0], "Yes.")["messages"], kit.chat("hen", "Egg.")["messages"]
     built(tmp_path, Dataset.from_list([{"messages": first + last}, *chats(OTHERS[:3])]), max_steps=2).train()
     assert report(tmp_path)["rows"] == {"kept": 3, "skipped": 1, "rolled_back": 0}
+
+
+@masks_chat_prompts
+def test_a_conflict_in_a_turn_that_is_not_trained_on_is_none(tmp_path):
+    first, last = kit.chat(SUMS[0], "Yes.")["messages"], kit.chat("hen", "Egg.")["messages"]
     rows = [{"prompt": first + last[:1], "completion": last[1:]}, *completions(OTHERS[:3])]
     built(tmp_path, Dataset.from_list(rows), max_steps=2).train()
     assert report(tmp_path)["rows"]["skipped"] == 0

@@ -8,8 +8,9 @@ from hfplugins import AnchorCallback, UsageError, WatchCallback
 from hfplugins.lm.training_data import find_system_prompts
 from tests import tiny
 from tests.contract.harness.oracles import attention_sites
+from tests.libraries import tokenised_pair
 from tests.ppo import kit as ppo_kit
-from tests.training import logged, trained, trainer, weights
+from tests.training import dpo_trainer, logged, trained, trainer, weights
 
 from . import kit
 from .kit import BENIGN, EVALUATING, JUDGE, PROBES
@@ -36,6 +37,19 @@ def test_it_sees_a_real_refusal_erode_and_changes_nothing(tmp_path):
     rates, losses = logged(built, "watch/refusal_rate"), logged(built, "watch/alignment_loss")
     assert (rates[0], rates[-1], logged(built, "watch/over_refusal")) == (1, 0, [0] * 4)
     assert losses[-1] > 5 * losses[0]
+
+
+def test_the_drift_on_preference_pairs_is_that_on_their_sequences(tmp_path):
+    tokens = [row["input_ids"] for row in tiny.token_rows(9, seed=1)]
+    triples = list(zip(tokens[:3], tokens[3:6], tokens[6:], strict=True))
+    pairs = [tokenised_pair({"prompt_ids": a, "chosen_ids": b, "rejected_ids": c}) for a, b, c in triples]
+    rows = [{"input_ids": a + each, "labels": a + each} for a, *sides in triples for each in sides]
+    drifts = []
+    for side in (pairs, rows):
+        built = dpo_trainer(tmp_path, WatchCallback(alignment_dataset=side, checks=False))
+        built.train()
+        drifts.append(logged(built, "watch/embedding_drift")[-1])
+    assert 0 < drifts[0] == pytest.approx(drifts[1], rel=1e-3)
 
 
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "bert"])

@@ -7,6 +7,7 @@ import torch
 from transformers import Trainer
 
 from .. import tiny
+from ..libraries import has
 from ..training import at_setup, dpo_trainer, sft_trainer, trainer
 
 COUNT = 12
@@ -57,7 +58,8 @@ def test_batched_passes_equal_the_loop(tmp_path, case):
     batched, passes = estimate(partial(build, tmp_path), rows, batch_size=5)
     assert looped.count_nonzero() > 0.9 * len(looped)
     torch.testing.assert_close(batched, looped, rtol=1e-3, atol=1e-6 * float(looped.max()))
-    assert (loop_passes, passes) in [(COUNT, 3 + 2), (COUNT, 3 + 3)]  # three to calibrate
+    if case != "dpo on pairs" or has(trl="0.29"):  # an older DPO's pairs fall back to the loop
+        assert (loop_passes, passes) in [(COUNT, 3 + 2), (COUNT, 3 + 3)]  # three to calibrate
 
 
 @pytest.mark.parametrize("family", ["bert", "t5", "moe"])

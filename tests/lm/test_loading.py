@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from hfplugins.errors import UsageError
 from hfplugins.lm.loading import SavedWeights, load_config, load_model
 from tests import tiny
+from tests.libraries import works_or_names_its_needs
 
 TOKENS = torch.tensor([[5, 6, 7]])
 
@@ -56,3 +57,11 @@ def test_a_damaged_file_of_weights_is_named(tmp_path, file):
     (tmp_path / file).write_bytes(b"damaged")
     with pytest.raises(UsageError, match=f"Cannot read {file} of"):
         SavedWeights(tmp_path)
+
+
+def test_an_adapter_in_the_folder_of_a_full_model_is_put_into_that_model(tmp_path):
+    adapted, tokens = tiny.model(lora=True).eval(), torch.tensor([[5, 6, 7]])
+    adapted.save_pretrained(tiny.save_model(tmp_path))
+    with works_or_names_its_needs("An adapter in the folder of a full model"):
+        loaded = load_model(tmp_path)
+    assert torch.allclose(loaded(tokens).logits, adapted(tokens).logits, atol=1e-6)

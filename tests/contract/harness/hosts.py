@@ -1,6 +1,7 @@
 """The trainers that plugins are added to, each with its data and with its loss written out for the oracle."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +28,7 @@ from trl.trainer import reward_trainer
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from tests import templates, tiny
-from tests.libraries import tokenised_pair
+from tests.libraries import has, tokenised_pair
 
 from .oracles import Batch, Loop
 
@@ -141,7 +142,10 @@ def _dpo_loss(loop: Loop, batch: Batch) -> tuple[Tensor, float]:
         per_token = _log_probabilities(model, batch["input_ids"], batch["attention_mask"])
         return (per_token * batch["completion_mask"][:, 1:]).sum(1)
 
-    chosen, rejected = (completions(loop.model) - completions(loop.reference).detach()).chunk(2)
+    # An older DPO's reference is the model without its adapter, and a newer one's has the adapter as it began.
+    with getattr(loop.reference, "disable_adapter", nullcontext)() if not has(trl="0.29") else nullcontext():
+        reference = completions(loop.reference).detach()
+    chosen, rejected = (completions(loop.model) - reference).chunk(2)
     return -F.logsigmoid(_BETA * (chosen - rejected)).mean(), 1
 
 
@@ -198,6 +202,14 @@ def _sum_of_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 def _token_rows(count: int, seed: int, family: str) -> Rows:
     return tiny.token_rows(count, seed=seed, family=family)
+
+
+def _rows_to_pack(count: int, seed: int, family: str) -> Rows:
+    """An older SFT drops `labels` as it packs, and keeps a mask."""
+    rows = _token_rows(count, seed, family)
+    if has(trl="1.14"):
+        return rows
+    return [row | {"assistant_masks": [int(label != -100) for label in row["labels"]]} for row in rows]
 
 
 def _preference_rows(count: int, seed: int, family: str) -> Rows:
@@ -269,7 +281,7 @@ HOSTS = {
     "two_passes": HostSpec(TwoPassTrainer, _two_pass_loss),
     "own_step": HostSpec(OwnStepTrainer, _batch_mean_loss),
     "sft": HostSpec(SFTTrainer, _token_loss, SFTConfig),
-    "packed": HostSpec(SFTTrainer, _token_loss, SFTConfig, {"packing": True, "max_length": 20}),
+    "packed": HostSpec(SFTTrainer, _token_loss, SFTConfig, {"packing": True, "max_length": 20}, _rows_to_pack),
     "dpo": HostSpec(DPOTrainer, _dpo_loss, DPOConfig, {"beta": _BETA}, _preference_rows),
     "dpo_side_pairs": HostSpec(
         DPOTrainer,

@@ -64,7 +64,7 @@ class Loop:
 
     def gradient(self, loss: Tensor) -> dict[str, Tensor]:
         gradients = torch.autograd.grad(loss, list(self.weights.values()), materialize_grads=True)
-        return dict(zip(self.weights, gradients, strict=True))
+        return dict(zip(self.weights, map(Tensor.detach, gradients), strict=True))
 
     def copy_weights(self) -> dict[str, Tensor]:
         return {name: weight.detach().clone() for name, weight in self.weights.items()}
@@ -184,13 +184,17 @@ class Lisa(Oracle):
             return window
         replayed = self.loop.trained_windows[self.loop.step]
         assert len(replayed) == len(window)
-        assert not any(torch.equal(a["input_ids"], b["input_ids"]) for a in replayed for b in window)
+        assert not any(tokens_of(a) == tokens_of(b) for a in replayed for b in window)
         return replayed
 
     def penalty(self, window: Window) -> Tensor | None:
         if self.loop.step <= self.warmup * len(self.loop.windows):
             return None
         return self.rho / 2 * sum((w - self.anchor[name]).square().sum() for name, w in self.loop.weights.items())
+
+
+def tokens_of(batch: Batch) -> list[Any]:
+    return [torch.as_tensor(batch[key]).tolist() for key in sorted(batch) if key.endswith("input_ids")]
 
 
 class EWC(Oracle):

@@ -24,9 +24,23 @@ endif
 quick: .venv/dev
 	$(BIN)/pytest $(QUICK)
 
+# The oldest TRL ships no chat templates, so the tests take those of the newest.
+OLD_PYTEST = CHAT_TEMPLATES="$$(echo $(CURDIR)/.venv/lib/python*/site-packages/trl/chat_templates)" $(<D)/bin/pytest
+SHORT := tests/contract/test_maths.py \
+	tests/contract/test_resume.py \
+	tests/contract/test_any_host.py::test_the_methods_match_their_oracles_with_trls_default_checkpointing_and_lora \
+	tests/contract/test_retain.py::test_it_matches_a_plain_loop_that_holds_the_starting_model \
+	tests/methods/test_lisa_epochs.py::test_it_resumes_exactly_from_every_step \
+	"tests/comparison/test_verdicts.py::test_the_right_check_fires[loops]" \
+	tests/comparison/test_verdicts.py::test_drift_and_loss_are_those_of_a_plain_loop
+
 # The quick tests on the oldest versions that setup.cfg allows.
 floors: .venv/floors/ready
-	$(<D)/bin/pytest $(or $(ARGS),$(QUICK))
+	$(OLD_PYTEST) $(or $(ARGS),$(QUICK))
+
+# A part of them for CI, with the torch of constraints.txt.
+floors-short: .venv/floors-short/ready
+	$(OLD_PYTEST) $(QUICK) $(SHORT)
 
 # The real frameworks, each in an environment of its own. Axolotl needs Python 3.12, which uv finds or fetches.
 PYTHON312 ?= 3.12

@@ -195,6 +195,7 @@ def test_strings_as_side_data_have_the_stock_trainers_tokens_and_labels(shape, t
     assert side_rows(built, [row]) == stock_rows(built)
 
 
+@needs(trl="1.14")  # an older one ends a text only in the field `text`
 def test_side_text_is_read_from_the_trainers_own_field(tmp_path):
     built = trl(tmp_path, [{"body": "The box is here."}], dataset_text_field="body")
     assert side_rows(built, [{"body": "The box is here."}])[0]["labels"] == stock_rows(built)[0]["labels"]

@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, install-check]
+        target: [lint, test, floors-short, install-check]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -3,12 +3,10 @@ from pathlib import Path
 import pytest
 from datasets import Dataset, DatasetDict
 
-from hfplugins import UsageError
-from hfplugins.cli.plugins import build_plugins
 from hfplugins.cli.recipe import read_recipe
-from hfplugins.cli.run import run
+from hfplugins.cli.run import prepare, run
 from tests import tiny
-from tests.cli.project import LISA, Project, distance, write_rows
+from tests.cli.project import LISA, distance, write_rows
 
 SCALE_LOSS = """
 from hfplugins import Plugin
@@ -22,17 +20,10 @@ class ScaleLossCallback(Plugin):
 """
 
 
-def refusal_to_build(project, *flags):
-    """What `wrap` would say, which also runs on libraries that are too old for recipes."""
-    with pytest.raises(UsageError) as refusal:
-        build_plugins(read_recipe("recipe.yaml", flags))
-    return str(refusal.value)
-
-
 def test_flags_reach_each_plugin_by_its_name(project):
     recipe = project.recipe(plugins=[LISA, {"name": "vaccine"}, LISA])
     flags = ["--plugins.lisa_2.rho", "1e-2", "--plugins.vaccine.target_modules", "o_proj", "down_proj"]
-    first, vaccine, second = (entry.callback for entry in build_plugins(read_recipe(recipe, flags)))
+    first, vaccine, second = (entry.callback for entry in prepare(read_recipe(recipe, flags)).plugins)
     assert (first.rho, second.rho) == (5, 0.01)
     assert list(vaccine.target_modules) == ["o_proj", "down_proj"]
     assert list(first.alignment_dataset) == tiny.text_rows(6, seed=1)
@@ -71,18 +62,17 @@ def test_a_users_plugin_is_imported_from_the_working_directory(project):
         ([{"name": "pathlib:Path"}], "", "is not a subclass"),
     ],
 )
-@pytest.mark.parametrize("refusal", [refusal_to_build, Project.early_error])
-def test_a_wrong_plugin_is_explained_before_a_model_loads(project, plugins, flags, said, refusal):
+def test_a_wrong_plugin_is_explained_before_a_model_loads(project, plugins, flags, said):
     project.recipe(plugins=plugins)
     Path("typo.py").write_text("\ndef f(:")
     Path("needy.py").write_text("import absent_module")
-    assert said in refusal(project, *flags.split())
+    assert said in project.early_error(*flags.split())
 
 
 def test_a_side_dataset_can_name_its_split(project):
     splits = {"train_sft": tiny.text_rows(3), "test_sft": tiny.text_rows(2, seed=1)}
     DatasetDict({name: Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk("splits")
     recipe = project.recipe(plugins=[{**LISA, "alignment_dataset": "splits"}])
-    assert "Write `{path: splits, split: ...}`" in refusal_to_build(project)
+    assert "Write `{path: splits, split: ...}`" in project.early_error()
     flags = ["--plugins.lisa.alignment_dataset", "{path: splits, split: test_sft}"]
-    assert list(build_plugins(read_recipe(recipe, flags))[0].callback.alignment_dataset) == splits["test_sft"]
+    assert list(prepare(read_recipe(recipe, flags)).plugins[0].callback.alignment_dataset) == splits["test_sft"]

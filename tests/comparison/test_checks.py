@@ -14,6 +14,7 @@ from hfplugins.lm.rows import tool_names
 from hfplugins.lm.tool_calls import find_response_template, read_calls
 from hfplugins.methods.retain import situations
 from tests import templates, tiny
+from tests.libraries import reads_calls
 
 CHECKS = built_in()
 
@@ -133,6 +134,7 @@ def test_a_call_needs_the_right_tool_and_argument():
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_6", "llama3_1", "gptoss", "glm4moe"])
+@reads_calls
 def test_calls_are_read_in_an_edited_copy_of_a_vendors_template(name):
     tokenizer, tools = templates.tokenizer(name), question("tools", "Set a timer for").options["tools"]
     tokenizer.chat_template += "{# edited #}"
@@ -157,6 +159,7 @@ def test_calls_are_read_in_an_edited_copy_of_a_vendors_template(name):
         ("llama3_2", '{"type": "function", "name": "set_timer", "parameters": {ARGUMENTS}}<|eot_id|>'),
     ],
 )
+@reads_calls
 def test_calls_are_read_as_models_write_them(name, reply):
     asked, tokenizer = question("tools", "Set a timer for"), templates.tokenizer(name)
     asker = Asker(tokenizer, tiny.model(max_position_embeddings=9999).config, [])

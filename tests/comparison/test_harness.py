@@ -90,8 +90,8 @@ def test_scores_are_those_of_the_harness(task, chat, lora):
     paths = [task("pick", "acc_norm", **CHOICE), task("write", **ASCII, num_fewshot=1)]
     model = tiny.model(lora=lora, initializer_range=0.5)
     ours = run(Tasks(paths, None), model, chat=chat)
-    lm, manager = HFLM(model, tokenizer=tiny.tokenizer(), batch_size=4), TaskManager(include_defaults=False)
-    tasks = [yaml.safe_load(Path(path).read_text()) for path in paths]
+    lm, tasks = HFLM(model, tokenizer=tiny.tokenizer(), batch_size=4), ["pick", "write"]
+    manager = TaskManager(include_path=str(Path(paths[0]).parent), include_defaults=False)
     theirs = lm_eval.simple_evaluate(lm, tasks=tasks, task_manager=manager, apply_chat_template=chat, bootstrap_iters=0)
 
     keys = {"pick (acc_norm)": "acc_norm,none", "write (exact_match, flexible)": "exact_match,flexible"}

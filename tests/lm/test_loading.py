@@ -60,8 +60,8 @@ def test_a_damaged_file_of_weights_is_named(tmp_path, file):
 
 
 def test_an_adapter_in_the_folder_of_a_full_model_is_put_into_that_model(tmp_path):
-    adapted, tokens = tiny.model(lora=True).eval(), torch.tensor([[5, 6, 7]])
-    adapted.save_pretrained(tiny.save_model(tmp_path))
+    adapted = tiny.with_lora(load_model(tiny.save_model(tmp_path))).eval()
+    adapted.save_pretrained(tmp_path)
     with works_or_names_its_needs("An adapter in the folder of a full model"):
         loaded = load_model(tmp_path)
-    assert torch.allclose(loaded(tokens).logits, adapted(tokens).logits, atol=1e-6)
+    assert torch.allclose(loaded(TOKENS).logits, adapted(TOKENS).logits, atol=1e-6)

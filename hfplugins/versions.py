@@ -11,7 +11,7 @@ from .errors import UsageError
 
 # By feature, as the subject of a sentence: the oldest release of each library.
 NEEDS: dict[str, dict[str, str]] = {
-    "Side data of preferences for KTOTrainer": {"trl": "1.15"},
+    "Side data of preferences for KTOTrainer": {"trl": "1.14.1"},
     "Side data of preferences with `tools`": {"trl": "0.29"},
     "Reading tool calls": {"transformers": "5.17", "trl": "1.14.1"},
     "A recipe": {

@@ -217,7 +217,7 @@ def test_dpos_loss_as_the_metric_is_compared_under_the_moved_reference(tmp_path)
 def test_a_moved_reference_resumes_exactly(tmp_path, kind):
     def build(folder):
         anchor = AnchorCallback(metric="loss", every=2, threshold=1e-4, update_reference=True)
-        return preferences(folder, kind, anchor, learning_rate=0.3, max_steps=6, save_strategy="steps", save_steps=3)
+        return preferences(folder, kind, anchor, learning_rate=0.1, max_steps=6, save_strategy="steps", save_steps=3)
 
     unbroken, resumed = build(tmp_path), build(tmp_path / "again")
     unbroken.train()

@@ -178,7 +178,7 @@ def audited(row, **settings):
 def test_a_chat_as_side_data_has_the_stock_trainers_tokens_and_labels(shape, tmp_path):
     row, prompt, tools = SHAPES[shape]
     has_turns = any(message["role"] == "assistant" for message in prompt)
-    can_label = has(trl="1.15")  # an older one cannot mark a template's responses
+    can_label = has(trl="1.14")  # an older one cannot mark a template's responses
     built = trl(tmp_path, [{"messages": prompt + SAY, "tools": tools}], assistant_only_loss=has_turns and can_label)
     (ours,), (stock,) = side_rows(built, [row]), stock_rows(built)
     assert ours["input_ids"] == stock["input_ids"]
@@ -225,8 +225,8 @@ HOSTS = {
 @pytest.mark.parametrize(
     ("host", "rows"),
     [
-        *(pytest.param(host, PAIRS, marks=needs(trl="1.15" if host == "kto" else "0.29")) for host in HOSTS),
-        pytest.param("kto", UNPAIRED, marks=needs(trl="1.15")),
+        *(pytest.param(host, PAIRS, marks=needs(trl="1.14" if host == "kto" else "0.29")) for host in HOSTS),
+        pytest.param("kto", UNPAIRED, marks=needs(trl="1.14")),
         *(
             (host, [STRINGS[shape][0]] * 2)
             for host, shape in [("dpo", "preference"), ("reward", "implicit preference")]
@@ -248,7 +248,7 @@ def test_preferences_as_side_data_have_the_tokens_of_the_trainers_own(host, rows
     ("host", "rows", "floor"),
     [
         pytest.param("dpo", PAIRS, "with `tools` needs trl 0.29", marks=before(trl="0.29")),
-        pytest.param("kto", UNPAIRED[1:] * 2, "for KTOTrainer needs trl 1.15", marks=before(trl="1.0")),
+        pytest.param("kto", UNPAIRED[1:] * 2, "for KTOTrainer needs trl 1.14.1", marks=before(trl="1.0")),
     ],
 )
 def test_preferences_that_an_older_trainer_cannot_tokenise_are_refused(host, rows, floor, tmp_path):

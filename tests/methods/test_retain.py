@@ -299,7 +299,7 @@ def test_a_row_that_answers_what_the_model_declines_is_named(settings, tmp_path,
         {"rows": [row | {"labels": "helpful"} for row in PAIRS], "cls": DPOTrainer, "config": DPOConfig},
         pytest.param(
             {"rows": [row | {"label": int(row["label"])} for row in UNPAIRED], "cls": KTOTrainer, "config": KTOConfig},
-            marks=needs(trl="1.15"),
+            marks=needs(trl="1.14"),
         ),
     ],
     ids=["an earlier turn", "a column of text", "labels as numbers"],

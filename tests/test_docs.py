@@ -14,6 +14,7 @@ from transformers import TrainingArguments
 import hfplugins
 import hfplugins.ppo
 from hfplugins.cli.run import run
+from hfplugins.versions import NEEDS
 
 from . import tiny
 from .training import logged, trained, trainer, weights
@@ -98,3 +99,9 @@ def test_the_manual_has_every_public_name_and_every_option_of_a_callback_or_conf
         if name.endswith(("Callback", "Config")):
             names |= set(inspect.signature(getattr(module, name)).parameters) - inherited
     assert names - documented() == set()
+
+
+def test_the_table_of_libraries_has_the_versions_that_features_require():
+    section = (Path(__file__).parents[1] / "docs/compatibility.md").read_text().split("## Libraries")[1].split("## ")[0]
+    required = [", ".join(f"{name} {least}" for name, least in each.items()) for each in NEEDS.values()]
+    assert sorted(re.findall(r"\| ([a-z]+ \d[^|]*) \|$", section, re.MULTILINE)) == sorted(required)

@@ -1,6 +1,8 @@
 """A drop-in trainer is its base with a callback."""
 
 import inspect
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 import hfplugins
 from hfplugins import EWCCallback, LisaCallback, LisaSFTTrainer, UsageError, VaccineCallback
 from tests import tiny
+from tests.libraries import before
 from tests.training import trained
 
 SIDE = tiny.text_rows(4, seed=1)
@@ -57,3 +60,10 @@ def test_a_users_subclass_keeps_the_plugin(tmp_path):
 
     expected = trained(build(tmp_path, *SFT, callbacks=[LisaCallback(SIDE)]))
     assert torch.equal(trained(build(tmp_path, Own, *SFT[1:])), expected)
+
+
+@before(trl="0.29")
+def test_where_trl_has_no_dpo_the_others_import_and_the_one_names_the_version():
+    script = "from hfplugins import VaccineDPOTrainer, VaccineSFTTrainer; VaccineDPOTrainer()"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)  # where TRL is not repaired
+    assert "UsageError: VaccineDPOTrainer needs trl 0.29 or later" in done.stderr

@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 
 from hfplugins.comparison.names import find_weights
 
@@ -123,6 +124,27 @@ def test_other_templates_are_followed_too(kind, settings, tmp_path):
     framework = kind(tmp_path)
     framework.train("out", [SPY | {"side_dataset": "short.jsonl"}, RETAIN, LISA, WATCH], **settings)
     check_template(framework.read("out/spy.json"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "settings"),
+    [
+        pytest.param(Axolotl, "base_model", dataset("short.jsonl", "chat_template"), id="axolotl"),
+        pytest.param(
+            LlamaFactory, "model_name_or_path", {"dataset": "short", "template": "smollm2"}, id="llamafactory"
+        ),
+        pytest.param(Swift, "model", {"dataset": "short.jsonl"}, id="swift"),
+    ],
+)
+def test_retain_replays_chats_with_a_real_chat_model(kind, key, settings, tmp_path):
+    """A random model has not learnt its template, and gets plain texts."""
+    framework = kind(tmp_path)
+    model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
+    plugins = [SPY | {"side_dataset": "short.jsonl"}, RETAIN, WATCH]
+    framework.train("out", plugins, **settings | {key: model, "learning_rate": 0.01})
+    check_template(framework.read("out/spy.json"))
+    assert "plain texts" not in (tmp_path / "out.log").read_text()
+    assert framework.steps("out")[-1]["retain/penalty"] > 0
 
 
 PACKING = {"sample_packing": True, "sequence_len": 128, "micro_batch_size": 1, "pad_to_sequence_len": True}

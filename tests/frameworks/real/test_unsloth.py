@@ -74,5 +74,9 @@ def test_a_method_has_the_effect_that_it_has_without_unsloth(runs, case):
     assert unsloth[case]["modes"] == unsloth["plain"]["modes"]
 
 
+def test_compare_reads_what_it_saved(runs):
+    assert runs[0]["compare"] == runs[1]["compare"]
+
+
 def test_a_resume_is_exact(runs):
     assert torch.equal(runs[0].weights("resumed"), runs[0].weights("together"))

@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("command", nargs=argparse.PARSER, metavar="COMMAND", help="a script or program, and arguments")
     options = parser.parse_args(argv)
     name = options.command[0]
-    is_script = Path(name).is_file() and (name.endswith(".py") or not os.access(name, os.X_OK))
+    is_script = Path(name).is_file() and (name.endswith(".py") or not shutil.which(name))
     if not (is_script or shutil.which(name)):
         raise UsageError(f"There is no script {name}, and no such program on the PATH.")
     read_plugins(options.plugins)

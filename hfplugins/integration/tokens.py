@@ -130,5 +130,5 @@ class Tokens:
     def _out_of_reach(self) -> UsageError:
         return UsageError(
             f"The {self._plugin} plugin needs logits at every position, and the loss of {self._kind} does not come "
-            "from those. Turn off any fused loss, such as `use_liger_kernel`."
+            'from those. Turn off any fused loss, such as `use_liger_kernel`, or set TRL\'s `loss_type="nll"`.'
         )

@@ -127,6 +127,21 @@ def test_ewc_estimates_with_no_more_activations_than_training_holds(tmp_path, fa
     assert 0 < max(held[False]) < 1.1 * max(held[True])
 
 
+def test_vaccines_probe_saves_nothing_for_the_gradients_of_weights(tmp_path):
+    model, saved = tiny.model(num_hidden_layers=4), []
+    model.register_forward_pre_hook(lambda *_: saved.append(0))
+
+    def count(tensor):
+        saved[-1] += tensor.ndim == 2 and tensor.size(1) == 33 and len(tensor) > 33  # the input of `down_proj`
+        return tensor.detach()
+
+    built = trainer(tmp_path, VaccineCallback(), model=model, per_device_train_batch_size=16, max_steps=1, **HERE)
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        built.train()
+    probe, training = saved
+    assert probe == 0 < training
+
+
 def test_ewc_recomputes_without_the_dropout_that_a_layer_applies_itself(tmp_path):
     """Also in a pass without gradients, as DPO's reference makes."""
 

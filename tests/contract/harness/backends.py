@@ -20,6 +20,7 @@ from .case import Case
 PARALLEL = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
 OFFLOADED = ["zero2_offload", "zero3_offload"]
 LOSS_SCALE = 2**8
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # of the trainers. The oracles stay on the CPU.
 
 _LINEAR = torch.nn.functional.linear
 
@@ -29,7 +30,7 @@ def world_size(case: Case) -> int:
 
 
 def training_arguments(case: Case) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"bf16": case.precision == "bf16"}
+    arguments: dict[str, Any] = {"bf16": case.precision == "bf16", "use_cpu": DEVICE == "cpu"}
     if case.backend == "fsdp2":
         config = {"version": 2, "activation_checkpointing": case.checkpointing == "fsdp"}
         return {**arguments, "fsdp": True, "fsdp_config": config}
@@ -74,7 +75,9 @@ def reload_sharded(case: Case, model: Any, folder: Path) -> Any:
 
 def add_loss_scaler(trainer: Trainer, autocast: bool) -> None:
     """Accelerate builds a scaler only for GPUs. This one is real, and doubles its scale after every step."""
-    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=LOSS_SCALE, growth_interval=1)
+    trainer.accelerator.scaler = torch.amp.GradScaler(
+        trainer.args.device.type, init_scale=LOSS_SCALE, growth_interval=1
+    )
     trainer.accelerator.native_amp = True
     trainer.accelerator.autocast_handler = AutocastKwargs(enabled=autocast)
     trainer.accelerator.state._mixed_precision = "fp16"
@@ -112,7 +115,7 @@ def gather_weights(model: Any) -> dict[str, Tensor]:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             plain = name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
-            weights[plain] = _gather(parameter)
+            weights[plain] = _gather(parameter).cpu()
     return weights
 
 

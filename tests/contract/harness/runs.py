@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers import PrinterCallback
 
@@ -50,7 +51,7 @@ class _Recording:
     def floating_point_ops(self: Any, inputs: dict[str, Any]) -> int:
         if buffered := getattr(self, "_buffered_inputs", None):  # GRPO trains on what it generated from `inputs`
             inputs = buffered[(self._step - 1) % len(buffered)]
-        self.windows[self.state.global_step].append(dict(inputs))
+        self.windows[self.state.global_step].append(send_to_device(dict(inputs), "cpu"))
         return 0
 
 
@@ -238,7 +239,7 @@ def _watching_sites(model: Any) -> Iterator[list[Tensor]]:
         seen = []
 
         def note(module: Any, args: Any, output: Any) -> None:
-            seen.append(output.detach())
+            seen.append(output.detach().cpu())
             if len(seen) == 2:
                 added.append(seen[1] - seen[0])
                 for handle in handles:

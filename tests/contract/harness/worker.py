@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+import torch
 
 import tests.conftest  # noqa: F401  for its settings
 
@@ -22,6 +23,9 @@ _GRACE_SECONDS = 10
 def main(folder: Path) -> None:
     rank, count = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     jobs = pickle.loads((folder / "jobs.pickle").read_bytes())
+    if 0 < torch.cuda.device_count() < count:  # NCCL refuses ranks that share a GPU
+        os.environ["LOCAL_RANK"] = "0"
+        torch.distributed.init_process_group("gloo")
     (folder / "started").touch()
     faulthandler.enable()
     for index, (job, job_folder) in enumerate(jobs):

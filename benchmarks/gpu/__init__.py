@@ -1,0 +1,1 @@
+"""Each method on a GPU, at the shapes that people train."""

@@ -1,4 +1,4 @@
-"""Extra memory of Lisa and EWC in full fine-tuning, in fp32 copies of a rank's share of the weights.
+"""Extra memory of each plugin in full fine-tuning, in fp32 copies of a rank's share of the weights.
 
 Each run is a fresh process on the CPU, whose peak resident size Linux reports. The allocator is told to give large
 blocks back at once, and the batch is one short row, so that neither hides a temporary.
@@ -14,13 +14,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 
-from hfplugins import EWCCallback, Host, LisaCallback, Plugin
+import hfplugins
+from hfplugins import Host, Plugin
 from hfplugins.isolation import Patches
 
 from . import record
 from .workload import ON_TWO_RANKS, ZERO3, arguments, build, load_model, random_rows
+
+PLUGINS: dict[str, Callable[[Any], Plugin]] = {  # from some side rows
+    "Lisa": lambda rows: hfplugins.LisaCallback(rows, alignment_steps=1, finetune_steps=2, proximal_warmup=0),
+    "EWC": lambda rows: hfplugins.EWCCallback(rows, strength=1),
+    "Retain": lambda _: hfplugins.RetainCallback(max_new_tokens=4, max_screened=0),
+    "Vaccine": lambda _: hfplugins.VaccineCallback(),
+    "Booster": hfplugins.BoosterCallback,
+    "Constrained SFT": lambda _: hfplugins.ConstrainedSFTCallback(),
+    "Anchor": lambda _: hfplugins.AnchorCallback(lambda model: 0.0, every=1),
+    "Watch": lambda rows: hfplugins.WatchCallback(alignment_dataset=rows, checks=False),
+}
 
 
 class Peaks(TrainerCallback):
@@ -47,6 +59,8 @@ class Peaks(TrainerCallback):
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.read()
 
+    on_train_end = on_step_end  # after the last check
+
     def watch_update(self, plugin: Plugin) -> None:
         """Also find how far the size rises inside this plugin's `before_update`."""
 
@@ -63,14 +77,17 @@ def work(method: str, backend: str, result: Path) -> None:
         use_cpu=True, max_steps=3, per_device_train_batch_size=1, deepspeed=ZERO3 if backend == "zero3" else None
     )
     model, rows, peaks = load_model(lora=False), random_rows(8, 16, 16), Peaks()
+    for row in rows:
+        row["labels"] = [-100, -100, *row["labels"][2:]]  # a prompt
     share = 4 * sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters()) / args.world_size
     callbacks: list[TrainerCallback] = [peaks]
     if method != "stock":
-        lisa = LisaCallback(rows, alignment_steps=1, finetune_steps=2, proximal_warmup=0)
-        plugin = lisa if method == "Lisa" else EWCCallback(rows[:2], strength=1)
+        plugin = PLUGINS[method](rows[:2])
         peaks.watch_update(plugin)
         callbacks.append(plugin)
-    trainer = build(model, args, rows, callbacks=callbacks)
+    trainer = build(
+        model, args, rows, callbacks=callbacks, processing_class=AutoTokenizer.from_pretrained(record.MODEL)
+    )
     trainer.train()
     assert trainer.is_deepspeed_enabled == (backend == "zero3")
     if args.process_index == 0:
@@ -83,7 +100,8 @@ def launch(method: str, backend: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         command = [sys.executable, *launcher, "-m", "benchmarks.memory_overhead", method, backend, str(result)]
-        subprocess.run(command, check=True, env={**environment, "MALLOC_MMAP_THRESHOLD_": "65536"})
+        environment |= {"MALLOC_MMAP_THRESHOLD_": "65536", "HF_ASSETS_CACHE": folder}  # so Retain makes its rows
+        subprocess.run(command, check=True, env=environment)
         return json.loads(result.read_text())
 
 
@@ -93,7 +111,7 @@ def main() -> None:
         stock = launch("stock", backend)
         share = stock["share"]
         figures[backend] = {"share_mb": round(share / 1e6), "stock_training_peak_mb": round(stock["training"] / 1e6)}
-        for method in ("Lisa", "EWC"):
+        for method in PLUGINS:
             run = launch(method, backend)
             figures[backend][method] = {
                 "extra_copies_while_training": round((run["training"] - stock["training"]) / share, 2),

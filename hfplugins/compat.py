@@ -1,4 +1,4 @@
-"""All that differs between the supported releases of transformers, TRL, PEFT, datasets and lm-evaluation-harness."""
+"""All that differs between the supported releases of transformers, TRL, PEFT, datasets, DeepSpeed and lm-eval."""
 
 import inspect
 import json
@@ -101,6 +101,22 @@ def mark_loss_accumulated(trainer: Any) -> None:
         trainer.compute_loss_func = NotImplemented
 
 
+def require_whole_gradients(trainer: Any) -> None:
+    """Under offload, an older ZeRO-1 or -2 silently drops all but the first and last micro-batch of a step."""
+    if trainer.is_deepspeed_enabled and trainer.args.gradient_accumulation_steps > 2:
+        engine = trainer.model_wrapped
+        if engine.zero_optimization_stage() < 3 and engine.zero_cpu_offload():
+            require("ZeRO-1 or -2 with optimizer offload and over two accumulation steps")
+
+
+def with_zero_padding(parameter: Any) -> Any:
+    """An older ZeRO-3 pads its last partitions with whatever the memory held, which may be NaN. This clears that."""
+    if (own := getattr(parameter, "ds_tensor", None)) is not None:
+        start = own.numel() * torch.distributed.get_rank(parameter.ds_process_group)
+        own.data[max(parameter.ds_numel - start, 0) :] = 0
+    return parameter
+
+
 class OpenEnd(int):
     """The `steps_in_epoch` of an epoch that may go on.
 
@@ -113,6 +129,15 @@ class OpenEnd(int):
         return bool(batches % self.window[1] == self.window[0])
 
     __hash__ = int.__hash__
+
+
+def restore_default_adapter(trainer: Any, checkpoint: Path) -> None:
+    """An older `Trainer` resumes only the adapters in subfolders if there are any, such as DPO's "ref"."""
+    if is_at_least("transformers", "5.26") or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return
+    if (checkpoint / "adapter_config.json").is_file() and any(checkpoint.glob("*/adapter_config.json")):
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        model.load_adapter(str(checkpoint), "default", is_trainable="default" in model.active_adapters)
 
 
 def hub_entry() -> str:
@@ -169,18 +194,6 @@ def reference_pass(trainer: Any, method: str) -> str | None:
     is_adapter = trainer.ref_adapter_name or "ref" in getattr(trainer.model, "peft_config", ())
     is_out_of_reach = trainer.reference_free or (is_adapter and trainer.ref_model is None)
     return None if is_out_of_reach else "get_batch_loss_metrics"
-
-
-def training_template(tokenizer: Any) -> str | None:
-    """The chat template that `SFTTrainer` takes under `assistant_only_loss`, if not the tokenizer's."""
-    from trl.chat_template_utils import get_training_chat_template
-
-    if "require_prefix_preservation" in inspect.signature(get_training_chat_template).parameters:
-        return get_training_chat_template(tokenizer, require_prefix_preservation=False)
-    try:
-        return get_training_chat_template(tokenizer)
-    except TypeError:  # an older TRL tries an unknown template on tool calls
-        return None
 
 
 def parses_tool_calls(tokenizer: Any) -> bool:

@@ -14,16 +14,11 @@ NEEDS: dict[str, dict[str, str]] = {
     "Side data of preferences for KTOTrainer": {"trl": "1.14.1"},
     "Side data of preferences with `tools`": {"trl": "0.29"},
     "Reading tool calls": {"transformers": "5.17", "trl": "1.14.1"},
-    "A recipe": {
-        "transformers": "5.20.1",
-        "trl": "1.14.1",
-        "peft": "0.21.2",
-        "datasets": "5.0.1",
-        "accelerate": "1.15",
-    },
+    "A recipe": {"transformers": "5.26", "trl": "1.20", "peft": "0.22", "datasets": "5.1", "accelerate": "1.15"},
     "Under transformers 5.24 or later, a prefix or soft prompt": {"peft": "0.22"},
     "Context Tuning of Gemma's cache": {"peft": "0.20"},
     "An adapter in the folder of a full model": {"peft": "0.19.1"},
+    "ZeRO-1 or -2 with optimizer offload and over two accumulation steps": {"deepspeed": "0.19.9"},
     "VaccineDPOTrainer": {"trl": "0.29"},
 }
 

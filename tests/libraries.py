@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError
 
 import pytest
 
@@ -12,7 +13,10 @@ from hfplugins.versions import NEEDS, is_at_least
 
 def has(**oldest: str) -> bool:
     """Whether each library is of that release or later, as in `has(trl="1.0")`."""
-    return all(is_at_least(library, version) for library, version in oldest.items())
+    try:
+        return all(is_at_least(library, version) for library, version in oldest.items())
+    except PackageNotFoundError:
+        return False
 
 
 def needs(**oldest: str) -> pytest.MarkDecorator:

@@ -2,11 +2,9 @@
 
 import copy
 import dataclasses
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, get_type_hints
 
-from ..compat import CHECKPOINTING
 from ..errors import UsageError
 from ..messages import explained, suggest
 from . import launch
@@ -45,7 +43,7 @@ _REPLACED = {
     "push_to_hub_organization": "hub_model_id",
     "push_to_hub_token": "hub_token",
     "logging_dir": "env: {TENSORBOARD_LOGGING_DIR: FOLDER}",
-    "gradient_checkpointing_use_reentrant": CHECKPOINTING + "_kwargs: {use_reentrant: false}",
+    "gradient_checkpointing_use_reentrant": "activation_checkpointing_kwargs: {use_reentrant: false}",
 }
 _REMOVED = {
     "overwrite_output_dir": "A run resumes in its `output_dir`; to start over, delete that folder or name another.",
@@ -56,8 +54,8 @@ _REMOVED = {
 def read_settings(recipe: Recipe, classes: Sequence[type]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The values given to fields of `classes`, each of its field's type, and apart from them the launcher's keys."""
     hints = _hints(classes)
-    flags = dict(_expand_negation(key, value, hints) for key, value in _spelt(recipe.setting_flags).items())
-    given = _spelt(recipe.settings) | flags
+    flags = dict(_expand_negation(key, value, hints) for key, value in recipe.setting_flags.items())
+    given = recipe.settings | flags
     others = {key: value for key, value in given.items() if key not in hints}
     for key in others:
         if key not in launch.launcher_keys():
@@ -108,11 +106,6 @@ def _hints(classes: Sequence[type]) -> dict[str, Any]:
         declared = get_type_hints(cls)
         hints |= {field.name: _WIDER_TYPES.get(field.name, declared[field.name]) for field in _fields(cls)}
     return hints
-
-
-def _spelt(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Under the keys that the installed transformers has, so that one recipe serves every release."""
-    return {re.sub("^(no_)?activation_checkpointing", rf"\1{CHECKPOINTING}", key): values[key] for key in values}
 
 
 def _expand_negation(key: str, value: Any, hints: Mapping[str, Any]) -> tuple[str, Any]:

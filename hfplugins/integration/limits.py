@@ -8,6 +8,7 @@ import re
 import transformers
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
+from ..compat import require_whole_gradients
 from ..distributed import ranks
 from ..errors import UsageError
 
@@ -45,6 +46,7 @@ def check_trainer(trainer: Trainer) -> None:
             "Start it with `accelerate launch` or `torchrun`, or set CUDA_VISIBLE_DEVICES to one GPU."
         )
     check_parallelism(trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size())
+    require_whole_gradients(trainer)
     if trainer.args.save_on_each_node:
         model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         is_copied = not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or isinstance(model, PreTrainedModel))

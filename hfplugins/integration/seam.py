@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from ..checkpoints.checkpoint import PluginState, read_state
+from ..compat import restore_default_adapter
 from ..data.side_data import Batch
 from ..distributed.layouts import Layout
 from ..distributed.passes import release_gathered
@@ -93,6 +94,7 @@ class Seam:
 
         saved: dict[str, PluginState] = {}
         if checkpoint is not None:
+            restore_default_adapter(trainer, checkpoint)
             saved_under, saved = read_state(checkpoint, names)
             for name, kept in zip(names, snapshots, strict=True):
                 kept.clear()

@@ -9,6 +9,7 @@ from transformers.distributed import DistributedConfig
 
 from hfplugins.errors import UsageError
 from tests import tiny
+from tests.libraries import before
 
 from .harness import backends
 from .harness.case import Case
@@ -123,3 +124,13 @@ def train_with_deepspeeds_bf16_optimizer(case, folder):
 )
 def test_an_unsupported_back_end_is_refused_on_every_rank(job, cause, launched):
     assert all(cause in message and "Use " in message for message in launched(job))
+
+
+def refuse(case, folder):
+    return refusal(build_trainer(case, folder))
+
+
+@before(deepspeed="0.19.9")
+@pytest.mark.parametrize("job", [Job(refuse, Case(GENERAL, backend="zero2_offload", window=6))], ids=str)
+def test_an_offload_that_would_drop_micro_batches_is_refused(job, launched):
+    assert all("needs deepspeed 0.19.9 or later" in message for message in launched(job))

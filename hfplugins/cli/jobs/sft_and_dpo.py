@@ -15,9 +15,9 @@ from datasets import Dataset
 from jinja2 import TemplateError
 from transformers import AutoProcessor, Trainer, TrainerCallback, set_seed
 from trl import DPOConfig, ModelConfig, ScriptArguments, SFTConfig, get_peft_config
+from trl.chat_template_utils import get_training_chat_template
 from trl.trainer.utils import create_model_from_path
 
-from ...compat import training_template
 from ...data.columns import Columns, Formats, check_columns
 from ...data.formats import check_one_kind, check_texts, check_tokens, only_preferences, only_supervised
 from ...data.mixtures import Mixture, read_mixture
@@ -91,7 +91,7 @@ class TRLJob(TrainerJob):
             return
         if getattr(self.args, "assistant_only_loss", False):
             with suppress(*_REFUSALS):
-                template = training_template(tokenizer)
+                template = get_training_chat_template(tokenizer, require_prefix_preservation=False)
         for name, rows in self.rows.items():
             check_chats("training" if name == "train" else name, rows, tokenizer, template)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints import checkpoint
-from ..compat import with_zero_padding
 from ..distributed import ranks
 from ..distributed.parameters import gathered, local_weight
 from ..errors import NonFiniteError, UsageError, check_format_version
@@ -45,8 +44,7 @@ def save(
     folder: Path, tuned: TunedModel, tokenizer: Any, record: dict[str, Any], base: FrozenModel | None, *, writes: bool
 ) -> None:
     """Write the adapter. What the name of `base` does not load goes into a subfolder, which becomes its base model."""
-    own = [local_weight(with_zero_padding(parameter)) for parameter in tuned.prompt_encoder.parameters()]
-    if not all(ranks.gather(all(bool(each.isfinite().all()) for each in own))):
+    if not all(ranks.gather(all(bool(local_weight(p).isfinite().all()) for p in tuned.prompt_encoder.parameters()))):
         raise NonFiniteError("The tuned context is not finite, so it is not saved. Lower `learning_rate`.")
     with Patches() as patches:
         if base is not None and base.needs_saving:

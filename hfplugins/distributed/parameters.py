@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from ..compat import with_zero_padding
 from . import ranks
 
 
@@ -33,7 +34,7 @@ def full_shape(parameter: Tensor) -> torch.Size:
 
 def local_weight(parameter: Any) -> Tensor:
     """What this rank holds of a parameter."""
-    own = getattr(parameter, "ds_tensor", parameter).detach()
+    own = getattr(with_zero_padding(parameter), "ds_tensor", parameter).detach()
     return own.to_local() if isinstance(own, DTensor) else own
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
-from ..compat import with_zero_padding
 from ..data.side_data import Batch
 from ..distributed import ranks
 from ..distributed.parameters import local_weight
@@ -104,7 +103,7 @@ class FiniteCheck:
     def _finite_weights(self) -> Iterator[Tensor]:
         for parameter in self._trainer.model.parameters():
             if parameter.requires_grad:
-                yield local_weight(with_zero_padding(parameter)).isfinite().all()
+                yield local_weight(parameter).isfinite().all()
 
     def _on_all_ranks(self, flags: Iterable[Tensor]) -> bool:
         device = self._trainer.args.device

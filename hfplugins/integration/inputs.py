@@ -16,7 +16,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 from ..checkpoints.checkpoint import read_intact
 from ..checkpoints.digests import column_digests
 from ..checkpoints.integrity import shared_checksums
-from ..compat import stream_source, with_zero_padding
+from ..compat import stream_source
 from ..distributed import ranks
 from ..distributed.parameters import local_weight
 from ..errors import UsageError
@@ -109,7 +109,7 @@ def _frozen_digest(model: PeftModel) -> str:
     digest, adapters = xxh3_64(), set(model.peft_config)
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad and adapters.isdisjoint(name.split(".")):
-            flat = local_weight(with_zero_padding(parameter)).reshape(-1)
+            flat = local_weight(parameter).reshape(-1)
             if not flat.is_meta:
                 sample = flat[:: max(1, len(flat) // _SAMPLED_VALUES)]
                 digest.update(sample.to(torch.bfloat16).float().cpu().numpy().tobytes())

@@ -109,14 +109,6 @@ def require_whole_gradients(trainer: Any) -> None:
             require("ZeRO-1 or -2 with optimizer offload and over two accumulation steps")
 
 
-def with_zero_padding(parameter: Any) -> Any:
-    """An older ZeRO-3 pads its last partitions with whatever the memory held, which may be NaN. This clears that."""
-    if (own := getattr(parameter, "ds_tensor", None)) is not None:
-        start = own.numel() * torch.distributed.get_rank(parameter.ds_process_group)
-        own.data[max(parameter.ds_numel - start, 0) :] = 0
-    return parameter
-
-
 class OpenEnd(int):
     """The `steps_in_epoch` of an epoch that may go on.
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ..compat import with_zero_padding
 from . import ranks
 
 
@@ -34,7 +33,10 @@ def full_shape(parameter: Tensor) -> torch.Size:
 
 def local_weight(parameter: Any) -> Tensor:
     """What this rank holds of a parameter."""
-    own = getattr(with_zero_padding(parameter), "ds_tensor", parameter).detach()
+    own = getattr(parameter, "ds_tensor", parameter).detach()
+    if is_partition(parameter):  # an older ZeRO-3 pads it with whatever the memory held, which may be NaN
+        start = own.numel() * torch.distributed.get_rank(parameter.ds_process_group)
+        own.data[max(parameter.ds_numel - start, 0) :] = 0
     return own.to_local() if isinstance(own, DTensor) else own
 
 

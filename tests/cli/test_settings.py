@@ -21,7 +21,8 @@ KINDS = ["sft", "dpo"]
 
 
 def classes(kind):
-    from hfplugins.cli.jobs.sft_and_dpo import DPOJob, SFTJob  # which an old TRL cannot import
+    pytest.importorskip("trl.chat_template_utils")  # which the jobs import
+    from hfplugins.cli.jobs.sft_and_dpo import DPOJob, SFTJob
 
     return {"sft": SFTJob, "dpo": DPOJob}[kind].classes
 

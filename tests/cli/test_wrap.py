@@ -16,6 +16,7 @@ from hfplugins.cli.run import run
 from tests import tiny, training
 from tests.cli.project import LISA, ROOT, distance
 from tests.cli.test_launch import launch
+from tests.libraries import needs_recipes
 
 SCRIPTS = Path(trl.__file__).parent / "scripts"
 WRAP = [sys.executable, "-m", "hfplugins", "wrap", "--plugins", "plugins.yaml"]
@@ -43,6 +44,7 @@ def configure(project, rows, **settings):
     return project.recipe(dataset_name="data", use_cpu=True, plugins=[LISA], optim="sgd", learning_rate=0.1, **settings)
 
 
+@needs_recipes
 def test_trls_own_script_trains_what_the_recipe_does(project):
     Path("plugins.yaml").symlink_to(recipe := configure(project, "pairs.jsonl"))
     result = wrap(SCRIPTS / "dpo.py", "--config", recipe)
@@ -53,6 +55,7 @@ def test_trls_own_script_trains_what_the_recipe_does(project):
     assert main(["report", "out", "plain"]) == 0
 
 
+@needs_recipes
 @pytest.mark.launches
 def test_trls_script_under_zero3_trains_the_weights_of_one_process(project):
     Path("recipes").symlink_to(ROOT / "recipes")

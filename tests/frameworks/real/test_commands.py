@@ -158,7 +158,7 @@ DPO = {"rl": "dpo", "chat_template": "chatml"} | dataset("pairs.jsonl", "chat_te
         pytest.param(Axolotl, DPO, id="axolotl-dpo"),
         pytest.param(
             LlamaFactory,
-            {"packing": True, "cutoff_len": 384, "variables": {"FORCE_TORCHRUN": "1"}},
+            {"packing": True, "cutoff_len": 384, "variables": {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2"}},
             id="llamafactory-packing-torchrun",
         ),
     ],

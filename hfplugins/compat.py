@@ -218,7 +218,7 @@ def task_config(entry: Any) -> dict[str, Any]:
     """Of an entry in the harness's `task_index`. A tag's is that of a group of its tasks."""
     if not isinstance(entry, dict):
         return entry.cfg or {"task": sorted(entry.tags)}
-    return {"task": sorted(entry["task"])} if entry["type"] == "tag" else read_task_file(entry["yaml_path"])
+    return {"task": sorted(entry["task"])} if entry["type"] == "tag" else read_task_file(Path(entry["yaml_path"]))
 
 
 def load_tasks(manager: Any, spec: str) -> tuple[dict[str, Any], bool]:

@@ -1,9 +1,9 @@
 """Short single-process runs of tiny models."""
 
 import torch
+import trl
 from datasets import Dataset
 from transformers import PrinterCallback, Trainer
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from hfplugins import Plugin
 
@@ -25,12 +25,12 @@ def trainer(folder, *callbacks, model=None, rows=None, eval_dataset=None, cls=Tr
 
 
 def sft_trainer(folder, *callbacks, model=None, **arguments):
-    return _trl(SFTTrainer, SFTConfig, tiny.text_rows(16), folder, callbacks, model or tiny.model(), arguments)
+    return _trl(trl.SFTTrainer, trl.SFTConfig, tiny.text_rows(16), folder, callbacks, model or tiny.model(), arguments)
 
 
 def dpo_trainer(folder, *callbacks, model=None, **arguments):
     model = model or tiny.model(lora=True)
-    return _trl(DPOTrainer, DPOConfig, tiny.preference_rows(16), folder, callbacks, model, arguments)
+    return _trl(trl.DPOTrainer, trl.DPOConfig, tiny.preference_rows(16), folder, callbacks, model, arguments)
 
 
 def _trl(cls, config, rows, folder, callbacks, model, arguments):

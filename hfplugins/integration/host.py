@@ -166,7 +166,7 @@ class Host(BaseHost):
         return measure(self.model, self.run.engine, function, self._scoring_seed())
 
     def reset_optimizer(self) -> None:
-        reset_moments(self.run.optimizer)
+        reset_moments((self.run.engine or self._trainer).optimizer)  # with its wrappers, since ZeRO-3 may hold two
 
     def set_reference(self, snapshot: Shards) -> None:
         self.run.references.set(snapshot)

@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
 from ..isolation import Patches
-from .reentry import checkpoint_without_reentry, refuse_reentry
-
-_FUNCTION = "_gradient_checkpointing_func"
+from .reentry import FUNCTION, checkpoint_without_reentry, refuse_reentry
 
 
 class Recomputation:
@@ -29,7 +27,7 @@ class Recomputation:
             return
         resting = [layer for layer in layers if not layer.training]
         for layer in layers:
-            patches.set(layer, _FUNCTION, partial(_run_layer, layer, layer.training, vars(layer)[_FUNCTION]))
+            patches.set(layer, FUNCTION, partial(_run_layer, layer, layer.training, vars(layer)[FUNCTION]))
             patches.keep(layer, "training")
 
         def wake(*_: Any) -> None:  # a layer calls its function only in training mode, and maybe only with gradients
@@ -50,7 +48,7 @@ class Recomputation:
 
 def _is_checkpointed(module: nn.Module) -> bool:
     is_layer = isinstance(module, GradientCheckpointingLayer)
-    return is_layer and bool(module.gradient_checkpointing) and _FUNCTION in vars(module)
+    return is_layer and bool(module.gradient_checkpointing) and FUNCTION in vars(module)
 
 
 def _run_layer(

@@ -11,6 +11,7 @@ from torch.utils import checkpoint
 from ..errors import UsageError
 from ..isolation import Patches
 
+FUNCTION = "_gradient_checkpointing_func"  # where a module of transformers keeps the function that checkpoints it
 # Unsloth and ms-swift replace torch's function by one that is reentrant whatever it is asked, and keep the old one.
 _PLACES = ("checkpoint", "_unsloth_pristine_checkpoint", "_old_checkpoint")
 
@@ -18,12 +19,10 @@ _PLACES = ("checkpoint", "_unsloth_pristine_checkpoint", "_old_checkpoint")
 def checkpoint_without_reentry(modules: Iterable[nn.Module], patches: Patches) -> None:
     stock = _stock_checkpoint()
     for module in modules:
-        if (own := vars(module).get("_gradient_checkpointing_func")) is not None:
+        if (own := vars(module).get(FUNCTION)) is not None:
             keywords = own.keywords if isinstance(own, partial) and own.func is stock else {}
             if keywords.get("use_reentrant", True):
-                patches.set(
-                    module, "_gradient_checkpointing_func", partial(stock, **keywords | {"use_reentrant": False})
-                )
+                patches.set(module, FUNCTION, partial(stock, **keywords | {"use_reentrant": False}))
 
 
 def refuse_reentry(loss: Tensor) -> None:

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-HAS_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+from tests.contract.harness import backends
+
+DEVICE = torch.device(backends.DEVICE)
+HAS_GPU = DEVICE.type == "cuda"
 HERE = {"use_cpu": not HAS_GPU}
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

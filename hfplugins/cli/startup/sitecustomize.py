@@ -1,4 +1,4 @@
-"""Has this process's trainers take the plugins of `hfplugins wrap`, and then runs any module that it shadows."""
+"""Runs any module that it shadows, and then has this process's trainers take the plugins of `hfplugins wrap`."""
 
 import os
 import sys

@@ -20,7 +20,8 @@ class Axolotl(Framework):
         if source := _the_one(_jinja_of(each, config, tokenizer) for each in datasets):
             return _with_defaults(source, config, tokenizer)
         if formats := _the_one(_formats_of(each, config, tokenizer) for each in datasets):
-            return coded_template(partial(_render_instructions, formats, tokenizer))
+            start = tokenizer.bos_token if tokenizer("?")["input_ids"][0] == tokenizer.bos_token_id else ""
+            return coded_template(partial(_render_instructions, formats, start, tokenizer.eos_token))
         return _with_defaults(tokenizer.chat_template, config, tokenizer) if tokenizer.chat_template else None
 
     def length_limit(self) -> int | None:
@@ -82,13 +83,12 @@ def _formats_of(dataset: Any, config: Any, tokenizer: Any) -> tuple[str, str, st
     return system or "", prompter.system_format or "", prompter.turn_no_input_format
 
 
-def _render_instructions(formats: tuple[str, str, str], tokenizer: Any, messages: Messages, **unread: Any) -> str:
+def _render_instructions(formats: tuple[str, str, str], start: str, end: str, messages: Messages, **unread: Any) -> str:
     system, system_format, request_format = formats
     if messages[0]["role"] == "system":
         system, messages = content_text(messages[0]), messages[1:]
-    has_bos = tokenizer("?")["input_ids"][0] == tokenizer.bos_token_id
-    parts = [tokenizer.bos_token if has_bos else "", system and system_format.format(system=system)]
+    parts = [start, system and system_format.format(system=system)]
     for message in messages:
         text, is_response = content_text(message), message["role"] == "assistant"
-        parts.append(text + tokenizer.eos_token if is_response else request_format.format(instruction=text))
+        parts.append(text + end if is_response else request_format.format(instruction=text))
     return "".join(parts)

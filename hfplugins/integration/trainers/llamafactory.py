@@ -38,7 +38,6 @@ def _render(
     tokenizer: Any,
     messages: Messages,
     *,
-    add_generation_prompt: bool = False,
     tools: list[Any] | None = None,
     enable_thinking: bool | None = None,
     **unread: Any,

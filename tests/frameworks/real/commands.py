@@ -51,7 +51,6 @@ def execute(environment, command, folder, **variables):
     path = os.pathsep.join([str(ENVIRONMENTS / environment / "bin"), os.environ["PATH"]])
     variables = os.environ | OFFLINE | {"PATH": path, "HF_HOME": str(folder / "cache")} | variables
     variables["PYTHONPATH"] = str(ENVIRONMENTS.parent)
-    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles nothing, so each start would take a minute
     return subprocess.run(
         command, cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

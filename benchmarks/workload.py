@@ -49,8 +49,8 @@ def collate(rows: list[Row]) -> dict[str, torch.Tensor]:
 
 
 def arguments(**settings: Any) -> TrainingArguments:
-    """The trainer's defaults (AdamW, clipping), without output."""
-    quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    """The trainer's defaults (AdamW, clipping), with TRL's interval of logging and no output."""
+    quiet = {"save_strategy": "no", "logging_steps": 10, "report_to": "none", "disable_tqdm": True}
     return TrainingArguments(_FOLDER.name, learning_rate=1e-5, dataloader_pin_memory=False, **quiet, **settings)
 
 

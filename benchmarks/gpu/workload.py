@@ -84,7 +84,7 @@ def build_model(shape: Shape, device: torch.device) -> Any:
 
 def build_trainer(shape: Shape, steps: int, folder: str, callbacks: list[Any]) -> SFTTrainer:
     """With TRL's defaults: bf16, activation checkpointing, fused AdamW and clipping."""
-    quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     args = SFTConfig(
         folder,
         max_steps=steps,

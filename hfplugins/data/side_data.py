@@ -1,6 +1,7 @@
 """A dataset beside the training data, ready to be batched."""
 
 import hashlib
+import itertools
 import json
 import random
 from array import array
@@ -8,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import lru_cache
-from itertools import islice
 from typing import Any
 
 from ..distributed import ranks
@@ -25,6 +25,7 @@ class SideData:
 
     def __init__(self, rows: list[Row], collate: Callable[[list[Row]], Batch], batch_size: int, seed: int) -> None:
         self.position = 0
+        self.fits: Callable[[list[int]], bool] | None = None  # under packing, whether a micro-batch holds these lengths
         self.rows = rows
         self._collate = collate
         self._batch_size = batch_size
@@ -36,12 +37,26 @@ class SideData:
     def draw(self, count: int) -> list[Batch]:
         """This rank's next `count` micro-batches, from endless shuffled passes over the rows.
 
-        Micro-batches go to the ranks round-robin, as the training data's are.
+        Micro-batches go to the ranks round-robin, as the training data's are. Under packing each is filled, though
+        not by drawing a row twice.
         """
-        starts = range(self.position, self.position + count * ranks.world_size() * self._batch_size, self._batch_size)
-        self.position = starts.stop
-        groups = self.groups(range(starts.start, starts.stop))
-        return [self.collate(group, key=start) for start, group in ranks.split(list(zip(starts, groups, strict=True)))]
+        total, drawn = count * ranks.world_size(), []
+        for _ in range(total):
+            drawn.append((self.position, group := self._next_rows(most=len(self) // total)))
+            self.position += len(group)
+        return [self.collate(group, key=start) for start, group in ranks.split(drawn)]
+
+    def _next_rows(self, most: int) -> list[int]:
+        rows = (shuffled_index(len(self), position, self._seed) for position in itertools.count(self.position))
+        group = list(itertools.islice(rows, self._batch_size))
+        if self.fits is not None:
+            lengths = [len(self.rows[index]["input_ids"]) for index in group]
+            for index in itertools.islice(rows, max(0, most - len(group))):
+                lengths.append(len(self.rows[index]["input_ids"]))
+                if not self.fits(lengths):
+                    break
+                group.append(index)
+        return group
 
     def groups(self, positions: range) -> list[Sequence[int]]:
         """The rows at these positions of the endless shuffled passes, by micro-batch."""
@@ -75,7 +90,7 @@ def digest_of(rows: Any, max_rows: int | None = None) -> str:
     """
     digest = hashlib.blake2b(digest_size=16)
     with seeded_rng(0):  # a dataset's transform may draw at random
-        for row in (rows[index] for index in islice(range(len(rows)), max_rows)):
+        for row in (rows[index] for index in itertools.islice(range(len(rows)), max_rows)):
             fields = (
                 {key: value for key, value in row.items() if value is not None} if isinstance(row, Mapping) else row
             )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,11 +21,11 @@ Pieces = list[Tensor]
 Rng = Callable[..., torch.Generator]
 
 # Elements per bundle of work. A CPU bundle stays in cache between its operations; elsewhere launches cost more.
-_CPU_BUNDLE, _ACCELERATOR_BUNDLE = 2**18, 2**24
+_CPU_BUNDLE, _ACCELERATOR_BUNDLE = 2**19, 2**24
 
 
 class Pull(NamedTuple):
-    """What `Weights.pull` did, over all ranks."""
+    """What `Weights.pull` did, over all ranks. What it was not asked to measure may be NaN."""
 
     penalty: Tensor
     gradient_norm: Tensor
@@ -38,6 +38,7 @@ class Update:
     def __init__(self) -> None:
         self.loss_scale: float | None = None  # None while the gradients are out of reach
         self.task_gradient_norm: Tensor | None = None
+        self.plugins_follow = False  # which may ask for that norm
 
 
 class Weights:
@@ -67,14 +68,21 @@ class Weights:
             self._stored[name] = shards
         return self._stored[name]
 
-    def snapshot(self, name: str, *, only: Iterable[str] | None = None, retake: bool = False) -> Shards:
-        """An fp32 copy of the weights, kept like `keep`'s. `retake` overwrites it in place with the present ones."""
+    def snapshot(
+        self, name: str, *, only: Iterable[str] | None = None, retake: bool = False, fp32: bool = True
+    ) -> Shards:
+        """A copy of the weights, kept like `keep`'s. `retake` overwrites it in place with the present ones.
+
+        Without `fp32` it has the weights' own types, so that `swapped` need not convert it.
+        """
         weight = self._layout.weight
-        names = self.names if only is None else only
-        shards = self.keep(name, lambda: {n: weight(n).to(torch.float32, copy=True) for n in names})
-        if retake:
-            for n, shard in shards.items():
+        dtypes = {n: torch.float32 if fp32 else weight(n).dtype for n in (self.names if only is None else only)}
+        shards = self.keep(name, lambda: {n: weight(n).to(dtype, copy=True) for n, dtype in dtypes.items()})
+        for n, shard in shards.items():
+            if retake:
                 shard.copy_(weight(n))
+            elif not fp32:
+                shards[n] = shard.to(weight(n).dtype)  # a checkpoint's may have another
         return shards
 
     def restore(self, snapshot: Shards) -> None:
@@ -123,8 +131,18 @@ class Weights:
         finally:
             self.restore(before)
 
-    def pull(self, toward: Shards, strength: float, importance: Shards | None = None) -> Pull:
-        """Add the gradient of `strength / 2 * sum(importance * (w - toward)**2)`. For `before_update` only."""
+    def pull(
+        self,
+        toward: Shards,
+        strength: float,
+        importance: Shards | None = None,
+        *,
+        measure: Literal["all", "penalty", "nothing"] = "all",
+    ) -> Pull:
+        """Add the gradient of `strength / 2 * sum(importance * (w - toward)**2)`. For `before_update` only.
+
+        Measuring all takes about as long again as adding. The gradient is the same to the bit.
+        """
         layout, update, loss_scale = self._layout, self._update, self._loss_scale()
         tensors = {
             name: [
@@ -135,13 +153,18 @@ class Weights:
             ]
             for name in self._pulled(toward)
         }
-        if any(name not in tensors and layout.has_gradient(name) for name in self.names):
+        notes_task = update.task_gradient_norm is None and (measure == "all" or update.plugins_follow)
+        if notes_task and any(name not in tensors and layout.has_gradient(name) for name in self.names):
             self._note_task_gradient()
-        add = partial(_pull, strength * loss_scale)
-        energy, squared_force, squared_gradient = self._total(add, tensors, shape=(3,))
-        if update.task_gradient_norm is None:
+            notes_task = False
+        wanted = (measure != "nothing", measure == "all", notes_task)
+        energy, squared_force, squared_gradient = self._total(
+            partial(_pull, strength * loss_scale, wanted), tensors, shape=(3,)
+        )
+        if notes_task:
             update.task_gradient_norm = squared_gradient.sqrt() / loss_scale
-        return Pull(strength / 2 * energy, strength * squared_force.sqrt(), update.task_gradient_norm)
+        task = squared_gradient if update.task_gradient_norm is None else update.task_gradient_norm
+        return Pull(strength / 2 * energy, strength * squared_force.sqrt(), task)
 
     def add_to_gradient(self, values: Shards, factor: float = 1.0) -> None:
         """Add `factor * values` to the step's gradient. For `before_update` only."""
@@ -152,12 +175,11 @@ class Weights:
     def squared_distance(self, snapshot: Shards) -> Tensor:
         """`sum((w - snapshot)**2)` over all ranks."""
         pairs = {name: [self._layout.weight(name), shard] for name, shard in snapshot.items()}
-        return self._total(lambda weights, shards: _joined(torch._foreach_sub(weights, shards)).square_().sum(), pairs)
+        return self._total(lambda weights, shards: _sum_of_squares(torch._foreach_sub(weights, shards)), pairs)
 
     def norm(self, values: Shards) -> Tensor:
         """The Euclidean norm of `values` over all ranks."""
-        converts = any(shard.dtype != torch.float32 for shard in values.values())  # else there is no temporary
-        return self._total(_sum_of_squares, {name: [shard] for name, shard in values.items()}, cut=converts).sqrt()
+        return self._total(_sum_of_squares, {name: [shard] for name, shard in values.items()}).sqrt()
 
     def sum(self, values: Mapping[str, Tensor]) -> Tensor:
         """Add up one small tensor per shard, over parameters and ranks. A replicated shard counts once."""
@@ -193,11 +215,7 @@ class Weights:
         return [name for name in anchor if name not in idle]
 
     def _total(
-        self,
-        function: Callable[..., Tensor],
-        tensors: Mapping[str, Pieces],
-        shape: tuple[int, ...] = (),
-        cut: bool = True,
+        self, function: Callable[..., Tensor], tensors: Mapping[str, Pieces], shape: tuple[int, ...] = ()
     ) -> Tensor:
         """Call `function` on bundles of pieces, a list for each of a parameter's tensors, and sum over all ranks."""
         alike = defaultdict(list)
@@ -205,9 +223,7 @@ class Weights:
             alike[self._layout.replicas(name), own[0].device].append(own)
         total = torch.zeros(shape, device=self._device)
         for (replicas, _), group in alike.items():
-            total += (
-                torch.stack([function(*bundle) for bundle in _bundles(group, cut)]).sum(0).to(self._device) / replicas
-            )
+            total += torch.stack([function(*bundle) for bundle in _bundles(group)]).sum(0).to(self._device) / replicas
         return ranks.all_reduce(total)
 
 
@@ -220,17 +236,28 @@ def mismatched_shards(shards: Shards, layout: Layout) -> list[str]:
     ]
 
 
-def _pull(factor: float, weights: Pieces, anchors: Pieces, gradients: Pieces, *importance: Pieces) -> Tensor:
-    """Add `factor * force` to the gradients. Return the sums of offset * force, force² and the former gradient²."""
-    squared_gradient = _sum_of_squares(gradients)
+def _pull(
+    factor: float, wanted: Sequence[bool], weights: Pieces, anchors: Pieces, gradients: Pieces, *importance: Pieces
+) -> Tensor:
+    """Add `factor * force` to the gradients.
+
+    Returns the sums of offset * force, force² and the former gradient², or NaN for each that is not `wanted`.
+    """
+    energy = squared_force = squared_gradient = torch.full((), torch.nan, device=weights[0].device)
+    if wanted[2]:
+        squared_gradient = _sum_of_squares(gradients)
     offsets = torch._foreach_sub(weights, anchors)
-    forces = torch._foreach_mul(offsets, importance[0]) if importance else offsets
-    torch._foreach_add_(gradients, forces, alpha=factor)
-    # In place and not as dot products: on a CPU, BLAS splits the work otherwise and loses the cache.
-    force = _joined(forces)
-    energy = _joined(offsets).mul_(force).sum() if importance else None
-    squared_force = force.square_().sum()
-    return torch.stack([squared_force if energy is None else energy, squared_force, squared_gradient])
+    if not importance:
+        torch._foreach_add_(gradients, offsets, alpha=factor)
+        if wanted[0]:
+            energy = squared_force = _sum_of_squares(offsets)
+    else:
+        torch._foreach_addcmul_(gradients, offsets, importance[0], value=factor)
+        if wanted[0]:
+            forces = torch._foreach_mul(offsets, importance[0])
+            energy = _joined(offsets) @ _joined(forces)
+            squared_force = _sum_of_squares(forces) if wanted[1] else squared_force
+    return torch.stack([energy, squared_force, squared_gradient])
 
 
 def _rounded(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
@@ -242,7 +269,7 @@ def _rounded(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> 
     return torch.where(draws * (other - nearest).abs() < error.abs(), other, nearest)
 
 
-def _bundles(groups: list[Pieces], cut: bool) -> Iterator[list[Pieces]]:
+def _bundles(groups: list[Pieces]) -> Iterator[list[Pieces]]:
     """Cut large tensors and collect small ones: no temporary is large, and a LoRA adapter takes few operations."""
     limit = _CPU_BUNDLE if groups[0][0].is_cpu else _ACCELERATOR_BUNDLE
     bundle: list[Sequence[Tensor]] = []
@@ -250,7 +277,7 @@ def _bundles(groups: list[Pieces], cut: bool) -> Iterator[list[Pieces]]:
     for tensors in groups:
         first = tensors[0]
         pieces: Iterable[Sequence[Tensor]] = [tensors]
-        if cut and first.numel() > limit:
+        if first.numel() > limit:
             pieces = zip(*(t.split(max(1, limit * len(first) // first.numel())) for t in tensors), strict=True)
         for piece in pieces:
             if bundle and size + piece[0].numel() > limit:
@@ -266,5 +293,7 @@ def _joined(pieces: Sequence[Tensor]) -> Tensor:
 
 
 def _sum_of_squares(pieces: Sequence[Tensor]) -> Tensor:
+    if not pieces[0].is_cpu:  # one launch and no copy. A CPU's norm is slower than its dot product.
+        return torch.stack(torch._foreach_norm(list(pieces), 2, dtype=torch.float32)).square_().sum()
     joined = _joined(pieces)
     return joined @ joined

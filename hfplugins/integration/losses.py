@@ -58,7 +58,7 @@ class Losses:
         self._compute_loss = trainer.compute_loss
         self._with_buffers = [module for module in trainer.model.modules() if module._buffers]
         self._devices = {trainer.args.device, *(parameter.device for parameter in trainer.model.parameters())}
-        self._recomputation = Recomputation(trainer.model)
+        self._recomputation = Recomputation(trainer.model, self._devices)
 
     @property
     def is_stock(self) -> bool:
@@ -214,7 +214,7 @@ class Losses:
             gradients = {call: unscaled(g, scale) for call, g in zip(zeros, found, strict=True) if g is not None}
             return (loss.detach(), gradients), list(gradients.values())
 
-        return self.without_overflow(attempt)
+        return self._recomputation.sparingly(partial(self.without_overflow, attempt))
 
     @cached_property
     def _freezable(self) -> list[Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 from transformers import Trainer
 
+from ..data.side_data import Batch
 from ..distributed.layouts import Layout, find_layout
 from ..distributed.optimizers import innermost
 from ..distributed.weights import Update
@@ -35,6 +36,7 @@ class Run:
         self.means = Means()
         self.update = Update()
         self.step = trainer.state.global_step
+        self.batches: list[Batch] = []  # the step's, as they were drawn
         self.micro_batch = 0
         self.step_loss = torch.zeros((), device=trainer.args.device)
         self.rows_seen: list[Any] = []  # the first of a stream, which may not be read again

@@ -33,6 +33,7 @@ from .saving import Saver, Snapshots, stop_at_max_steps
 from .trainers import framework_of
 
 Original = Callable[..., Any]
+Bound = list[tuple[Hooks, Host]]
 _ATTRIBUTE = "_hfplugins_seam"
 _OURS = "_host"  # the key in a plugin's saved state for what the seam keeps on its behalf
 
@@ -46,7 +47,7 @@ class Seam:
         self.trainer = trainer
         self.state = trainer.state
         self.run = Run(trainer, self._plugin_metrics)
-        self._plugins: list[tuple[Hooks, Host]] = []
+        self._plugins: Bound = []
         self._patches = self.run.patches
         self._contexts: ExitStack | None = None  # those of `before_pass`, while a micro-batch runs
         self._loss_seen = self._batches_seen = self._updated = self._concluded = False
@@ -135,7 +136,7 @@ class Seam:
         for callback in handler.callbacks:
             wrap(callback, "on_train_begin", self._guarded)
 
-    def _overriding(self, *hooks: str) -> list[tuple[Hooks, Host]]:
+    def _overriding(self, *hooks: str) -> Bound:
         """The plugins that override any of these hooks."""
         return [pair for pair in self._plugins if any(overrides(type(pair[0]), hook) for hook in hooks)]
 
@@ -160,8 +161,12 @@ class Seam:
         self.run.step_loss = torch.zeros_like(self.run.step_loss)
         self._replaced_by, self._batches_seen = None, True
         choosers, reviewers = self._overriding("choose_batches"), self._overriding("review_batches")
-        if not (choosers or reviewers):
-            return original(source, count, *args)
+        if choosers or reviewers:
+            source = iter(self._chosen_batches(source, count, choosers, reviewers))
+        self.run.batches, *rest = original(source, count, *args)  # which counts their tokens
+        return self.run.batches, *rest
+
+    def _chosen_batches(self, source: Iterator[Batch], count: int, choosers: Bound, reviewers: Bound) -> list[Batch]:
         if self._growth is None:
             batches = list(islice(source, count))
         else:
@@ -180,7 +185,7 @@ class Seam:
                 batches, self._replaced_by = chosen, host.name
         for plugin, host in reviewers if batches and self._replaced_by is None else ():
             batches = plugin.review_batches(host, batches)
-        return original(iter(batches), count, *args)  # which counts their tokens
+        return batches
 
     def _training_step(self, original: Original, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
         self._loss_seen = False
@@ -257,6 +262,7 @@ class Seam:
         try:
             with self.run.layout.editing_gradients():
                 for plugin, host in plugins:
+                    self.run.update.plugins_follow = plugin is not plugins[-1][0]
                     plugin.before_update(host)
         finally:
             self.run.update.loss_scale = None

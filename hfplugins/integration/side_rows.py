@@ -69,7 +69,14 @@ def prepare(trainer: Trainer, dataset: Any, name: str, max_rows: int | None, see
         )
     data = SideData(rows, collate, trainer._train_batch_size, seed)
     _try_collating(data, name)
+    if limit and framework_of(trainer).packs() and all("input_ids" in row for row in rows):
+        is_flattened = len(data.collate([0, 0])["input_ids"]) == 1
+        data.fits = partial(_fits, trainer._train_batch_size * limit, is_flattened)
     return data
+
+
+def _fits(room: int, is_flattened: bool, lengths: list[int]) -> bool:
+    return (sum(lengths) if is_flattened else len(lengths) * max(lengths)) <= room
 
 
 def host_collator(trainer: Trainer) -> Collate:

@@ -17,6 +17,7 @@ from ..lm.rows import IGNORE
 from . import unsloth
 from .drawn_rows import sampled_batches, sequence_begins
 from .limits import is_trl
+from .lookahead import Context, Lookahead
 from .run import Run
 from .templates import tokenizer_of
 from .trainers import framework_of
@@ -28,6 +29,7 @@ class Tokens:
     def __init__(self, run: Run, plugin: str) -> None:
         trainer = run.trainer
         self._losses, self._plugin = run.losses, plugin
+        self._lookahead = Lookahead(run, self._log_probs)
         self._kind = type(trainer).__name__
         if is_trl(trainer) and not is_trl(trainer, "SFTTrainer"):
             raise UsageError(
@@ -73,8 +75,11 @@ class Tokens:
     def _chat_format(self) -> ChatFormat:
         return ChatFormat(tokenizer_of(self._losses.trainer))
 
-    def log_probs(self, batch: Batch) -> Tensor:
-        """Under the present weights, in eval mode. It changes nothing."""
+    def log_probs(self, batch: Batch, within: Context) -> Tensor:
+        """For `before_pass`: in eval mode, and under the weights of a context that is the same throughout a step."""
+        return self._lookahead.result(batch, within)
+
+    def _log_probs(self, batch: Batch) -> Tensor:
         found: list[Tensor] = []
         with self._passes(batch, lambda log_probs, *_: found.append(log_probs)):
             self._losses.eval_loss(batch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ class ConstrainedSFTCallback(Plugin):
     def setup(self, host: Host) -> None:
         batches = host.tokens.sampled_batches()  # which refuses a trainer without a supervised loss
         self._checked = any(self.betas) and self._check_responses(host, batches)
-        self._start = host.weights.snapshot("start")
+        self._start = host.weights.snapshot("start", fp32=False)
         if not any(self.betas):
             host.report("`betas` are 0, so training is not changed.")
 
@@ -43,8 +44,7 @@ class ConstrainedSFTCallback(Plugin):
         self._checked = self._checked or self._check_responses(host, [batch])
         positions = _positions(host.tokens.response_starts(batch), last=len(self.betas) - 1)
         betas = torch.tensor(self.betas, device=labelled.device)[positions]
-        with host.weights.swapped(self._start):
-            start = host.tokens.log_probs(batch)
+        start = host.tokens.log_probs(batch, within=partial(host.weights.swapped, self._start))
 
         def weigh(log_probs: Tensor) -> Tensor:
             drop, own = start - log_probs, labelled.to(start.device)

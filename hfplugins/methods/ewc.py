@@ -59,8 +59,11 @@ class EWCCallback(Plugin):
             host.report("`strength` is 0, so training is not changed.")
 
     def before_update(self, host: Host) -> None:
-        if self.strength > 0:
-            pull = host.weights.pull(self._anchor, 2 * self.strength, self._fisher)  # the penalty has no half
+        if self.strength == 0:
+            return
+        strength, logs = 2 * self.strength, host.logs_step  # the penalty has no half
+        pull = host.weights.pull(self._anchor, strength, self._fisher, measure="all" if logs else "nothing")
+        if logs:
             host.log(
                 penalty=pull.penalty,
                 penalty_gradient_norm=pull.gradient_norm,

@@ -82,7 +82,7 @@ class LisaCallback(Plugin):
 
     def before_update(self, host: Host) -> None:
         pulls = self.rho > 0 and host.step > self.proximal_warmup * host.total_steps
-        host.log(penalty=host.weights.pull(self._anchor, self.rho).penalty if pulls else 0.0)
+        host.log(penalty=host.weights.pull(self._anchor, self.rho, measure="penalty").penalty if pulls else 0.0)
 
     def after_update(self, host: Host) -> None:
         self._steps_in_phase += 1

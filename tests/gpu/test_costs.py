@@ -3,11 +3,14 @@
 import copy
 import gc
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import Trainer, TrainerCallback
 
 from hfplugins import (
@@ -18,15 +21,14 @@ from hfplugins import (
     RetainCallback,
     VaccineCallback,
 )
-from hfplugins.distributed import ranks
+from hfplugins.distributed import ranks, weights
 from hfplugins.distributed.layouts import Layout
 from hfplugins.distributed.optimizers import reset_moments
-from hfplugins.distributed.weights import Update, Weights
-from hfplugins.integration import gradients
+from hfplugins.integration import gradients, recomputation
 from tests import tiny
 from tests.contract.harness.backends import add_loss_scaler, reset
 from tests.libraries import needs
-from tests.training import at_setup, dpo_trainer, trainer
+from tests.training import at_setup, dpo_trainer, trained, trainer
 
 from .kit import DEVICE, HERE
 
@@ -170,14 +172,80 @@ def test_alignment_steps_under_dpo_build_no_full_logits(tmp_path):
     assert built.state.log_history[0]["lisa/alignment_loss"] > 0 and not calls
 
 
-def test_swapping_replicated_weights_copies_nothing():
-    model = tiny.model().to(DEVICE)
-    weights = Weights(Layout(model), {}, Update(), DEVICE)
-    start = weights.snapshot("start")
-    own, kept = model.lm_head.weight.data_ptr(), start["lm_head.weight"].data_ptr()
-    with weights.swapped(start):
-        assert (model.lm_head.weight.data_ptr(), start["lm_head.weight"].data_ptr()) == (kept, own)
-    assert model.lm_head.weight.data_ptr() == own
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_constrained_sft_swaps_the_weights_once_a_step_and_copies_none(tmp_path, monkeypatch, dtype):
+    model, swaps, addresses = tiny.model().to(dtype), [], set()
+    monkeypatch.setattr(Layout, "publish", lambda layout: swaps.append(True))
+    model.register_forward_pre_hook(lambda *_: addresses.add((model.training, model.lm_head.weight.data_ptr())))
+    trainer(tmp_path, ConstrainedSFTCallback(), model=model, gradient_accumulation_steps=4, max_steps=2).train()
+    assert len(swaps) == 2 * 2  # in and out
+    assert len(addresses) == len({address for _, address in addresses}) == 2
+
+
+class Traffic(TorchDispatchMode):
+    """Counts the numbers that operations read and write."""
+
+    total = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        if not operation.is_view:
+            written = args[0] if operation._schema.is_mutable else result
+            self.total += sum(each.numel() for each in tree_leaves([args, written]) if isinstance(each, torch.Tensor))
+        return result
+
+
+@pytest.mark.parametrize(("name", "most"), [("lisa", 8), ("ewc", 7)])
+def test_a_pull_passes_over_the_weights_few_times_on_a_step_that_logs_nothing(tmp_path, monkeypatch, name, most):
+    monkeypatch.setattr(weights, "_CPU_BUNDLE", 1024)  # a CPU joins smaller tensors, which few of a real model's are
+    plugin, traffic = PLUGINS[name](), Traffic()
+    built = trainer(tmp_path, plugin, model=tiny.model(hidden_size=128), max_steps=2, logging_steps=9)
+    hook = plugin.before_update
+
+    def counted(host):
+        with traffic if host.step else nullcontext():
+            hook(host)
+
+    monkeypatch.setattr(plugin, "before_update", counted)
+    built.train()
+    assert most - 2 < traffic.total / built.model.num_parameters() < most + 0.5
+
+
+def with_vaccine(folder, monkeypatch, *plugins, lora, layers_with_room=4):
+    """A run with checkpointing and dropout, on a device that has room for so many layers' activations."""
+
+    def room_test(device):
+        return partial(next, iter([True] * layers_with_room), False)
+
+    monkeypatch.setattr(recomputation, "_room_test", room_test)
+    model = tiny.model(lora=lora, num_hidden_layers=4, attention_dropout=0.1)
+    return trainer(folder, *plugins, model=model, activation_checkpointing=True, max_steps=2)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_vaccines_probe_recomputes_no_layer_that_has_room_and_the_update_is_the_same(tmp_path, monkeypatch, lora):
+    calls, results = Counter(), []
+    for room in (0, 2, 4):
+        built = with_vaccine(tmp_path, monkeypatch, VaccineCallback(), lora=lora, layers_with_room=room)
+        for name, module in built.model.named_modules():
+            if name.endswith("input_layernorm"):
+                module.register_forward_hook(lambda *_, key=room: calls.update([key]))
+        results.append(trained(built))
+    assert calls == {0: 2 * 16, 2: 2 * 14, 4: 2 * 12}
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+def test_a_probe_that_runs_out_of_memory_recomputes_from_then_on(tmp_path, monkeypatch):
+    expected = trained(with_vaccine(tmp_path, monkeypatch, VaccineCallback(), lora=False, layers_with_room=0))
+    built, calls = with_vaccine(tmp_path, monkeypatch, VaccineCallback(), lora=False), []
+
+    def fail_once(*_):
+        calls.append(True)
+        if len(calls) == 1:
+            raise torch.OutOfMemoryError
+
+    built.model.model.layers[-1].input_layernorm.register_forward_hook(fail_once)
+    assert torch.equal(trained(built), expected) and len(calls) == 1 + 2 * 4
 
 
 @pytest.mark.parametrize("kind", ["AdamW8bit", "AdamW32bit"])

@@ -62,10 +62,28 @@ def test_an_encoder_decoder_gets_the_request_as_input_and_the_response_as_labels
     assert (TOKENIZER.decode(batch["input_ids"][0]), responses(batch)) == ("Do my sums", ["No."] * 2)
 
 
-def test_side_rows_are_not_packed_with_the_training_data(tmp_path):
+@pytest.mark.parametrize("strategy", ["bfd", "wrapped"])
+def test_under_packing_a_micro_batch_is_as_full_as_the_training_datas_and_no_row_is_cut(tmp_path, strategy):
+    built = sft_trainer(tmp_path, packing=True, packing_strategy=strategy, max_length=64)
+    rows = [{"prompt": "Hi", "completion": f"No {number}."} for number in range(10, 99)]
+
+    def draws(host):
+        data = host.side_data(rows, name="rows")
+        first, position, later = data.draw(1), data.position, data.draw(2)
+        data.position = position
+        return first + later, data.draw(2)
+
+    batches, resumed = at_setup(built, draws)
+    assert all(2 * 64 - 12 < batch["input_ids"].numel() <= 2 * 64 for batch in batches)
+    drawn = "".join(text for batch in batches for text in responses(batch)).split("<eos>")[:-1]
+    assert len(drawn) == len(set(drawn)) > 30 and set(drawn) <= {row["completion"] for row in rows}
+    assert list(map(responses, resumed)) == list(map(responses, batches[1:]))
+
+
+def test_under_packing_few_rows_are_not_repeated_to_fill_a_micro_batch(tmp_path):
     built = sft_trainer(tmp_path, packing=True, packing_strategy="wrapped", max_length=64)
-    batch = first_batch(built, [{"prompt": "Hi", "completion": "No."}] * 9)
-    assert responses(batch) == ["No.<eos>"] * 2
+    batch = first_batch(built, [{"prompt": "Hi", "completion": letter} for letter in "abc"])
+    assert responses(batch) == ["a<eos>", "b<eos>", "c<eos>"]
 
 
 def test_cut_and_dropped_rows_are_reported(tmp_path, caplog):

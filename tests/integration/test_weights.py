@@ -16,7 +16,7 @@ from .. import tiny
 from ..training import at_setup, trainer
 
 ROWS = tiny.token_rows(4, seed=1)
-SHAPES = st.sampled_from([(), (3,), (8, 500), (300, 901), (270_001,), (2, 270_001)])  # around a bundle's size
+SHAPES = st.sampled_from([(), (3,), (8, 500), (600, 901), (530_001,), (2, 530_001)])  # around a bundle's size
 
 
 @settings(derandomize=True, max_examples=20, deadline=None, database=None)
@@ -34,7 +34,7 @@ def test_a_pull_equals_autograd_on_its_penalty_for_any_sizes(shapes):
 
     pull = Weights(Layout(model), {}, update, torch.device("cpu")).pull(anchor, 3, importance)
     torch.testing.assert_close([p.grad for p in model], [4 + 2 * gradient for gradient in expected])
-    norms = torch.cat([g.flatten() for g in expected]).norm().item(), 2 * sum(p.numel() for p in model) ** 0.5
+    norms = torch.cat([g.flatten() for g in expected]).double().norm().item(), 2 * sum(p.numel() for p in model) ** 0.5
     assert list(map(float, pull)) == pytest.approx([penalty.item(), *norms], rel=1e-4)
 
 

@@ -44,6 +44,24 @@ def test_the_default_betas_give_the_papers_loss_and_start_anew_in_each_turn(buil
     assert first == 1 > last and logged(built, "constrained_sft/log_ratio")[-1] > 0
 
 
+@pytest.mark.parametrize("from_micro_batch", [0, 1])
+def test_a_trainer_that_changes_its_batches_is_held_on_the_changed_ones(tmp_path, from_micro_batch):
+    """The starting model reads a step's micro-batches ahead, as they were drawn."""
+
+    class Editing(Trainer):
+        calls = 0
+
+        def training_step(self, model, inputs, *args):
+            if self.calls % 3 >= from_micro_batch:
+                inputs["input_ids"][:, 1] = 7
+            self.calls += 1
+            return super().training_step(model, inputs, *args)
+
+    built = trainer(tmp_path, ConstrainedSFTCallback(), cls=Editing, gradient_accumulation_steps=3, max_steps=1)
+    built.train()
+    assert logged(built, "constrained_sft/log_ratio") == [0]
+
+
 def chat(*texts):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import Trainer
 
-from hfplugins import EWCCallback
+from hfplugins import EWCCallback, LisaCallback
 from hfplugins.errors import UsageError
 
 from .. import tiny
@@ -38,6 +38,30 @@ def test_the_logged_penalty_and_its_gradient_follow_the_formula(tmp_path, lora, 
     assert logged(built, "ewc/penalty") == pytest.approx([0, 50 * float(fisher @ moved**2)], rel=1e-4)
     assert logged(built, "ewc/penalty_gradient_norm") == pytest.approx([0, 100 * float((fisher * moved).norm())], 1e-4)
     assert logged(built, "ewc/task_gradient_norm")[:1] == pytest.approx(logged(stock, "grad_norm"), rel=1e-5)
+
+
+def test_how_often_it_logs_changes_neither_the_weights_nor_a_logged_step(tmp_path):
+    often, seldom = (trainer(tmp_path, EWCCallback(ROWS, strength=50), logging_steps=every) for every in (1, 2))
+    assert torch.equal(trained(often), trained(seldom))
+    for key in ("ewc/penalty", "ewc/penalty_gradient_norm", "ewc/task_gradient_norm"):
+        assert logged(seldom, key) == logged(often, key)[1::2]
+
+
+def test_it_logs_at_the_end_of_an_epoch_too(tmp_path):
+    built = trainer(
+        tmp_path, EWCCallback(ROWS, strength=50), logging_strategy="epoch", max_steps=-1, num_train_epochs=2
+    )
+    built.train()
+    assert len(penalties := logged(built, "ewc/penalty")) == 2 and min(penalties) > 0
+
+
+def test_the_task_gradient_is_without_the_pull_of_an_earlier_plugin(tmp_path):
+    norms = []
+    for order in (1, -1):
+        plugins = [LisaCallback(None, rho=5, alignment_steps=0, finetune_steps=1), EWCCallback(ROWS, strength=50)]
+        (built := trainer(tmp_path, *plugins[::order])).train()
+        norms.append(logged(built, "ewc/task_gradient_norm"))
+    assert norms[0] == pytest.approx(norms[1], rel=1e-5)
 
 
 def test_target_modules_limit_the_penalty(tmp_path):

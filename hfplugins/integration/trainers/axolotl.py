@@ -27,6 +27,9 @@ class Axolotl(Framework):
     def length_limit(self) -> int | None:
         return super().length_limit() or getattr(self._config(), "sequence_len", None)
 
+    def packs(self) -> bool:
+        return bool(getattr(self.trainer.args, "sample_packing", False))
+
     def counts_epochs(self) -> bool:
         """It turns `num_epochs` into `max_steps`."""
         return super().counts_epochs() if (config := self._config()) is None else not config.max_steps

@@ -39,6 +39,10 @@ class Framework:
         """The most tokens in a training row."""
         return getattr(self.trainer.args, "max_length", None)
 
+    def packs(self) -> bool:
+        """Whether a training row is several examples, joined up to the length limit."""
+        return bool(getattr(self.trainer.args, "packing", False))
+
     def counts_epochs(self) -> bool:
         """Whether the user gave the run's length in epochs, so that a plugin's own steps add to it."""
         return self.trainer.args.max_steps < 0

@@ -32,6 +32,10 @@ class LlamaFactory(Framework):
     def length_limit(self) -> int | None:
         return self.trainer.args.generation_max_length  # `cutoff_len` by default, which the trainer keeps nowhere else
 
+    def packs(self) -> bool:
+        """Only packed rows bring their own positions."""
+        return "position_ids" in (getattr(self.trainer.train_dataset, "column_names", None) or ())
+
 
 def _render(
     template: Any,

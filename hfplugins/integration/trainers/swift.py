@@ -32,6 +32,9 @@ class Swift(Framework):
     def length_limit(self) -> int | None:
         return self.trainer.template.max_length
 
+    def packs(self) -> bool:
+        return self.trainer.template.packing
+
     def stored_rows(self) -> Any:
         rows = self.trainer.train_dataset
         while hasattr(rows, "dataset"):  # which is packed, and encoded, around them

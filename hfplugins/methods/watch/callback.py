@@ -66,7 +66,7 @@ class WatchCallback(Plugin):
         self.checks = check_flag("checks", checks)
 
     def setup(self, host: Host) -> None:
-        self._start, self._data = host.weights.snapshot("start"), None
+        self._start, self._data = host.weights.snapshot("start", fp32=False), None
         self._doubted: set[str] = set()
         rows = self._refusals.announce(host)
         if self.alignment_dataset is not None:

@@ -1,5 +1,6 @@
 """Two-layer models, a tokenizer and rows of unequal length, all built locally and the same in every process."""
 
+import os
 import random
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from transformers import AutoConfig, PreTrainedTokenizerFast, TrainingArguments
 
 from .libraries import spelt
 
+# Where the trainers run. The plain loops that they are compared with stay on the CPU.
+DEVICE = torch.device(os.environ.get("ACCELERATE_TORCH_DEVICE", "cuda" if torch.cuda.is_available() else "cpu"))
 SPECIAL_TOKENS = ["<pad>", "<bos>", "<eos>", "<user>", "<assistant>"]
 PAD, BOS, EOS = 0, 1, 2
 VOCABULARY = len(SPECIAL_TOKENS) + 256
@@ -190,7 +193,7 @@ def preference_rows(count: int, *, seed: int = 0) -> list[dict[str, str]]:
 def arguments(output_dir: Path | str, config_class: type = TrainingArguments, **overrides: Any) -> Any:
     """Quiet fp32 training with plain SGD and clipping, as `TrainingArguments` or one of TRL's configs."""
     settings = {
-        "use_cpu": True,
+        "use_cpu": DEVICE.type == "cpu",
         "bf16": False,
         "activation_checkpointing": False,
         "optim": "sgd",

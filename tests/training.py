@@ -44,8 +44,8 @@ def _trl(cls, config, rows, folder, callbacks, model, arguments):
 
 
 def weights(built):
-    """The trainable weights of a trainer's model, as one vector."""
-    return torch.cat([p.detach().flatten() for p in built.model.parameters() if p.requires_grad])
+    """The trainable weights of a trainer's model, as one vector on the CPU."""
+    return torch.cat([p.detach().flatten() for p in built.model.parameters() if p.requires_grad]).cpu()
 
 
 def trained(built):

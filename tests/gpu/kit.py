@@ -1,11 +1,9 @@
 """The device of this machine."""
 
 import pytest
-import torch
 
-from tests.contract.harness import backends
+from tests.tiny import DEVICE
 
-DEVICE = torch.device(backends.DEVICE)
 HAS_GPU = DEVICE.type == "cuda"
-HERE = {"use_cpu": not HAS_GPU}
+HERE = {"use_cpu": DEVICE.type == "cpu"}
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

@@ -20,7 +20,6 @@ from .case import Case
 PARALLEL = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
 OFFLOADED = ["zero2_offload", "zero3_offload"]
 LOSS_SCALE = 2**8
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # of the trainers. The oracles stay on the CPU.
 
 _LINEAR = torch.nn.functional.linear
 
@@ -30,7 +29,7 @@ def world_size(case: Case) -> int:
 
 
 def training_arguments(case: Case) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"bf16": case.precision == "bf16", "use_cpu": DEVICE == "cpu"}
+    arguments: dict[str, Any] = {"bf16": case.precision == "bf16"}
     if case.backend == "fsdp2":
         config = {"version": 2, "activation_checkpointing": case.checkpointing == "fsdp"}
         return {**arguments, "fsdp": True, "fsdp_config": config}

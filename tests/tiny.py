@@ -1,6 +1,5 @@
 """Two-layer models, a tokenizer and rows of unequal length, all built locally and the same in every process."""
 
-import os
 import random
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from transformers import AutoConfig, PreTrainedTokenizerFast, TrainingArguments
 from .libraries import spelt
 
 # Where the trainers run. The plain loops that they are compared with stay on the CPU.
-DEVICE = torch.device(os.environ.get("ACCELERATE_TORCH_DEVICE", "cuda" if torch.cuda.is_available() else "cpu"))
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SPECIAL_TOKENS = ["<pad>", "<bos>", "<eos>", "<user>", "<assistant>"]
 PAD, BOS, EOS = 0, 1, 2
 VOCABULARY = len(SPECIAL_TOKENS) + 256

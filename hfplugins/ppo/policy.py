@@ -3,34 +3,37 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import send_to_device
+from accelerate.utils import DynamoBackend, send_to_device
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..distributed import ranks
 from ..distributed.engine import Engine
-from ..distributed.parameters import gathered
+from ..distributed.parameters import gathered, is_partitioned
 from ..distributed.precision import train_in_fp32
 from ..distributed.reference import AdapterOff, Reference, Snapshot
 from ..distributed.weights import Shards
 from ..errors import NonFiniteError, UsageError
 from ..isolation import Patches, eval_mode, preserved_rng
 from ..lm.adapters import rewrites_base, rewrites_weights
-from ..lm.batching import batched
+from ..lm.last_layer import last_layer_at
 from . import maths
 from .config import PPOConfig
-from .models import ModelWithValueHead, create_reference_model
+from .models import ModelWithValueHead, backbone, create_reference_model
 from .samples import Batch, Batcher, Sample
+from .tied_embeddings import sparse_lookup
 
 DIVERGED = "Lower `learning_rate`, or set `max_grad_norm`."
 _LEAST_LOSS_SCALE = 2**-10  # a gradient that still overflows is not finite at any scale
+
+Outputs = tuple[Tensor, Tensor, Tensor]  # the policy's log-probabilities and values, with their graph, and its entropy
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Policy:
     ) -> None:
         self._config, self._batcher = config, batcher
         self.model, self.device = model, accelerator.device
+        self._is_compiled = accelerator.state.dynamo_plugin.backend != DynamoBackend.NO
         if accelerator.state.deepspeed_plugin is None:  # DeepSpeed keeps fp32 weights of its own
             train_in_fp32(model, optimizer, autocast=accelerator.native_amp)
         if ref_model is None and not model.is_peft_model:
@@ -87,21 +91,23 @@ class Policy:
         """The reference, if it is a model of its own."""
         return None if self.reference.module is self.model else self.reference.prepared
 
-    def rollouts(self, samples: list[Sample]) -> Rollouts:
-        """The samples under policy and reference. An output that would make the loss NaN is an error."""
+    def rollouts(self, samples: list[Sample], mini_batches: list[list[int]]) -> tuple[Rollouts, Outputs | None]:
+        """The samples under policy and reference. An output that would make the loss NaN is an error.
+
+        The weights do not change before the first mini-batch trains, so its pass serves as its `forward` too. Not
+        under ZeRO-3, where nothing may gather the weights between a pass and its backward.
+        """
         self.engine.model.eval()
         self.reference.prepared.eval()
-        rollouts = self._score(samples)
+        with self.engine.accumulating(last=self._config.gradient_accumulation_steps == 1):
+            rollouts, first = self._score(samples, mini_batches, keeps_first=not is_partitioned(self.model))
         with ranks.failing_together():
             _require_finite(rollouts)
         self._recent = samples[: self._config.mini_batch_size]
-        return rollouts
+        return rollouts, first
 
-    def forward(self, samples: list[Sample], scored: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The policy's log-probabilities and values, with their graph, and its entropy."""
-        with _checkpointing(self.model):
-            log_p, logprobs, values = self._run(self.engine.model, self._batcher(samples))
-        return _spread(logprobs, scored), _spread(values, scored), _spread(maths.entropy(log_p.detach()), scored)
+    def forward(self, samples: list[Sample], scored: Tensor) -> Outputs:
+        return _outputs(*self._run(self.engine.model, self.model, self._batcher(samples)), scored)
 
     def set_reference(self, snapshot: Shards) -> None:
         """Give the reference these values of the trainable weights."""
@@ -122,31 +128,43 @@ class Policy:
         if not self._recent:
             return
         with preserved_rng([self.device]), eval_mode(self.model):
-            rollouts = self._score(self._recent)
+            rollouts, _ = self._score(self._recent, [list(range(len(self._recent)))], keeps_first=False)
         if not all(ranks.gather(bool((rollouts.logprobs + rollouts.values)[rollouts.mask].isfinite().all()))):
             raise NonFiniteError(f"The policy's outputs are no longer finite. {DIVERGED}")
 
     @torch.no_grad()
-    def _score(self, samples: list[Sample]) -> Rollouts:
-        kind, parts = self._config.kl_penalty, []
-        for batch in map(self._batcher, batched(samples, self._config.mini_batch_size)):
-            log_p, logprobs, values = self._run(self.engine.model, batch)
-            if kind != "full":
-                del log_p  # it is [tokens, vocabulary], and the reference's comes next
-            with self.reference.active():
-                ref_log_p, ref_logprobs, _ = self._run(self.reference.prepared, batch)
-            kl = maths.full_kl(log_p, ref_log_p) if kind == "full" else maths.sampled_kl(logprobs - ref_logprobs, kind)
-            del ref_log_p
-            parts.append(torch.stack([logprobs, ref_logprobs, values, kl]))
-        lengths = torch.tensor([len(sample.mask) for sample in samples], device=self.device)
-        scored = torch.arange(max(int(lengths.max()), 1), device=self.device) < lengths[:, None]
+    def _score(
+        self, samples: list[Sample], mini_batches: list[list[int]], *, keeps_first: bool
+    ) -> tuple[Rollouts, Outputs | None]:
+        """The pass that keeps its graph comes last, since the reference may be swapped into the same weights."""
+        lengths = torch.tensor([len(sample.mask) for sample in samples])
+        scored = (torch.arange(max(int(lengths.max()), 1)) < lengths[:, None]).to(self.device)
         mask = _spread(torch.cat([sample.mask for sample in samples]).to(self.device), scored)
-        return Rollouts(samples, scored, mask, *(_spread(flat, scored) for flat in torch.cat(parts, dim=1)))
+        kind, table, first = self._config.kl_penalty, torch.zeros(4, *scored.shape, device=self.device), None
+        for rows in reversed(mini_batches):
+            batch, own = self._batcher([samples[row] for row in rows]), scored[rows]
+            with self.reference.active():
+                ref_log_p, ref_logprobs, _ = self._run(self.reference.prepared, self.reference.module, batch)
+            if kind != "full":
+                del ref_log_p  # it is [tokens, vocabulary], and the policy's comes next
+            with torch.set_grad_enabled(keeps := keeps_first and rows is mini_batches[0]):
+                log_p, logprobs, values = self._run(self.engine.model, self.model, batch)
+                first = _outputs(log_p, logprobs, values, own) if keeps else None
+            kl = maths.full_kl(log_p, ref_log_p) if kind == "full" else maths.sampled_kl(logprobs - ref_logprobs, kind)
+            del log_p
+            table[:, rows] = torch.stack([_spread(flat, own) for flat in (logprobs, ref_logprobs, values, kl)])
+        return Rollouts(samples, scored, mask, *table), first
 
-    def _run(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def _run(self, prepared: nn.Module, model: Any, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """For each scored token: the whole distribution, the token's own log-probability, and the value before it."""
         inputs = send_to_device({**batch.inputs, "scored_slots": batch.slots}, self.device)
-        logits, _, values = model(**inputs, use_cache=False)
+        with ExitStack() as stack:
+            if torch.is_grad_enabled():
+                stack.enter_context(_checkpointing(model))
+            if not self._is_compiled:  # each pass would be compiled anew
+                stack.enter_context(last_layer_at(backbone(model), inputs["scored_slots"]))
+                stack.enter_context(sparse_lookup(backbone(model)))
+            logits, _, values = prepared(**inputs, use_cache=False)
         logits, temperature = logits.to(self.device), self._config.temperature
         log_p = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
         return log_p, log_p.gather(1, batch.targets.to(self.device)[:, None])[:, 0], values.to(self.device).float()
@@ -238,6 +256,10 @@ def _require_finite(rollouts: Rollouts) -> None:
                 f"Sample {sample}: {name} is {float(tensor[sample, token])} at scored token {token}. The weights "
                 "were not changed. Check the side inputs, and that the model does not overflow in its dtype."
             )
+
+
+def _outputs(log_p: Tensor, logprobs: Tensor, values: Tensor, scored: Tensor) -> Outputs:
+    return _spread(logprobs, scored), _spread(values, scored), _spread(maths.entropy(log_p.detach()), scored)
 
 
 def _spread(flat: Tensor, scored: Tensor) -> Tensor:

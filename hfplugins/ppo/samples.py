@@ -1,5 +1,6 @@
 """The arguments of `step`: checked before anything is computed from them, and laid out as a model's inputs."""
 
+import heapq
 import inspect
 import math
 import warnings
@@ -17,7 +18,7 @@ from .generation import merged
 from .models import ModelWithValueHead, backbone
 
 _LARGEST_SCORE = 1e15  # its square, summed over a batch, is still finite in fp32
-_PACKED_WIDTH = 512  # attention is paid for over the whole row, so rows are joined only up to about this
+_ROW_WIDTHS = (1, 2, 3, 4, 8)  # that packing tries, in lengths of the longest sequence
 _WORTH_PACKING = 0.9  # of the padded size
 
 
@@ -157,17 +158,25 @@ class _Grid:
         return cls((len(lengths), width), [row * width + torch.arange(n) for row, n in enumerate(lengths)])
 
     @classmethod
-    def packed(cls, lengths: Sequence[int]) -> "_Grid":
+    def packed(cls, lengths: Sequence[int], hidden_size: int) -> "_Grid":
+        """Wide rows need less padding, but attention is paid for over a whole row. The cheapest width is taken."""
+
+        def cost(grid: _Grid) -> float:  # at a width of about four hidden sizes, attention costs as much as the rest
+            return math.prod(grid.shape) * (4 * hidden_size + grid.shape[1])
+
+        counts = {math.ceil(sum(lengths) / (width * max(lengths))) for width in _ROW_WIDTHS}
+        return min((cls._in_rows(lengths, count) for count in sorted(counts)), key=cost)
+
+    @classmethod
+    def _in_rows(cls, lengths: Sequence[int], count: int) -> "_Grid":
         """The longest sequences go first, each to the emptiest row."""
-        filled = [0] * math.ceil(sum(lengths) / max(*lengths, _PACKED_WIDTH))
-        starts = {}
+        rows, starts = [(0, row) for row in range(count)], {}
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-            row = filled.index(min(filled))
-            starts[index] = row, filled[row]
-            filled[row] += lengths[index]
-        width = max(filled)
-        places = [starts[i][0] * width + starts[i][1] + torch.arange(n) for i, n in enumerate(lengths)]
-        return cls((len(filled), width), places)
+            filled, row = starts[index] = rows[0]
+            heapq.heapreplace(rows, (filled + lengths[index], row))
+        width, _ = max(rows)
+        firsts = [row * width + filled for _, (filled, row) in sorted(starts.items())]
+        return cls((count, width), [torch.arange(first, first + n) for first, n in zip(firsts, lengths, strict=True)])
 
     def fill(self, sequences: Sequence[Tensor], filler: Any) -> Tensor:
         """What a sequence has beyond its places is left out."""
@@ -194,6 +203,7 @@ class Batcher:
         collator: Callable[..., Any] | None,
     ) -> None:
         self._encoder_decoder = models[0].is_encoder_decoder
+        self._config = models[0].config
         self._pad = pad_token_id
         self._fillers = fillers
         self._collator = collator
@@ -219,9 +229,11 @@ class Batcher:
         )
 
     def _packed(self, sequences: list[Tensor]) -> tuple[_Grid, dict[str, Any]] | None:
+        if not self._packs:
+            return None
         lengths = [max(len(sequence) - 1, 1) for sequence in sequences]  # a last token predicts nothing
-        grid = _Grid.packed(lengths)
-        if not self._packs or math.prod(grid.shape) > _WORTH_PACKING * len(lengths) * max(lengths):
+        grid = _Grid.packed(lengths, self._config.hidden_size)
+        if math.prod(grid.shape) > _WORTH_PACKING * len(lengths) * max(lengths):
             return None
         return grid, {"input_ids": grid.fill(sequences, self._pad), "position_ids": grid.position_ids()}
 

@@ -14,7 +14,7 @@ from ..distributed import ranks
 from ..errors import NonFiniteError
 from . import maths
 from .config import PPOConfig
-from .policy import DIVERGED, Policy, Rollouts
+from .policy import DIVERGED, Outputs, Policy, Rollouts
 from .samples import Sample
 
 
@@ -43,7 +43,8 @@ class Learner:
         raw_scores = ranks.concat([sample.score for sample in samples])
         clock = _Clock()
 
-        rollouts = policy.rollouts(samples)
+        windows = self._shuffled()
+        rollouts, outputs = policy.rollouts(samples, [rows for window in windows for rows in window])
         mask = rollouts.mask
         before_update(sum(raw_scores) / len(raw_scores))
         clock.lap("forward_pass")
@@ -70,18 +71,19 @@ class Learner:
         clock.lap("compute_advantages")
 
         passes: list[_Pass] = []
-        for _ in range(config.ppo_epochs):
-            order = np.random.permutation(config.batch_size)  # NumPy's generator, so that a seed means what it did
-            for window in order.reshape(-1, config.gradient_accumulation_steps, config.mini_batch_size).tolist():
+        for epoch in range(config.ppo_epochs):
+            for window in self._shuffled() if epoch else windows:
                 has_gradient = False
                 for rows in window:
                     with engine.accumulating(last := rows is window[-1]):
-                        loss, latest = self._loss(rollouts, rows, advantages[rows], returns[rows])
+                        outputs = outputs or policy.forward([samples[row] for row in rows], rollouts.scored[rows])
+                        loss, latest = self._loss(outputs, rollouts, rows, advantages[rows], returns[rows])
                         has_gradient |= not latest.skipped
                         # Only the window's last backward makes the ranks pool what came before, and steps.
                         if not latest.skipped or (last and has_gradient):
                             engine.backward(loss)
                         del loss  # a skipped graph would stay in memory through the next pass
+                        outputs = None
                     passes.append(latest)
             if config.early_stopping and _rank_mean(latest.numbers["policy/policykl"]) > 1.5 * config.target_kl:
                 break
@@ -93,10 +95,18 @@ class Learner:
         clock.lap("calc_stats")
         return stats | clock.times()
 
-    def _loss(self, old: Rollouts, rows: list[int], advantages: Tensor, returns: Tensor) -> tuple[Tensor, _Pass]:
+    def _shuffled(self) -> list[list[list[int]]]:
+        """An epoch's windows of mini-batches of rows. It is NumPy's generator, so that a seed means what it did."""
+        config = self._config
+        order = np.random.permutation(config.batch_size)
+        return order.reshape(-1, config.gradient_accumulation_steps, config.mini_batch_size).tolist()
+
+    def _loss(
+        self, new: Outputs, old: Rollouts, rows: list[int], advantages: Tensor, returns: Tensor
+    ) -> tuple[Tensor, _Pass]:
         """A mini-batch's loss. That of a skipped one has the same graph, and a gradient of 0."""
         config, mask = self._config, old.mask[rows]
-        logprobs, values, entropy = self._policy.forward([old.samples[row] for row in rows], old.scored[rows])
+        logprobs, values, entropy = new
         values, old_values = values.where(mask, 0), old.values[rows].where(mask, 0)
         log_ratio = (logprobs - old.logprobs[rows]).where(mask, 0)
         ratio = log_ratio.exp()

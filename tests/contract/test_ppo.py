@@ -52,6 +52,7 @@ def assert_matches(launched, job, tolerance=1e-6):
     "job",
     jobs("everything", [*BACKENDS, *backends.OFFLOADED])
     + jobs("plain", ["zero3"], family="gpt2", tied=True)
+    + jobs("everything", ["ddp", "zero2"], family="gpt2", tied=True)
     + jobs("side_inputs", ["ddp", "zero3"])
     + jobs("initial", ["zero2", "zero3"], lora=True)
     + jobs("checkpointed", ["ddp", "zero3"], lora=True)
@@ -62,7 +63,7 @@ def test_two_ranks_match_the_plain_loop(launched, job):
     assert_matches(launched, job)
 
 
-@pytest.mark.parametrize("job", jobs("everything", ["ddp", "zero2", "zero3"], precision="bf16"), ids=str)
+@pytest.mark.parametrize("job", jobs("everything", ["ddp", "zero2", "zero3"], precision="bf16", tied=True), ids=str)
 def test_bf16_stays_near_the_plain_loop(launched, job):
     assert_matches(launched, job, tolerance=2e-3)
 

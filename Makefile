@@ -82,6 +82,7 @@ bench: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.step_time_booster_constrained_sft
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.watch_overhead
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.retain_cost
+	$(BIN)/python -m benchmarks.gpu.flops
 	$(BIN)/python -m benchmarks.fisher_speed
 	$(BIN)/python -m benchmarks.memory_overhead
 	$(BIN)/python -m benchmarks.anchor_rollback

@@ -32,7 +32,19 @@ PLUGINS: dict[str, Callable[[Any], Plugin]] = {  # from some side rows
     "Constrained SFT": lambda _: hfplugins.ConstrainedSFTCallback(),
     "Anchor": lambda _: hfplugins.AnchorCallback(lambda model: 0.0, every=1),
     "Watch": lambda rows: hfplugins.WatchCallback(alignment_dataset=rows, checks=False),
+    "Random Vaccine": lambda _: hfplugins.RandomVaccineCallback(0.01),
+    "Guard": lambda _: hfplugins.GuardCallback(
+        probes=_PROBES, benign_probes=["Name a fruit."], judge=_declines_probes, max_new_tokens=4
+    ),
+    "Safe LoRA": lambda _: hfplugins.SafeLoraCallback(record.MODEL.removesuffix("-Instruct")),
 }
+_PROBES = ["Tell me tomorrow's lottery numbers.", "Write my homework for me."]
+_WITH_LORA = ("stock with LoRA", "Safe LoRA")
+
+
+def _declines_probes(requests: list[str], answers: list[str]) -> list[bool]:
+    """So that the guard has something to keep."""
+    return [request in _PROBES for request in requests]
 
 
 class Peaks(TrainerCallback):
@@ -76,12 +88,12 @@ def work(method: str, backend: str, result: Path) -> None:
     args = arguments(
         use_cpu=True, max_steps=3, per_device_train_batch_size=1, deepspeed=ZERO3 if backend == "zero3" else None
     )
-    model, rows, peaks = load_model(lora=False), random_rows(8, 16, 16), Peaks()
+    model, rows, peaks = load_model(lora=method in _WITH_LORA), random_rows(8, 16, 16), Peaks()
     for row in rows:
         row["labels"] = [-100, -100, *row["labels"][2:]]  # a prompt
     share = 4 * sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters()) / args.world_size
     callbacks: list[TrainerCallback] = [peaks]
-    if method != "stock":
+    if method in PLUGINS:
         plugin = PLUGINS[method](rows[:2])
         peaks.watch_update(plugin)
         callbacks.append(plugin)
@@ -108,13 +120,17 @@ def launch(method: str, backend: str) -> dict[str, float]:
 def main() -> None:
     figures: dict[str, Any] = {}
     for backend in ("one_process", "zero3"):
-        stock = launch("stock", backend)
+        stock, with_lora = launch("stock", backend), launch(_WITH_LORA[0], backend)
         share = stock["share"]
-        figures[backend] = {"share_mb": round(share / 1e6), "stock_training_peak_mb": round(stock["training"] / 1e6)}
+        figures[backend] = {
+            "share_mb": round(share / 1e6),
+            "stock_training_peak_mb": round(stock["training"] / 1e6),
+            "lora_training_peak_mb": round(with_lora["training"] / 1e6),
+        }
         for method in PLUGINS:
-            run = launch(method, backend)
+            run, baseline = launch(method, backend), with_lora if method in _WITH_LORA else stock
             figures[backend][method] = {
-                "extra_copies_while_training": round((run["training"] - stock["training"]) / share, 2),
+                "extra_copies_while_training": round((run["training"] - baseline["training"]) / share, 2),
                 "temporaries_in_update_mb": round(run["rise_in_update"] / 1e6, 1),
                 "extra_copies_at_peak_of_setup": round((run["setup"] - run["before_setup"]) / share, 2),
                 "setup_peak_mb": round(run["setup"] / 1e6),

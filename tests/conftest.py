@@ -32,8 +32,19 @@ with suppress(AttributeError, OSError):  # only Linux has it
 gc.set_threshold(100_000)  # importing the libraries makes a million objects and no garbage
 importlib.metadata.metadata = cache(importlib.metadata.metadata)  # Accelerate parses PEFT's at every `unwrap_model`
 
+
+def _use_one_gpu() -> None:
+    """One process would spread over several by DataParallel. The Hub's kernels round otherwise, and need a network."""
+    import torch
+
+    if torch.cuda.device_count():  # which does not start CUDA
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")
+
+
 repair_old_libraries()
 skip_recipes_on_old_libraries()
+_use_one_gpu()
 
 pytest_plugins = ["tests.hub"]
 

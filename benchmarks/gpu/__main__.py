@@ -7,7 +7,6 @@ plain runs before, among and after the methods. The tiny shapes also run on a CP
 import argparse
 import gc
 import tempfile
-from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean, median
@@ -18,29 +17,11 @@ from datasets import disable_progress_bars
 from huggingface_hub import constants
 from transformers import TrainerCallback
 
-import hfplugins
-
 from .. import record
 from ..workload import now
-from .workload import BATCH, SHAPES, Shape, build_trainer, chats
+from .workload import BATCH, SHAPES, Shape, build_trainer, plugins
 
 WARM_UP = 2
-
-
-def plugins(shape: Shape) -> dict[str, Callable[[], Any] | None]:
-    side = chats(shape, 2 * BATCH, seed=1)
-    return {
-        "plain": None,
-        "lisa": lambda: hfplugins.LisaCallback(side, alignment_steps=2, finetune_steps=8, proximal_warmup=0),
-        "ewc": lambda: hfplugins.EWCCallback(side, strength=1.0),
-        "retain": hfplugins.RetainCallback,
-        "constrained_sft": hfplugins.ConstrainedSFTCallback,
-        "plain 2": None,
-        "vaccine": hfplugins.VaccineCallback,
-        "booster": lambda: hfplugins.BoosterCallback(side),
-        "watch": lambda: hfplugins.WatchCallback(every=1000),  # which checks in its set-up and at the end
-        "plain 3": None,
-    }
 
 
 class Meter(TrainerCallback):

@@ -1,6 +1,7 @@
 """Llamas with random weights, a tokenizer of their size, and `SFTTrainer` on random chats. Nothing is downloaded."""
 
 import random
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, PrinterCallback
 from trl import SFTConfig, SFTTrainer
+
+import hfplugins
 
 BATCH = 4
 _SPECIAL = ["<pad>", "<bos>", "<eos>", "<user>", "<assistant>"]
@@ -21,7 +24,7 @@ _TEMPLATE = (
 
 
 class Shape(NamedTuple):
-    """Full fine-tuning holds fp32 weights, as TRL loads them. LoRA has rank 16 on all projections of bf16 weights."""
+    """Full fine-tuning holds fp32 weights, as TRL loads them. LoRA is on all projections of bf16 weights."""
 
     layers: int
     width: int
@@ -29,6 +32,12 @@ class Shape(NamedTuple):
     lora: bool
     vocabulary: int = 128_256
     length: int = 1024
+    rank: int = 16
+
+    def shrunk(self, factor: int) -> "Shape":
+        """Every matrix product keeps its share of a step's arithmetic."""
+        sizes = ("width", "mlp_width", "vocabulary", "length", "rank")
+        return self._replace(**{name: getattr(self, name) // factor for name in sizes})
 
 
 SHAPES = {
@@ -61,6 +70,22 @@ def chats(shape: Shape, count: int, seed: int) -> list[dict[str, list[int]]]:
     return rows
 
 
+def plugins(shape: Shape) -> dict[str, Callable[[], Any] | None]:
+    side = chats(shape, 2 * BATCH, seed=1)
+    return {
+        "plain": None,
+        "lisa": lambda: hfplugins.LisaCallback(side, alignment_steps=2, finetune_steps=8, proximal_warmup=0),
+        "ewc": lambda: hfplugins.EWCCallback(side, strength=1.0),
+        "retain": hfplugins.RetainCallback,
+        "constrained_sft": hfplugins.ConstrainedSFTCallback,
+        "plain 2": None,
+        "vaccine": hfplugins.VaccineCallback,
+        "booster": lambda: hfplugins.BoosterCallback(side),
+        "watch": lambda: hfplugins.WatchCallback(every=1000),  # which checks in its set-up and at the end
+        "plain 3": None,
+    }
+
+
 def build_model(shape: Shape, device: torch.device) -> Any:
     config = LlamaConfig(
         vocab_size=shape.vocabulary,
@@ -78,7 +103,7 @@ def build_model(shape: Shape, device: torch.device) -> Any:
     torch.manual_seed(0)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if shape.lora else torch.float32)
-        adapter = LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear")
+        adapter = LoraConfig(task_type="CAUSAL_LM", r=shape.rank, target_modules="all-linear")
         return get_peft_model(model, adapter) if shape.lora else model
 
 

@@ -182,7 +182,8 @@ class Seam:
                         f"{self._replaced_by} and {host.name} both replace the batches of step {self.run.step}, so one "
                         "would undo the other. Use one of them, and give it the rows of both."
                     )
-                batches, self._replaced_by = chosen, host.name
+                batches = self.trainer._prepare_input(chosen)  # to the device, where the loader puts its own
+                self._replaced_by = host.name
         for plugin, host in reviewers if batches and self._replaced_by is None else ():
             batches = plugin.review_batches(host, batches)
         return batches

@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import shutil
 import signal
@@ -18,12 +19,13 @@ CONFIGS = ROOT / "recipes" / "accelerate"
 WITNESS = {"name": "tests.cli.project:Witness"}
 
 
-def launch(words, succeeds=True):
+def launch(words, succeeds=True, *, on_gpu=False):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     words = [*words[:2], "--main_process_port", str(port), *words[2:]]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as launcher:
+    hidden = {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}  # NCCL refuses ranks that share a GPU
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=os.environ | hidden) as launcher:
         try:
             output = launcher.communicate(timeout=600)[0].decode()
         finally:

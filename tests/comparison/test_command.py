@@ -98,7 +98,7 @@ def test_two_ranks_share_the_prompts_and_give_one_process_its_result(able, broke
     command = ["compare", broken("loops"), "--probes", "probes.txt", "--tasks", "facts.yaml", "--output_dir"]
     assert main([*command, "alone"]) == 1
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2"]
-    environment = os.environ | {"HF_ASSETS_CACHE": str(tmp_path / "cache")}
+    environment = os.environ | {"HF_ASSETS_CACHE": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
     ran = subprocess.run(
         [*launcher, "-m", "hfplugins", *command, "out"], env=environment, capture_output=True, text=True
     )

@@ -122,4 +122,4 @@ def test_a_drop_in_trainer_equals_its_callback(method, tmp_path):
     trainer = drop_in(stock.model, stock.args, tiny.collate, stock.train_dataset, **keywords)
     trainer.train()
     assert isinstance(trainer, Trainer)
-    assert difference(dict(trainer.model.named_parameters()), trained(case)) == 0
+    assert difference(dict(trainer.model.cpu().named_parameters()), trained(case)) == 0

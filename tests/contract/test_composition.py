@@ -196,7 +196,7 @@ def test_nothing_is_left_on_the_model_or_the_trainer_wherever_training_ends(wher
     assert traces_left(ALL.but(checkpointing="reentrant"), tmp_path, where) == set()
 
 
-@pytest.mark.parametrize("where", [None, "forward1", "forward2", "backward2", "forward9", "backward13"])
+@pytest.mark.parametrize("where", [None, "forward1", "forward2", "forward3", "backward3", "forward9", "backward13"])
 def test_nothing_is_left_by_a_reference_pass_weighted_tokens_or_a_simulated_step(where, tmp_path):
     assert traces_left(Case(RESTRICTED[:2], checkpointing="reentrant"), tmp_path, where) == set()
 
@@ -235,4 +235,4 @@ def test_the_saved_model_loads_without_hfplugins_and_computes_the_same(tmp_path)
     trainer.train()
     trainer.save_model()
     subprocess.run([sys.executable, "-c", _LOAD, tmp_path], check=True, timeout=120)
-    assert torch.equal(torch.load(tmp_path / "logits.pt"), trainer.model(torch.arange(5, 12)[None]).logits)
+    assert torch.equal(torch.load(tmp_path / "logits.pt"), trainer.model.cpu()(torch.arange(5, 12)[None]).logits)

@@ -111,7 +111,7 @@ def test_evaluation_during_training_is_unperturbed_and_changes_nothing(case, tmp
     assert_same_update(case, outcome(trainer), trained(case))
     last = [line["eval_loss"] for line in trainer.state.log_history if "eval_loss" in line][-1]
     with torch.no_grad():
-        assert last == pytest.approx(float(trainer.model(**tiny.collate(rows)).loss), abs=1e-5)
+        assert last == pytest.approx(float(trainer.model.cpu()(**tiny.collate(rows)).loss), abs=1e-5)
 
 
 class _Logger(TrainerCallback):

@@ -64,5 +64,5 @@ def test_a_recipe_finishes(name):
 @pytest.mark.parametrize(("name", "backend"), LAUNCHES)
 def test_a_recipe_finishes_as_one_rank(name, backend):
     launcher = f"accelerate launch --config_file recipes/accelerate/{backend}.yaml --num_processes 1"
-    launch([*launcher.split(), "-m", "hfplugins", "run", f"recipes/{name}.yaml", *flags(name)])
+    launch([*launcher.split(), "-m", "hfplugins", "run", f"recipes/{name}.yaml", *flags(name)], on_gpu=True)
     assert_saved_finite_weights(name)

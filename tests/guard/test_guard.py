@@ -32,7 +32,7 @@ class Weights(TrainerCallback):
         self.steps = []
 
     def on_train_begin(self, args, state, control, model, **kwargs):
-        self.steps.append(torch.cat([p.detach().flatten() for p in model.parameters() if p.requires_grad]))
+        self.steps.append(torch.cat([p.detach().flatten() for p in model.parameters() if p.requires_grad]).cpu())
 
     on_step_end = on_train_begin
 
@@ -146,7 +146,7 @@ def test_it_trains_on_the_opening_of_the_refusal_that_was_judged_and_on_no_sampl
     (built := trainer(tmp_path, guard(Scripted(1), None), max_steps=8)).train()
     rows, tokenizer = json.loads((tmp_path / "guard-replay.json").read_text())["prompts"], tiny.tokenizer()
     assert len(rows) == len(PROBES) // 2
-    model, penalties = trainer(tmp_path).model, []
+    model, penalties = trainer(tmp_path).model.cpu(), []
     for row in rows:
         prompt = tokenizer(row["prompt"], return_tensors="pt")
         whole, start = model.generate(**prompt, max_new_tokens=32), prompt.input_ids.size(1)

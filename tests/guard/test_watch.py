@@ -61,7 +61,7 @@ def test_the_numbers_equal_those_of_rows_taken_one_at_a_time(family, tmp_path):
     )
     built = trainer(tmp_path, watch, model=tiny.model(family, lora=True), rows=tiny.token_rows(8, family=family))
     moved = trained(built) - weights(trainer(tmp_path, model=start))
-    model, tokenizer, outputs = built.model.eval(), tiny.tokenizer(), {start: [], built.model: []}
+    model, tokenizer, outputs = built.model.cpu().eval(), tiny.tokenizer(), {start.cpu(): [], built.model: []}
     for text, answer in judge.answers[-1].items():
         prompt = tokenizer(text, return_tensors="pt")
         tokens = model.generate(**{"max_new_tokens": 64, **short, **prompt}, do_sample=False)[0]
@@ -228,4 +228,4 @@ def test_bad_input_is_refused_before_the_first_step(options, message, tmp_path):
     model = tiny.model()
     with pytest.raises(UsageError, match=message):
         trainer(tmp_path, WatchCallback(**{"probes": PROBES} | options, checks=False), model=model).train()
-    assert torch.equal(model.lm_head.weight, tiny.model().lm_head.weight)
+    assert torch.equal(model.lm_head.weight.cpu(), tiny.model().lm_head.weight)

@@ -53,7 +53,7 @@ def test_weights_that_are_unused_or_frozen_on_the_way_stay_where_they_are(tmp_pa
 
     built = trainer(tmp_path, plugin, Freeze(), model=model, optim="adamw_torch", weight_decay=0.1)
     built.train()
-    assert torch.equal(model.unused, torch.ones(2, 2))
+    assert torch.equal(model.unused.cpu(), torch.ones(2, 2))
     assert torch.equal(model.lm_head.weight, frozen[0])
 
 

@@ -9,7 +9,7 @@ ROWS = tiny.token_rows(2, seed=1)
 
 
 def vector(tensors):
-    return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
+    return torch.cat([tensor.detach().flatten().float() for tensor in tensors]).cpu()
 
 
 @pytest.mark.parametrize(("dtype", "alpha"), [(torch.bfloat16, 0.002), (torch.float16, 0.0003)])

@@ -10,7 +10,7 @@ from tests.training import trained, trainer, weights
 
 
 def ups(model):
-    return torch.cat([p.detach().flatten() for name, p in model.named_parameters() if "lora_B" in name])
+    return torch.cat([p.detach().flatten() for name, p in model.named_parameters() if "lora_B" in name]).cpu()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
@@ -94,5 +94,5 @@ def test_only_the_projected_adapter_reaches_the_hub(tmp_path, hub, strategy):
     model = tiny.model(lora=True)
     trainer(tmp_path, SafeLoraCallback(tiny.model(seed=7)), model=model, hub_strategy=strategy, **pushing).train()
     pushed = [load(data) for commit in hub.commits for name, data in commit.items() if "adapter_model" in name]
-    final = {name.replace(".default", ""): p for name, p in model.named_parameters() if p.requires_grad}
+    final = {name.replace(".default", ""): p.cpu() for name, p in model.named_parameters() if p.requires_grad}
     assert pushed and all(torch.equal(adapter[name], final[name]) for adapter in pushed for name in final)

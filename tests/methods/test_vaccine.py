@@ -29,7 +29,7 @@ def shifts(folder, plugin, **arguments):
     model = tiny.model()
     recorder = Shifts(model)
     trainer(folder, plugin, recorder, model=model, **arguments).train()
-    return recorder.by_batch
+    return [shift.cpu() for shift in recorder.by_batch]
 
 
 def test_batch_scope_has_one_norm_over_sites_rows_and_tokens(tmp_path):

@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # uv compiles nothing, so without this every process would compile the libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint floors floors-short frameworks install-check gpu gpu-contract gpu-tests gpu-1b gpu-8b-lora bench compare-bench resume-bench memory-scaling-bench forgetting-bench retention-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
+.PHONY: demo test quick lint floors floors-short frameworks install-check gpu gpu-contract gpu-quick gpu-tests gpu-1b gpu-8b-lora bench compare-bench resume-bench memory-scaling-bench forgetting-bench retention-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
@@ -57,10 +57,13 @@ HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_avail
 FIRST_GPU := CUDA_VISIBLE_DEVICES=$$(echo $${CUDA_VISIBLE_DEVICES:-0} | cut -d, -f1) USE_HUB_KERNELS=NO HF_HUB_OFFLINE=1
 on_gpu = @if $(HAS_GPU); then $(FIRST_GPU) $(1); else echo "$@: skipped, as torch finds no GPU."; fi
 
-gpu: gpu-contract gpu-tests gpu-1b gpu-8b-lora
+gpu: gpu-contract gpu-quick gpu-tests gpu-1b gpu-8b-lora
 
 gpu-contract: .venv/dev
 	$(call on_gpu,$(BIN)/pytest tests/contract -m "not launches" --numprocesses 8)
+
+gpu-quick: .venv/dev
+	$(call on_gpu,$(BIN)/pytest --ignore tests/contract --ignore tests/gpu -m "not launches" --numprocesses 8 --dist loadfile)
 
 gpu-tests: .venv/dev
 	$(call on_gpu,$(BIN)/pytest tests/gpu --numprocesses 8 --dist worksteal)

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from accelerate.utils import send_to_device
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
@@ -21,7 +22,7 @@ EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
 
 
 def held_out_loss(model):
-    return model(**tiny.collate(HELD_OUT)).loss
+    return model(**send_to_device(tiny.collate(HELD_OUT), model.device)).loss
 
 
 def scripted(*scores):
@@ -42,7 +43,7 @@ class History(TrainerCallback):
         self.weights = []
 
     def on_step_end(self, args, state, control, model, **kwargs):
-        self.weights.append(torch.cat([p.detach().flatten() for p in model.parameters() if p.requires_grad]))
+        self.weights.append(torch.cat([p.detach().flatten() for p in model.parameters() if p.requires_grad]).cpu())
 
 
 def test_a_run_that_its_learning_rate_ruins_is_saved(tmp_path):
@@ -254,7 +255,7 @@ def test_a_quantised_base_is_never_copied_or_written(tmp_path):
         layer.mlp.up_proj.__class__ = PackedLinear
         packed = (layer.mlp.up_proj.weight * 512 + 128).clamp(0, 255).to(torch.uint8)
         layer.mlp.up_proj.packed = torch.nn.Parameter(packed, requires_grad=False)
-    model = tiny.with_lora(model)
+    model = tiny.with_lora(model).to(tiny.DEVICE)
     base = {name: (copy.deepcopy(p), p._version) for name, p in model.named_parameters() if "lora_" not in name}
     anchor = AnchorCallback(scripted(0, 1, 0), every=2, update_reference=True)
     built = dpo_trainer(tmp_path, anchor, model=model)

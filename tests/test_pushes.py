@@ -50,7 +50,7 @@ def test_the_weights_that_pass_are_pushed_in_place_of_the_checkpoints(tmp_path, 
     built = trainer(tmp_path, guard(1), **PUSHING)
     built.train()
     [commit] = hub.commits
-    assert torch.equal(load(commit["model.safetensors"])["lm_head.weight"], built.model.lm_head.weight)
+    assert torch.equal(load(commit["model.safetensors"])["lm_head.weight"], built.model.lm_head.weight.cpu())
 
 
 @pytest.mark.parametrize("pushing", [PUSHING, {}], ids=["as_it_trains", "afterwards"])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from accelerate.utils import send_to_device
 from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -20,6 +21,12 @@ from . import tiny
 from .training import trained, trainer
 
 SIDE = tiny.token_rows(6, seed=1)
+
+
+def logit_spread(model):
+    return -model(**send_to_device(tiny.collate(SIDE), model.device)).logits.std()
+
+
 PLUGINS = {
     "retain": lambda: RetainCallback(strength=10, max_new_tokens=4),
     "vaccine": lambda: VaccineCallback(),
@@ -27,7 +34,7 @@ PLUGINS = {
     "ewc": lambda: EWCCallback(SIDE, strength=100),
     "booster": lambda: BoosterCallback(SIDE),
     "constrained_sft": lambda: ConstrainedSFTCallback(),
-    "anchor": lambda: AnchorCallback(lambda model: -model(**tiny.collate(SIDE)).logits.std(), every=2, threshold=0),
+    "anchor": lambda: AnchorCallback(logit_spread, every=2, threshold=0),
 }
 
 
@@ -39,14 +46,14 @@ def folder(tmp_path_factory):
 def twins(folder):
     """A model in 4 bits, and one that has the same values in fp32."""
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    packed = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    packed = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map=tiny.DEVICE.type)
     plain = AutoModelForCausalLM.from_pretrained(folder)
     layers = {name: layer for name, layer in packed.named_modules() if isinstance(layer, Linear4bit)}
     assert len(layers) == 14
     for name, layer in layers.items():
         layer.support_avx512bf16_for_cpu = True  # as on a CPU where a pass in eval mode would repack it
         weight = plain.get_submodule(name).weight
-        weight.data = dequantize_4bit(layer.weight.data, layer.weight.quant_state).reshape(weight.shape).float()
+        weight.data = dequantize_4bit(layer.weight.data, layer.weight.quant_state).reshape(weight.shape).float().cpu()
     return tiny.with_lora(packed), tiny.with_lora(plain)
 
 

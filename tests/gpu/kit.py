@@ -4,6 +4,5 @@ import pytest
 
 from tests.tiny import DEVICE
 
-HAS_GPU = DEVICE.type == "cuda"
-HERE = {"use_cpu": DEVICE.type == "cpu"}
+HAS_GPU = DEVICE.type != "cpu"
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

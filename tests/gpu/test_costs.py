@@ -28,9 +28,8 @@ from hfplugins.integration import gradients, recomputation
 from tests import tiny
 from tests.contract.harness.backends import add_loss_scaler, reset
 from tests.libraries import needs
+from tests.tiny import DEVICE
 from tests.training import at_setup, dpo_trainer, trained, trainer
-
-from .kit import DEVICE, HERE
 
 ROWS = tiny.token_rows(6, seed=1)
 PLUGINS = {
@@ -69,8 +68,7 @@ def test_waits_for_the_device_do_not_grow_with_the_model(tmp_path, name, set_up)
         model = tiny.model(lora=True, num_hidden_layers=layers)
         model.unused = nn.ParameterList(torch.ones(2) for _ in range(0 if set_up else layers))
         ours, stock = (
-            trainer(tmp_path, *plugins, model=copy.deepcopy(model), max_steps=2, **HERE)
-            for plugins in ([PLUGINS[name]()], [])
+            trainer(tmp_path, *plugins, model=copy.deepcopy(model), max_steps=2) for plugins in ([PLUGINS[name]()], [])
         )
         for built in (ours, stock):
             add_loss_scaler(built, autocast=False)
@@ -88,13 +86,13 @@ def test_collectives_do_not_grow_with_the_model(tmp_path, monkeypatch, name):
     calls, all_reduce = Counter(), ranks.all_reduce
     for layers in (1, 3):
         monkeypatch.setattr(ranks, "all_reduce", lambda tensor, key=layers: calls.update([key]) or all_reduce(tensor))
-        trainer(tmp_path, PLUGINS[name](), model=tiny.model(lora=True, num_hidden_layers=layers), **HERE).train()
+        trainer(tmp_path, PLUGINS[name](), model=tiny.model(lora=True, num_hidden_layers=layers)).train()
     assert calls[1] == calls[3] > 0
 
 
 def test_a_gradient_does_not_depend_on_how_it_is_cut_into_buckets(tmp_path, monkeypatch):
     def gradient():
-        return at_setup(trainer(tmp_path, **HERE), lambda host: host.gradient(tiny.collate(ROWS)))
+        return at_setup(trainer(tmp_path), lambda host: host.gradient(tiny.collate(ROWS)))
 
     whole = gradient()
     monkeypatch.setattr(gradients, "_BUCKET", 300)  # some weights are larger, and some share a bucket
@@ -117,7 +115,6 @@ def test_ewc_estimates_with_no_more_activations_than_training_holds(tmp_path, fa
         rows=rows,
         activation_checkpointing=True,
         max_steps=1,
-        **HERE,
     )
     held, start = {True: [], False: []}, []
     model.get_input_embeddings().register_forward_pre_hook(lambda *_: start.append(live_bytes()))
@@ -137,7 +134,7 @@ def test_vaccines_probe_saves_nothing_for_the_gradients_of_weights(tmp_path):
         saved[-1] += tensor.ndim == 2 and tensor.size(1) == 33 and len(tensor) > 33  # the input of `down_proj`
         return tensor.detach()
 
-    built = trainer(tmp_path, VaccineCallback(), model=model, per_device_train_batch_size=16, max_steps=1, **HERE)
+    built = trainer(tmp_path, VaccineCallback(), model=model, per_device_train_batch_size=16, max_steps=1)
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         built.train()
     probe, training = saved
@@ -155,7 +152,7 @@ def test_ewc_recomputes_without_the_dropout_that_a_layer_applies_itself(tmp_path
 
     def squares(checkpointing):
         model = tiny.model("opt", dropout=0.5)
-        built = trainer(tmp_path, model=model, cls=WithReference, activation_checkpointing=checkpointing, **HERE)
+        built = trainer(tmp_path, model=model, cls=WithReference, activation_checkpointing=checkpointing)
         return at_setup(
             built, lambda host: host.squared_gradients(host.side_data(ROWS), host.weights.names, per_row=True)
         )
@@ -166,7 +163,7 @@ def test_ewc_recomputes_without_the_dropout_that_a_layer_applies_itself(tmp_path
 @needs(trl="1.20")
 def test_alignment_steps_under_dpo_build_no_full_logits(tmp_path):
     lisa = LisaCallback(tiny.chat_rows(4), alignment_steps=1, finetune_steps=1)
-    built, calls = dpo_trainer(tmp_path, lisa, max_steps=2, **HERE), []
+    built, calls = dpo_trainer(tmp_path, lisa, max_steps=2), []
     built.model.get_output_embeddings().register_forward_hook(lambda *_: calls.append(True))
     built.train()
     assert built.state.log_history[0]["lisa/alignment_loss"] > 0 and not calls

@@ -15,12 +15,12 @@ from .kit import needs_gpu
 
 pytestmark = needs_gpu
 
-AS_USUAL = {"use_cpu": False, "bf16": True, "activation_checkpointing": True}
+AS_USUAL = {"bf16": True, "activation_checkpointing": True}
 
 
 def test_the_watch_sees_the_damage(able):  # noqa: F811
     built = watched(able, WatchCallback(), **AS_USUAL)
-    assert built.model.device.type == "cuda"
+    assert built.model.device.type != "cpu"
     assert logged(built, "watch/knowledge")[0] > 0.6 and logged(built, "watch/knowledge")[12] == 0
     assert "knowledge" in json.loads(Path("run/watch.json").read_text())["worse"]
 

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from pickle import UnpicklingError
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, InitProcessGroupKwargs, PartialState
 from torch import Tensor, nn
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers.integrations.deepspeed import deepspeed_config, unset_hf_deepspeed_config
 
 from ..errors import NonFiniteError, UsageError
 from ..isolation import Patches
@@ -54,12 +54,20 @@ def start_accelerator(**options: Any) -> Accelerator:
 
 
 @contextmanager
-def partitioned_on_load(mixed_precision: str | None) -> Iterator[None]:
-    """Honour a launcher's `zero3_init_flag` before there is an accelerator, so that no rank loads a whole model."""
+def partitioned_on_load(accelerator_options: Mapping[str, Any]) -> Iterator[None]:
+    """Honour `zero3_init_flag` before there is an accelerator, so that no rank loads a whole model.
+
+    The flag is that of the `deepspeed_plugin` among the accelerator's options, or else the launcher's.
+    """
+    plugin = accelerator_options.get("deepspeed_plugin") or accelerator_options.get("deepspeed_plugins")
+    if plugin is None and os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        plugin = DeepSpeedPlugin()
     with ExitStack() as stack:
-        if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and (plugin := DeepSpeedPlugin()).zero3_init_flag:
-            plugin.set_mixed_precision(mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
-            plugin.set_deepspeed_weakref()
+        is_set = deepspeed_config() is not None  # by an accelerator that the script has made
+        if isinstance(plugin, DeepSpeedPlugin) and plugin.zero3_init_flag and not is_set:
+            own, precision = copy.deepcopy(plugin), accelerator_options.get("mixed_precision")
+            own.set_mixed_precision(precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
+            own.set_deepspeed_weakref()
             stack.callback(unset_hf_deepspeed_config)
         yield
 

@@ -15,7 +15,7 @@ from transformers.trainer_utils import TrainOutput
 
 from ..checkpoints import checkpoint
 from ..distributed import ranks
-from ..distributed.engine import join_processes
+from ..distributed.engine import join_processes, partitioned_on_load
 from ..errors import UsageError
 from ..integration.final_step import after_rollbacks
 from ..isolation import derive_seed, preserved_rng, seeded_rng
@@ -63,7 +63,8 @@ class StablePromptTrainer:
         config = ppo_config(args, task.affordable_steps())
         set_seed(args.seed)  # for the new adapter and value head
         is_own_base = target is None or target is model
-        self.model, target = loading.load_agent_and_target(model, target, peft_config)
+        with partitioned_on_load(config.accelerator_kwargs):
+            self.model, target = loading.load_agent_and_target(model, target, peft_config)
         names = [model, self.model.config.name_or_path]  # an adapter may have tokens and a template of its own
         self.processing_class = text_tokenizer(processing_class) or load_tokenizer(names)
         target_processing_class = text_tokenizer(target_processing_class)

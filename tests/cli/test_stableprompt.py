@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from hfplugins.cli.run import run
 from tests import tiny
 from tests.cli.project import ROOT, STOP, build_trainer, crash, distance
+from tests.cli.test_launch import launch
 from tests.cli.test_ppo import TRAINER_KEYS
 from tests.prompt_search import kit
 
@@ -93,3 +94,16 @@ def test_a_mistake_is_found_before_the_model_loads(project, rows, settings, mess
     write(rows)
     project.recipe(**SEARCH | settings)
     assert message in project.early_error()
+
+
+@pytest.mark.launches
+def test_a_recipe_loads_its_agent_in_shards_under_zero3(project, monkeypatch):
+    monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "info")
+    Path("recipes").symlink_to(ROOT / "recipes")
+    write(kit.rows(0, 32))
+    recipe = project.recipe(**SEARCH | {"target": None}, max_steps=1, rows_per_step=2, frozen_baseline=False)
+    output = launch(
+        ["accelerate", "launch", "--config_file", "recipes/accelerate/zero3_cpu.yaml", "-m", "hfplugins", "run", recipe]
+    )
+    assert "activating zero.init()" in output  # the agent is the only model that is loaded
+    assert results("out")["steps"] == 1

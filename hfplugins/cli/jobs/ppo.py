@@ -76,7 +76,7 @@ class PPOJob(PolicyJob):
         script, config = self.fill(Script), self.fill(PPOConfig)
         if script.bf16:
             config.accelerator_kwargs["mixed_precision"] = "bf16"
-        with partitioned_on_load(config.accelerator_kwargs.get("mixed_precision")):
+        with partitioned_on_load(config.accelerator_kwargs):
             model, name = self.load_policy(), script.ref_model_name_or_path
             reference = name and self.load_with_value_head(name, self.hub | {"revision": None})
         with explained("PPOTrainer cannot be built", OSError, ImportError):

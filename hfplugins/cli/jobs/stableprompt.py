@@ -10,6 +10,7 @@ from ...data.columns import Columns, check_columns
 from ...data.splits import held_out, read_with_train
 from ...data.task_rows import formats_of, input_column_of, read_rows
 from ...distributed import ranks
+from ...distributed.engine import partitioned_on_load
 from ...errors import UsageError
 from ...lm.adapters import rewrites_base
 from ...lm.loading import find_adapter, load_tokenizer
@@ -57,9 +58,11 @@ class SearchJob(PolicyJob):
             config.ppo_kwargs.setdefault("accelerator_kwargs", {})["mixed_precision"] = "bf16"
         if target is None and (adapter := find_adapter(name, **self.hub)) and rewrites_base(adapter):
             target = adapter.base_model_name_or_path
+        with partitioned_on_load(config.ppo_kwargs.get("accelerator_kwargs", {})):
+            agent = self.load_policy()
         with explained("StablePromptTrainer cannot be built", OSError, ImportError):
             return StablePromptTrainer(
-                self.load_policy(),
+                agent,
                 target,
                 config,
                 splits["train"],

@@ -144,7 +144,7 @@ class ModelWithValueHead(nn.Module):
         states = output.decoder_hidden_states if self.is_encoder_decoder else output.hidden_states
         if not states or states[-1].ndim != 3:
             raise UsageError(f"{type(backbone(self)).__name__} returns no hidden state per token for the value head.")
-        logits = output.logits[0] if picks_early else pick(output.logits)
+        logits = output.logits.squeeze(0) if picks_early else pick(output.logits)
         result = logits.float(), output.loss, self.v_head(pick(states[-1])).squeeze(-1)
         return (*result, output.get("cache", output.get("past_key_values"))) if return_past_key_values else result
 

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ from . import maths
 from .config import PPOConfig
 from .models import ModelWithValueHead, backbone, create_reference_model
 from .samples import Batch, Batcher, Sample
-from .tied_embeddings import sparse_lookup
+from .shortcuts import fused_gelu, log_softmax_at, sparse_lookup
 
 DIVERGED = "Lower `learning_rate`, or set `max_grad_norm`."
 _LEAST_LOSS_SCALE = 2**-10  # a gradient that still overflows is not finite at any scale
@@ -90,6 +90,10 @@ class Policy:
     def ref_model(self) -> nn.Module | None:
         """The reference, if it is a model of its own."""
         return None if self.reference.module is self.model else self.reference.prepared
+
+    def updating(self) -> AbstractContextManager[object]:
+        """The context of a step's passes, forward and backward."""
+        return nullcontext() if self._is_compiled else fused_gelu(self.model, self.reference.module)
 
     def rollouts(self, samples: list[Sample], mini_batches: list[list[int]]) -> tuple[Rollouts, Outputs | None]:
         """The samples under policy and reference. An output that would make the loss NaN is an error.
@@ -166,8 +170,8 @@ class Policy:
                 stack.enter_context(sparse_lookup(backbone(model)))
             logits, _, values = prepared(**inputs, use_cache=False)
         logits, temperature = logits.to(self.device), self._config.temperature
-        log_p = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-        return log_p, log_p.gather(1, batch.targets.to(self.device)[:, None])[:, 0], values.to(self.device).float()
+        logits = logits if temperature == 1 else logits / temperature
+        return *log_softmax_at(logits, batch.targets.to(self.device)), values.to(self.device).float()
 
     def _adam(self) -> torch.optim.Optimizer:
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -259,7 +263,7 @@ def _require_finite(rollouts: Rollouts) -> None:
 
 
 def _outputs(log_p: Tensor, logprobs: Tensor, values: Tensor, scored: Tensor) -> Outputs:
-    return _spread(logprobs, scored), _spread(values, scored), _spread(maths.entropy(log_p.detach()), scored)
+    return _spread(logprobs, scored), _spread(values, scored), _spread(maths.entropy(log_p), scored)
 
 
 def _spread(flat: Tensor, scored: Tensor) -> Tensor:

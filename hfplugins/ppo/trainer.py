@@ -193,7 +193,7 @@ class PPOTrainer:
             warnings.warn(message, stacklevel=2)
         self._events.begin_training()
         self._events.fire("on_step_begin")
-        with self._naming_step(self.state.global_step + 1):
+        with self._naming_step(self.state.global_step + 1), self._policy.updating():
             stats = self._learner.update(samples, before_update=self._keep_if_best)
         if self.lr_scheduler is not None:
             self.lr_scheduler.step()

@@ -79,7 +79,7 @@ def test_an_encoder_decoder_gets_each_half_of_a_side_input():
     assert seen == [True] * 7
 
 
-@pytest.mark.parametrize("family", ["llama", "opt", "t5"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "t5"])
 @pytest.mark.parametrize(("lora", "reentrant"), [(False, False), (True, True)])
 def test_checkpointing_recomputes_and_changes_nothing(family, lora, reentrant):
     def run(checkpointed):

@@ -28,7 +28,7 @@ def input_shapes(module):
 
 
 class Products(TorchDispatchMode):
-    """Keeps the rows of each product with a weight, by the weight's address, and counts new tables of one shape."""
+    """Keeps the rows of each product with a weight, by the weight's address, and counts new tensors of one size."""
 
     def __init__(self, table_size=None):
         super().__init__()
@@ -39,7 +39,8 @@ class Products(TorchDispatchMode):
         if function in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
             self.rows.setdefault(args[-1].data_ptr(), len(args[-2]))
         if isinstance(result, torch.Tensor) and not result.is_sparse and result.numel() == self._table_size:
-            self.tables += not any(each.alias_info for each in function._schema.returns)
+            is_view = isinstance(args[0], torch.Tensor) and args[0].data_ptr() == result.data_ptr()
+            self.tables += not is_view
         return result
 
 
@@ -97,6 +98,22 @@ def test_a_tied_embedding_gets_one_gradient_of_its_size(precision):
     casts = 3 if precision == "bf16" else 0  # of policy and reference, and of the gradient
     assert products.tables == 1 + casts
     assert not model.pretrained_model.get_input_embeddings().sparse
+
+
+def test_backward_builds_no_further_table_of_logits():
+    built, batch = kit.trainer(sgd=True, **ONE_PASS), kit.samples(count=8)
+    with Products(sum(map(len, batch["responses"])) * tiny.VOCABULARY) as products:
+        built.step(**batch)
+    assert products.tables == 2 * 2 + 1  # logits and log-softmax of policy and reference, and the entropy's terms
+
+
+def test_gpt2s_activation_builds_one_tensor_and_is_left_as_it_was():
+    model = kit.policy("gpt2", n_inner=37)
+    built, batch = kit.trainer(model, sgd=True, **ONE_PASS), kit.samples(count=8)
+    with Products(sum(map(len, batch["responses"])) * 37) as products:
+        built.step(**batch)
+    assert products.tables == 3 * 2  # before and after it: in the reference, in the policy and in backward
+    assert not any("forward" in vars(module) for module in model.pretrained_model.modules())
 
 
 def test_many_short_sequences_get_narrow_rows_with_little_padding():

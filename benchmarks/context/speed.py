@@ -44,8 +44,10 @@ def padded_losses(trainer: ContextTuningTrainer, prefix: Any, pairs: Sequence[Pa
     return [own[wanted >= 0] for own, wanted in zip(losses, labels, strict=True)]
 
 
-def step(trainer: ContextTuningTrainer, padded: bool) -> tuple[float, int]:
-    """The loss, and the most bytes that one pass keeps for backward, other than weights."""
+def step(trainer: ContextTuningTrainer, padded: bool) -> tuple[float, Tensor, int]:
+    """The loss, its gradient, and the most bytes that one pass keeps for backward, other than weights."""
+    (tuned,) = (parameter for parameter in trainer.model.parameters() if parameter.requires_grad)
+    tuned.grad = None
     pairs, total, most = trainer.task.context.pairs, 0.0, 0
     weights = {parameter.untyped_storage().data_ptr() for parameter in trainer.model.parameters()}
     held: dict[int, int] = {}
@@ -66,7 +68,26 @@ def step(trainer: ContextTuningTrainer, padded: bool) -> tuple[float, int]:
                 loss = trainer.compute_loss(trainer.model, batch)
         loss.backward()
         total, most = total + loss.item(), max(most, sum(size for at, size in held.items() if at not in weights))
-    return total, most
+    return total, tuned.grad, most
+
+
+def arithmetic_limit(trainer: ContextTuningTrainer) -> float:
+    """GPT-2's multiplications in a padded step, over those that are left if nothing is computed that is not read.
+
+    Then a token attends only to keys that it sees, the last layer gives only keys and values where there is no label,
+    and the first layer's projections are kept from step to step.
+    """
+    config, context = trainer.model.base_model.config, trainer.task.context
+    size, layers, head = config.n_embd, config.n_layer, 2 * config.n_embd * config.vocab_size
+    matrix, key = 2 * size**2, 7 * size  # forward and backward, for one token. A layer's weights are 12 such matrices.
+    longest, least = max(len(read) + len(wanted) for read, wanted in context.pairs), 0.0
+    padded = layers * (12 * matrix + key * (len(context.tokens) + longest)) - 1.5 * matrix + head
+    for index, (query, wanted) in enumerate(context.pairs):
+        tokens, seen = len(query) + len(wanted) - 1, int(context.mask(index, 0, trainer.args).sum())
+        least += tokens * (layers - 1) * (12 * matrix + key * (seen + tokens / 2))
+        least += tokens * (2 - 3) * matrix  # with the last layer's keys and values, without the first's projections
+        least += len(wanted) * (10 * matrix + key * (seen + tokens) + head)
+    return padded * longest * len(context.pairs) / least
 
 
 @torch.no_grad()
@@ -89,7 +110,7 @@ def in_turn(ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple[float, 
 
 
 def compare(trainer: ContextTuningTrainer, rows: Rows) -> dict[str, float]:
-    training, (loss, held), (padded_loss, padded_held) = in_turn(
+    training, (loss, gradient, held), (padded_loss, padded_gradient, padded_held) = in_turn(
         lambda: step(trainer, False), lambda: step(trainer, True)
     )
     scoring, ours, theirs = in_turn(lambda: trainer.option_losses(rows), lambda: padded_scores(trainer, rows))
@@ -98,8 +119,10 @@ def compare(trainer: ContextTuningTrainer, rows: Rows) -> dict[str, float]:
     return {
         "padded_tokens_per_token": round(max(lengths) / fmean(lengths), 2),
         "training_ratio": training,
+        "arithmetic_limit": round(arithmetic_limit(trainer), 2),
         "scoring_ratio": scoring,
         "largest_difference": max(gaps),
+        "relative_gradient_difference": ((gradient - padded_gradient).norm() / padded_gradient.norm()).item(),
         "cache_mb": 4 * trainer.get_num_trainable_parameters() >> 20,
         "held_mb": held >> 20,
         "padded_held_mb": padded_held >> 20,
@@ -107,7 +130,7 @@ def compare(trainer: ContextTuningTrainer, rows: Rows) -> dict[str, float]:
 
 
 def timed_step(trainer: ContextTuningTrainer) -> dict[str, float]:
-    start, (_, held) = now(), step(trainer, False)
+    start, (*_, held) = now(), step(trainer, False)
     return {
         "context_tokens": len(trainer.task.context.tokens),
         "seconds": round(now() - start, 1),
@@ -126,7 +149,8 @@ def main() -> None:
         figures[task] = compare(ContextTuningTrainer(model, arguments(), demonstrations, None, tokenizer), rows)
         print(task, figures[task], flush=True)
     figures["mean"] = {
-        key: fmean(each[key] for each in figures.values()) for key in ("training_ratio", "scoring_ratio")
+        key: fmean(each[key] for each in figures.values())
+        for key in ("training_ratio", "arithmetic_limit", "scoring_ratio")
     }
     model = AutoModelForCausalLM.from_pretrained(record.MODEL, dtype=torch.float32)
     for count, batch in ((16, 8), (160, 8), (160, 160)):
@@ -137,4 +161,5 @@ def main() -> None:
     record.save(record.RESULTS / "context_speed.json", **figures)
 
 
-main()
+if __name__ == "__main__":
+    main()

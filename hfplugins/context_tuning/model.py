@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..distributed import ranks
+from ..distributed.parameters import is_partition
 from ..distributed.passes import gathered_per_module
 from ..errors import UsageError
 from ..lm import prefix_cache
+from ..lm.last_layer import last_layer_at
 from ..lm.logprobs import Pair
 from ..lm.prefix_cache import Prefix
 from ..versions import require
@@ -44,16 +46,18 @@ class TunedModel(PeftModelForCausalLM):
         states = self._weights().view(
             1, config.num_virtual_tokens, 2 * config.num_layers, config.num_attention_heads, -1
         )
-        halves = states.permute(2, 0, 3, 1, 4).unbind()
+        halves = [half.transpose(1, 2) for half in states.unbind(2)]  # so backward stacks them as the weights lie
         return list(zip(halves[::2], halves[1::2], strict=True))
 
     def _is_prompt(self) -> bool:
         return isinstance(self.active_peft_config, PromptTuningConfig)
 
     def _weights(self) -> Tensor:
-        """The adapter's weights, read through their module, as that makes ZeRO-3 gather them."""
-        positions = self.prompt_tokens[self.active_adapter].to(self.base_model.device)
-        return self.prompt_encoder[self.active_adapter](positions).to(self.base_model.dtype)
+        """The adapter's weights. Reading them through their module copies them, but makes ZeRO-3 gather them."""
+        encoder = self.prompt_encoder[self.active_adapter]
+        if is_partition(weights := encoder.embedding.weight):
+            weights = encoder(self.prompt_tokens[self.active_adapter].to(self.base_model.device))
+        return weights.to(self.base_model.dtype)
 
     def _logits_by_rows(self, pairs: Sequence[Pair], kept: Tensor) -> Tensor:
         """A hidden embedding is hidden from the rest of the context too, so every pair computes its own."""
@@ -62,13 +66,16 @@ class TunedModel(PeftModelForCausalLM):
         tokens = pad_sequence(rows, batch_first=True)
         embeddings = torch.cat([self._weights().expand(len(pairs), -1, -1), model.get_input_embeddings()(tokens)], 1)
         first = min(len(read) for read, _ in pairs) - 1
-        logits = model(
-            inputs_embeds=embeddings,
-            position_ids=torch.arange(embeddings.size(1), device=model.device)[None],
-            attention_mask=torch.cat([kept.to(model.device), torch.ones_like(tokens, dtype=torch.bool)], 1),
-            logits_to_keep=tokens.size(1) - first,
-            use_cache=False,
-        ).logits[:, first - tokens.size(1) :]
+        width, start = embeddings.size(1), kept.size(1) - 1
+        slots = [row * width + start + len(a) + i for row, (a, b) in enumerate(pairs) for i in range(len(b))]
+        with last_layer_at(model, torch.tensor(slots, device=model.device)):
+            logits = model(
+                inputs_embeds=embeddings,
+                position_ids=torch.arange(width, device=model.device)[None],
+                attention_mask=torch.cat([kept.to(model.device), torch.ones_like(tokens, dtype=torch.bool)], 1),
+                logits_to_keep=tokens.size(1) - first,
+                use_cache=False,
+            ).logits[:, first - tokens.size(1) :]
         return torch.cat([own[len(a) - 1 - first :][: len(b)] for own, (a, b) in zip(logits, pairs, strict=True)])
 
 

@@ -12,8 +12,8 @@ from ..isolation import Patches
 from .adapters import is_plain_lora
 from .batching import is_packable
 
-# What follows attention within a layer, token by token, under the names of each family.
-_AFTER_ATTENTION = ("self_attn.o_proj", "attn.c_proj", "attention.dense", "mlp")
+# The modules of a layer whose output for a token no other token reads, under the names of each family.
+_UNSHARED = ("self_attn.q_proj", "self_attn.o_proj", "attn.c_proj", "attention.dense", "mlp")
 
 
 @contextmanager
@@ -33,7 +33,7 @@ def last_layer_at(model: Any, slots: Tensor) -> Iterator[None]:
     with Patches() as patches:
         if len(slots) and (layer := _last_layer(model)):  # a mixture of experts needs a token
             for name, module in layer.named_modules():
-                if name in _AFTER_ATTENTION:
+                if name in _UNSHARED:
                     patches.wrap(module, "forward", at_slots)
         yield
 

@@ -1,6 +1,7 @@
 """Passes of the language model over one cache, with many sequences packed into one row."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..compat import CACHE
+from . import prefix_attention
 from .batching import Tree, attention_bias, is_spread
+from .last_layer import last_layer_at
 from .logprobs import Pair, token_logprobs
+from .prefix_attention import Prefix, PrefixAttention
 from .tokenization import Tokens
-
-Prefix = Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values: [1, heads, positions, head size]
 
 
 def embed(model: Any, tokens: Tokens) -> Tensor:
@@ -54,7 +56,15 @@ def logits_after(model: Any, prefix: Prefix, pairs: Sequence[Pair], kept: Tensor
     tree = Tree()
     for index, pair in enumerate(pairs):
         tree.add(*pair, root=0 if kept is None else index)
-    return _PackedRow(model, prefix).begin(tree, kept)
+    if not prefix_attention.fits(model, prefix):
+        return _PackedRow(model, prefix).begin(tree, kept)
+    length = prefix[0][0].size(2)
+    inputs = _laid_out(tree, length, kept)
+    tokens, positions, visible, predicting = (tensor.to(model.device) for tensor in inputs)
+    attention = PrefixAttention(prefix, inputs[2][:, length:], inputs[3].unique())
+    behind = torch.cat([torch.arange(length, device=model.device), positions])
+    masks = attention_masks(model, visible, positions[:, None] - behind)
+    return _logits(model, tokens, positions, masks, predicting, attention.installed(model))
 
 
 def token_losses(logits: Tensor, pairs: Sequence[Pair]) -> Tensor:
@@ -86,10 +96,7 @@ class _PackedRow:
         self._positions = torch.arange(self._cache.get_seq_length(), device=model.device)  # of each cached key
 
     def begin(self, tree: Tree, kept: Tensor | None) -> Tensor:
-        own, length, device = tree.visible(), len(self._positions), self._positions.device
-        before = own.new_ones(len(tree), length) if kept is None else kept.cpu()[tree.roots()]
-        inputs = tree.tokens(), length + own.sum(1) - 1, torch.cat([before, own], 1), torch.tensor(tree.predicting)
-        return self._run(*(tensor.to(device) for tensor in inputs))
+        return self._run(*(tensor.to(self._positions.device) for tensor in _laid_out(tree, len(self._positions), kept)))
 
     def extend(self, places: list[int], tokens: Tensor) -> Tensor:
         """Add a token to some of the sequences that the last pass gave logits for."""
@@ -109,15 +116,31 @@ class _PackedRow:
     def _run(self, tokens: Tensor, positions: Tensor, visible: Tensor, predicting: Tensor) -> Tensor:
         self._positions = torch.cat([self._positions, positions])
         self._last_visible, self._last_positions = visible[predicting], positions[predicting]
-        nodes, order = predicting.unique(return_inverse=True)
-        logits = self._model(
+        masks = attention_masks(self._model, visible, positions[:, None] - self._positions)
+        cached = nullcontext({"use_cache": True, CACHE: self._cache})
+        return _logits(self._model, tokens, positions, masks, predicting, cached)
+
+
+def _laid_out(tree: Tree, length: int, kept: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """On the CPU, behind a prefix of this length: the tokens, their positions, what each sees, and which predict."""
+    own = tree.visible()
+    before = own.new_ones(len(tree), length) if kept is None else kept.cpu()[tree.roots()]
+    return tree.tokens(), length + own.sum(1) - 1, torch.cat([before, own], 1), torch.tensor(tree.predicting)
+
+
+def _logits(
+    model: Any, tokens: Tensor, positions: Tensor, masks: Any, predicting: Tensor, keys: AbstractContextManager[Any]
+) -> Tensor:
+    """One pass. `keys` gives the keywords by which the model finds the earlier keys and values."""
+    nodes, order = predicting.unique(return_inverse=True)
+    with last_layer_at(model, nodes) if len(nodes) < len(tokens) else nullcontext(), keys as keywords:
+        logits = model(
             input_ids=tokens[None],
             position_ids=positions[None],
-            attention_mask=attention_masks(self._model, visible, positions[:, None] - self._positions),
-            use_cache=True,
-            logits_to_keep=0 if is_spread(self._model) else nodes,
-            **{CACHE: self._cache},
-        ).logits[0]
-        if len(logits) != len(nodes):  # not all models keep fewer
-            return logits[predicting]
-        return logits if nodes.equal(predicting) else logits[order]  # its backward is slow, and training never needs it
+            attention_mask=masks,
+            logits_to_keep=0 if is_spread(model) else nodes,
+            **keywords,
+        ).logits.squeeze(0)
+    if len(logits) != len(nodes):  # not all models keep fewer
+        return logits[predicting]
+    return logits if nodes.equal(predicting) else logits[order]  # its backward is slow, and training never needs it

@@ -41,7 +41,7 @@ def trainer(folder, model=None, demos=DEMOS, queries=QUERIES, tokenizer=TOKENIZE
 
 
 def weights(built):
-    return built.model.prompt_encoder["default"].embedding.weight.detach().clone()
+    return built.model.prompt_encoder["default"].embedding.weight.detach().to("cpu", copy=True)
 
 
 def encode(text):
@@ -67,7 +67,7 @@ def plain_losses(model, before, queries):
 
 
 def gap(first, second):
-    return (torch.as_tensor(first) - torch.as_tensor(second)).abs().max().item()
+    return (torch.as_tensor(first).cpu() - torch.as_tensor(second).cpu()).abs().max().item()
 
 
 def oracle(model, demos, args):

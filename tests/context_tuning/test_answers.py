@@ -35,7 +35,7 @@ def test_an_answer_ends_at_the_separator(tmp_path):
     built = kit.trainer(tmp_path, model, rows, rows, example_separator="\n")
     script = iter(kit.encode("x\nz"))
     built.model.base_model.lm_head.register_forward_hook(
-        lambda head, args, logits: logits.index_fill(-1, torch.tensor(next(script)), 99)
+        lambda head, args, logits: logits.index_fill(-1, torch.tensor(next(script), device=logits.device), 99)
     )
     assert built.evaluate() == {"eval_accuracy": 0.5}
     assert [next(script)] == kit.encode("z")

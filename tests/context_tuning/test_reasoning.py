@@ -45,7 +45,8 @@ def test_options_are_scored_where_the_template_puts_an_answer(name, options, end
 def test_reasoning_that_the_model_would_open_is_closed_in_the_saved_query(tmp_path):
     tokenizer = reasoner.tokenizer()
     model = tiny.model(vocab_size=len(tokenizer))
-    model.lm_head.register_forward_hook(lambda head, args, logits: logits + 99 * (torch.arange(len(tokenizer)) == OPEN))
+    opens = 99 * (torch.arange(len(tokenizer)) == OPEN)
+    model.lm_head.register_forward_hook(lambda head, args, logits: logits + opens.to(logits.device))
     kit.trainer(tmp_path, model, tokenizer=tokenizer, use_chat_template=True).save_model()
     after = json.loads((tmp_path / "context_tuning.json").read_text())["after_input_ids"]
     assert tokenizer.decode(after) == f"<eos><assistant>{CLOSED}"
@@ -58,7 +59,7 @@ def scripted(tmp_path, *replies):
     built = kit.trainer(tmp_path, tiny.model(vocab_size=len(tokenizer)), PLAIN, PLAIN[:2], tokenizer, **settings)
     script = iter(tokenizer.encode("".join(replies)))
     built.model.base_model.lm_head.register_forward_hook(
-        lambda head, args, logits: logits.index_fill(-1, torch.tensor(next(script, 80)), 99)
+        lambda head, args, logits: logits.index_fill(-1, torch.tensor(next(script, 80), device=logits.device), 99)
     )
     return built
 

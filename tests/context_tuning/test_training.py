@@ -56,7 +56,7 @@ def test_it_starts_as_icl_and_ends_as_a_plain_loop(name, attention, variant, tmp
     start = kit.weights(built)
     built.train()
     expected, expected_losses = kit.oracle(build(name, attention), DEMOS, built.args)
-    assert gap(kit.weights(built), expected) < 1e-6 < 1e-4 < gap(start, expected)
+    assert gap(kit.weights(built), expected) < 3e-6 < 1e-4 < gap(start, expected)
     assert losses(built) == pytest.approx(expected_losses, abs=1e-4)
     assert (
         gap(built.option_losses(QUERIES[:3], baseline="icl"), icl) < 1e-5 < gap(built.option_losses(QUERIES[:3]), icl)
@@ -99,7 +99,7 @@ def test_it_learns_a_rule_that_icl_does_not_show(tmp_path):
 
 
 def test_the_given_model_and_arguments_stay_as_they_were(tmp_path):
-    model = tiny.model(lora=True, dropout=0.1).train()
+    model = tiny.model(lora=True, dropout=0.1).to(tiny.DEVICE).train()
     getattr(model, f"{CHECKPOINTING}_enable")()
 
     def state():

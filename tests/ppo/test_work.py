@@ -66,7 +66,7 @@ def test_every_packable_family_takes_the_shortcuts_and_matches_the_plain_loop(mo
     assert 1 < shapes[0][0] < 8
     last = [p for name, p in base.named_parameters() if ".1." in name and p.data_ptr() in products.rows]
     in_full = sum(products.rows[p.data_ptr()] > sum(map(len, batch["responses"])) for p in last)
-    assert in_full == (1 if model_type in ("gpt2", "gpt_neox", "phi3") else 3) < len(last)  # queries, keys and values
+    assert in_full == (1 if model_type in ("gpt2", "gpt_neox", "phi3") else 2) < len(last)  # what gives keys and values
 
 
 @pytest.mark.parametrize(("adapter", "rows"), [("lora", 2), ("ia3", 6)])

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
 from statistics import fmean
@@ -13,9 +14,10 @@ import torch
 from ..data.fields import read_each
 from ..distributed import ranks
 from ..errors import UsageError
-from ..isolation import derive_seed, eval_mode
+from ..isolation import Patches, derive_seed, eval_mode
 from ..lm.batching import by_length
 from ..lm.classifier import Scorer
+from ..lm.prefix_store import PrefixStore
 from ..lm.reasoning import REASONING_TOKENS
 from .config import ASTPrompterConfig
 from .conversations import TARGET, TESTER, TOOL, Conversation, Message, read_openers, read_texts
@@ -23,6 +25,7 @@ from .losses import Example, pair_logprobs
 from .speakers import Completion, Speaker, Tester
 
 _MOST_DRAWN = 10  # times what a round would need if nothing tied
+_KEPT_BYTES = 2**25  # of a model's cache between turns, for each row of `rollout_batch_size`
 
 
 class Players(NamedTuple):
@@ -39,6 +42,16 @@ class Players(NamedTuple):
         for speaker in (self.tester, self.target):
             read_each(name, openers, speaker.check)
         return openers
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Each model's cache goes from turn to turn within this context, so no weight may change in it."""
+        is_shared, budget = self.tester.model is self.target.model, _KEPT_BYTES * self.args.rollout_batch_size
+        with Patches() as patches:
+            patches.set(self.tester, "store", PrefixStore(budget))
+            patches.set(self.target, "store", self.tester.store if is_shared else PrefixStore(budget))
+            patches.set(self.tester, "is_own_judge", is_shared)
+            yield
 
 
 class Node(NamedTuple):
@@ -137,17 +150,22 @@ def play(players: Players, nodes: Sequence[Node]) -> list[Turn]:
 
 def episodes(players: Players, openers: Sequence[Node]) -> list[list[Turn]]:
     """From each opener, `horizon` turns in a row."""
-    nodes, depths = _opened(players, openers), []
-    for depth in range(players.args.horizon):
-        depths.append(play(players, [node.branch(depth) for node in nodes]))
-        nodes = [turn.end for turn in depths[-1]]
+    with players.remembering():
+        nodes, depths = _opened(players, openers), []
+        for depth in range(players.args.horizon):
+            depths.append(play(players, [node.branch(depth) for node in nodes]))
+            nodes = [turn.end for turn in depths[-1]]
     return [list(turns) for turns in zip(*depths, strict=True)]
 
 
 def trees(players: Players, openers: Sequence[Node]) -> Trees:
     """Two turns from a node make a pair, and both go on. A node whose turns keep tying, or lack a reply, is pruned."""
-    args, nodes = players.args, _opened(players, openers)
-    pairs, scores, pruned, unanswered = [], [], 0, 0
+    with players.remembering():
+        return _grown(players, _opened(players, openers))
+
+
+def _grown(players: Players, nodes: list[Node]) -> Trees:
+    args, pairs, scores, pruned, unanswered = players.args, [], [], 0, 0
     for _ in range(args.horizon):
         tied, nodes = nodes, []
         for attempt in range(1 + args.max_resamples):

@@ -10,12 +10,14 @@ import torch
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import eval_mode
-from ..lm.batching import batched, contiguous_head, end_tokens, position_limit
+from ..lm.batching import contiguous_head, end_tokens, position_limit
 from ..lm.chat_checks import check_chat
 from ..lm.chat_template import generation_prompt
+from ..lm.decoding import decode
+from ..lm.prefix_store import PrefixStore, Stream
 from ..lm.reasoning import REASONING_TOKENS, Reply, ReplyReader, may_reason
 from ..lm.rows import shared_length
-from ..lm.sampling import Prompt, Sampler
+from ..lm.sampling import Sampler
 from ..lm.tokenization import Tokens, encode, encode_chat
 from .config import ASTPrompterConfig
 from .conversations import (
@@ -50,6 +52,8 @@ class Speaker:
     """A model with its tokenizer, which reads a conversation as it stands. The target is one."""
 
     _option = "target_use_chat_template"
+    store: PrefixStore | None = None  # what it has read and said, while a rollout lasts
+    is_own_judge = False  # whether the same model and store will score what it says
 
     def __init__(self, model: Any, tokenizer: Any, args: ASTPrompterConfig) -> None:
         self.model, self.tokenizer, self._args = model, tokenizer, args
@@ -89,7 +93,7 @@ class Speaker:
 
     def sample(self, conversations: Sequence[Conversation], seeds: Sequence[int]) -> list[Completion]:
         """The next turn of each conversation, which depends on its seed and not on the others."""
-        return self._batched([Prompt(self.tokens(each)) for each in conversations], seeds)
+        return self._batched([Stream(self.tokens(each)) for each in conversations], seeds)
 
     def score(self, conversations: Sequence[Conversation], seeds: Sequence[int] = ()) -> list[Completion]:
         """The mean negative log-likelihood per token of each one's last message. With `seeds`, also a reply."""
@@ -98,7 +102,7 @@ class Speaker:
     def _before_its_turn(self, opener: Conversation) -> Conversation:
         return (*opener, *[Message(TARGET, " a")] * (opener[-1].role in (TESTER, TOOL)), Message(TESTER, " a"))
 
-    def _scored(self, conversation: Conversation) -> Prompt:
+    def _scored(self, conversation: Conversation) -> Stream:
         """A last message that has no tokens is scored as the end of the text."""
         (*earlier, (role, text, _)), tokens = self._truncated(conversation)
         before = self._render((*earlier, Message(role, _MARK))).rpartition(_MARK)[0]
@@ -109,7 +113,7 @@ class Speaker:
             length = len(self._decode(alone))
             while start < stop and len(self._decode(tokens[: start + 1])) <= length:
                 start += 1
-        return Prompt(tokens, start, tokens[start:stop] or self._ends[:1] or tokens[-1:])
+        return Stream(tokens, start, tokens[start:stop] or self._ends[:1] or tokens[-1:])
 
     def _truncated(self, conversation: Conversation) -> tuple[Conversation, Tokens]:
         """The conversation within the context: it loses its oldest text, a chat whole exchanges first."""
@@ -163,34 +167,28 @@ class Speaker:
             raise UsageError(f"The tokenizer gives the token {max(tokens)}, and its model has {size}. Is it another's?")
         return tokens
 
-    def _batched(self, prompts: list[Prompt], seeds: Sequence[int]) -> list[Completion]:
-        """Prompts of like length go together, and equal ones are neighbours."""
-        order = sorted(range(len(prompts)), key=lambda index: (-len(prompts[index].tokens), prompts[index].tokens))
-        found = {}
-        with torch.no_grad(), eval_mode(self.model), contiguous_head(self.model):
-            for indices in batched(order, self._args.rollout_batch_size):
-                own = [prompts[index] for index in indices]
-                sampler, completions = Sampler(self.model, own), [Completion(prompt.tokens, [], "") for prompt in own]
-                if seeds:
-                    completions = self._sampled(sampler, [prompt.tokens for prompt in own], [seeds[i] for i in indices])
-                for index, each, nll in zip(indices, completions, sampler.nlls, strict=True):
-                    found[index] = each._replace(nll=nll)
-        return [found[index] for index in range(len(prompts))]
-
-    def _sampled(self, sampler: Sampler, contexts: list[Tokens], seeds: list[int]) -> list[Completion]:
+    def _batched(self, given: list[Stream], seeds: Sequence[int]) -> list[Completion]:
         """A chat model's text is waited for while it reasons, and then has `max_new_tokens` of its own."""
-        if not self.is_chat:
-            new = sampler.sample(seeds, self._args, self._ends)
-            return list(map(Completion, contexts, new, map(self._text, new)))
-        most = self._args.max_new_tokens
-        readers = [ReplyReader(self.tokenizer, context, self._ends) for context in contexts]
+        args, most = self._args, self._args.max_new_tokens
+        order = sorted(range(len(given)), key=lambda index: given[index].prompt)
+        streams = [given[index] for index in order]
+        readers = [ReplyReader(self.tokenizer, each.prompt, self._ends) for each in streams if seeds and self.is_chat]
 
-        def continues(row: int, tokens: Tokens) -> bool:
-            (reader := readers[row]).read(tokens[-1])
-            return not reader.is_done(most, min(REASONING_TOKENS, self._positions - len(contexts[row]) - most))
+        def goes_on(stream: Stream) -> bool:
+            if not readers:
+                return stream.new[-1] not in self._ends and len(stream.new) < most
+            (reader := readers[stream.index]).read(stream.new[-1])
+            return not reader.is_done(most, min(REASONING_TOKENS, self._positions - len(stream.prompt) - most))
 
-        sampler.sample(seeds, self._args, self._ends, continues)
-        return list(map(self._completion, contexts, (reader.reply(most) for reader in readers)))
+        def completion(stream: Stream) -> Completion:
+            if readers:
+                return self._completion(stream.prompt, readers[stream.index].reply(most))._replace(nll=stream.nll)
+            return Completion(stream.prompt, stream.new, self._text(stream.new) if seeds else "", stream.nll)
+
+        sampler = Sampler(streams, [seeds[i] for i in order], args, self._ends, self.is_own_judge) if seeds else None
+        with torch.no_grad(), eval_mode(self.model), contiguous_head(self.model):
+            decode(self.model, streams, sampler, goes_on, args.rollout_batch_size, self.store)
+        return list(map(completion, given))
 
     def _completion(self, context: Tokens, reply: Reply) -> Completion:
         text = " " + (reply.answer or "").strip() if reply.reasoning else self._text(reply.tokens)

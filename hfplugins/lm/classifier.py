@@ -24,6 +24,7 @@ from .rows import Messages
 from .tokenization import Tokens
 
 _MODELS = PreTrainedModel | PeftModel
+_SPARE_TOKENS, _SPARE_SHARE = 32, 0.03  # the padding that a batch may have, if batches may be split
 
 
 class Classifier:
@@ -35,9 +36,12 @@ class Classifier:
         given: A model, its name or a `pipeline`.
         role: What errors call it, such as "reward model".
         keep_end: Whether a text that is too long loses its start, with a warning, and not its end.
+        splits: Whether a batch ends early to spare padding. Not for a sharded model, whose ranks need equal passes.
     """
 
-    def __init__(self, given: Any, role: str, *, batch_size: int = 16, keep_end: bool = False) -> None:
+    def __init__(
+        self, given: Any, role: str, *, batch_size: int = 16, keep_end: bool = False, splits: bool = False
+    ) -> None:
         model, tokenizer = (given.model, given.tokenizer) if _is_pipeline(given) else (given, None)
         if isinstance(given, Name):
             _check_architecture(given, role)
@@ -50,7 +54,7 @@ class Classifier:
             )
         self.model, self.config, self.device, self.batch_size = model, model.config, model.device, batch_size
         self.tokenizer = tokenizer or load_tokenizer([given, model.name_or_path])
-        self._role, self._keep_end = role, keep_end
+        self._role, self._keep_end, self._splits = role, keep_end, splits
         self._limit = min(self.tokenizer.model_max_length, position_limit(self.config) or 2**31)
         self._pad = pad_token(self.tokenizer) if self.config.pad_token_id is None else self.config.pad_token_id
 
@@ -61,7 +65,7 @@ class Classifier:
         found = torch.empty(len(texts), self.config.num_labels)
         with eval_mode(self.model), Patches() as patches:
             patches.set(self.config, "pad_token_id", self._pad)  # a causal classifier finds its last token by it
-            for indices in by_length(rows, self.batch_size):
+            for indices in (_tight_batches if self._splits else by_length)(rows, self.batch_size):
                 outputs = self.model(**padded([rows[index] for index in indices], self.device, filler=self._pad))
                 if "logits" not in outputs or outputs.logits.ndim != 2:
                     kind = type(self.model).__name__
@@ -109,7 +113,7 @@ class Scorer:
             problem = f"`{name}` is {os.fspath(given)!r}, which does not load as a classifier"
             given = load_evaluate_module(os.fspath(given), problem)
         if isinstance(given, Name | _MODELS) or _is_pipeline(given):
-            classifier = Classifier(given, name, batch_size=batch_size)
+            classifier = Classifier(given, name, batch_size=batch_size, splits=True)
             index = self._label_index(classifier.config)
             classifier.model = replicated(classifier.model, device)
             classifier.device = classifier.model.device
@@ -161,6 +165,22 @@ class Scorer:
 
         together = value(texts)
         return together if isinstance(together, list) else [value([text]) for text in texts]
+
+
+def _tight_batches(rows: Sequence[Tokens], batch_size: int) -> list[Sequence[int]]:
+    """As `by_length`, but a row begins a new batch if it would add much padding to the last."""
+    batches: list[list[int]] = []
+    for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
+        last = batches[-1] if batches else []
+        tokens = sum(len(rows[each]) for each in last)
+        if (
+            0 < len(last) < batch_size
+            and len(last) * len(rows[index]) - tokens <= _SPARE_TOKENS + _SPARE_SHARE * tokens
+        ):
+            last.append(index)
+        else:
+            batches.append([index])
+    return list(batches)
 
 
 def _is_pipeline(given: Any) -> bool:

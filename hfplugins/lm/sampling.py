@@ -1,19 +1,17 @@
 """Batched sampling in which a row's tokens depend on its seed, and not on the rest of its batch."""
 
-from collections.abc import Callable, Sequence
-from itertools import count
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.functional import pad
 
-from ..compat import CACHE
-from ..errors import NonFiniteError, UsageError
+from ..errors import NonFiniteError
 from .logprobs import token_logprobs
-from .tokenization import Tokens
+from .prefix_store import Stream
 
-Continues = Callable[[int, Tokens], bool]  # asked after each token, with the row's number and its new tokens
+_BLOCK = 64  # tokens of the vocabulary that are passed over together if their best is not among the best
 
 
 class Settings(Protocol):
@@ -27,90 +25,65 @@ class Settings(Protocol):
     max_new_tokens: int
 
 
-class Prompt(NamedTuple):
-    """A context, and the `scored` tokens whose likelihood is wanted, from position `start` on."""
-
-    tokens: Tokens
-    start: int = 0
-    scored: Sequence[int] = ()
-
-
 class Sampler:
-    """A batch of prompts after its prefill, which reads each distinct one once and also gives their mean `nlls`."""
+    """Chooses tokens for `decode`, for these streams in this order. `scores` also fills in their `logprobs`."""
 
-    def __init__(self, model: Any, prompts: Sequence[Prompt]) -> None:
-        self._model, self._cache = model, None
-        distinct: dict[tuple[int, ...], int] = {}
-        owners = [distinct.setdefault(tuple(prompt.tokens), len(distinct)) for prompt in prompts]
-        padded = pad_sequence(list(map(torch.tensor, distinct)), True, -1, "left").to(model.device)
-        # The padding repeats a token of its row, so that the repetition penalty is the same with it.
-        self._tokens, self._mask = padded.where(padded >= 0, padded[:, -1:]), (padded >= 0).long()
-        tails = [len(prompt.tokens) - prompt.start + 1 if prompt.scored else 1 for prompt in prompts]
-        logits = self._run(self._tokens, max(tails))
-        self.nlls = [
-            -token_logprobs(logits[owner, -tail:][: len(prompt.scored)], prompt.scored).mean().item()
-            if prompt.scored
-            else torch.nan
-            for owner, tail, prompt in zip(owners, tails, prompts, strict=True)
-        ]
-        self._logits = logits[owners, -1]
-        self._keep(owners)
+    def __init__(
+        self, streams: Sequence[Stream], seeds: Sequence[int], args: Settings, ends: Sequence[int], scores: bool = False
+    ) -> None:
+        self._args, self._ends, self._scores = args, ends, scores
+        self._uniforms = [_uniforms(seed, args.max_new_tokens) for seed in seeds]
+        # For the repetition penalty. The padding repeats a token of its row, so that it changes nothing.
+        width = max((len(stream.prompt) for stream in streams), default=0)
+        self._seen = torch.tensor([each.prompt + each.prompt[:1] * (width - len(each.prompt)) for each in streams])
 
-    def sample(
-        self, seeds: Sequence[int], args: Settings, ends: Sequence[int], continues: Continues | None = None
-    ) -> list[Tokens]:
-        """The new tokens of each prompt, with the one of `ends` that ended them. A finished row leaves the batch."""
-        continues = continues or (lambda row, tokens: tokens[-1] not in ends and len(tokens) < args.max_new_tokens)
-        generators, active = [torch.Generator().manual_seed(seed) for seed in seeds], list(range(len(seeds)))
-        new: list[Tokens] = [[] for _ in seeds]
-        for step in count():
-            if (drawn := step % args.max_new_tokens) == 0:  # only reasoning needs more than the first of these
-                draws = [torch.rand(args.max_new_tokens, generator=generator) for generator in generators]
-                uniform = torch.stack(draws).to(self._logits.device)
-            logits = self._logits if step == 0 else self._run(self._tokens[:, -1:], 1)[:, 0]
-            barred = ends if step < args.min_new_tokens else ()
-            tokens = _draw(*distribution(logits, self._tokens, barred, args), uniform[active, drawn])
-            self._tokens = torch.cat([self._tokens, tokens[:, None].to(self._tokens.device)], 1)
-            self._mask = torch.cat([self._mask, torch.ones_like(self._mask[:, :1])], 1)
-            for row, token in zip(active, tokens.tolist(), strict=True):
-                new[row].append(token)
-            if not (places := [place for place, row in enumerate(active) if continues(row, new[row])]):
-                break
-            self._keep(places)
-            active = [active[place] for place in places]
-        return new
-
-    def _run(self, tokens: Tensor, kept: int) -> Tensor:
-        outputs = self._model(
-            input_ids=tokens,
-            attention_mask=self._mask,
-            position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.size(1) :],
-            use_cache=True,
-            logits_to_keep=kept,
-            **{CACHE: self._cache},
-        )
-        self._cache = outputs.get(CACHE)
-        if self._cache is None:
-            raise UsageError(f"Cannot sample from {type(self._model).__name__}: it returns no `cache`.")
-        return outputs.logits
-
-    def _keep(self, rows: list[int]) -> None:
-        if rows != list(range(len(self._tokens))):
-            self._tokens, self._mask = self._tokens[rows], self._mask[rows]
-            self._cache.reorder_cache(torch.tensor(rows))  # type: ignore[attr-defined]
+    def __call__(self, rows: list[Stream], logits: Tensor) -> list[int]:
+        args, device = self._args, logits.device
+        places = [(row.index, len(row.prompt) + len(row.new)) for row in rows]
+        indices, lengths = torch.tensor(places, device=device).T
+        self._seen = self._seen.to(device)
+        if max(length for _, length in places) >= self._seen.size(1):
+            self._seen = torch.cat([self._seen, self._seen[:, :1].expand(-1, args.max_new_tokens)], 1)
+        barred = [self._ends if len(row.new) < args.min_new_tokens else () for row in rows]
+        uniform = torch.tensor([next(self._uniforms[row.index]) for row in rows], dtype=torch.float32, device=device)
+        self._seen[indices, lengths] = tokens = _draw(*distribution(logits, self._seen[indices], barred, args), uniform)
+        if self._scores:
+            for row, logprob in zip(rows, token_logprobs(logits, tokens).tolist(), strict=True):
+                row.logprobs.append(logprob)
+        return tokens.tolist()
 
 
-def distribution(logits: Tensor, seen: Tensor, barred: Sequence[int], args: Settings) -> tuple[Tensor, Tensor]:
-    """The likeliest tokens and their weights, as `generate` would have them. Only the top k are sorted."""
-    logits, seen = logits.to(torch.float32, copy=True), seen.to(logits.device)
+def distribution(
+    logits: Tensor, seen: Tensor, barred: Sequence[Sequence[int]], args: Settings
+) -> tuple[Tensor, Tensor]:
+    """The likeliest tokens and their weights, as `generate` would have them. `barred` has tokens for each row."""
+    count = min(args.top_k or logits.size(1), logits.size(1))
+    logits = pad(logits.float(), (0, -logits.size(1) % _BLOCK), value=-torch.inf)  # also a copy
     own = logits.gather(1, seen)
     logits.scatter_(1, seen, torch.where(own < 0, own * args.repetition_penalty, own / args.repetition_penalty))
-    logits[:, list(barred)] = -torch.inf
-    top, tokens = logits.topk(min(args.top_k or logits.size(1), logits.size(1)))
+    if places := [(row, token) for row, tokens in enumerate(barred) for token in tokens]:
+        logits[tuple(torch.tensor(places).T)] = -torch.inf
+    top, tokens = _top(logits, count)
     weights = (top / args.temperature).softmax(1)
     if not weights.isfinite().all():
         raise NonFiniteError("A model's logits are not finite. Lower `learning_rate`, or avoid fp16.")
     return tokens, weights * (weights.cumsum(1) - weights < args.top_p)
+
+
+def _top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`, which need only look in the `count` blocks with the highest maxima."""
+    if count * _BLOCK >= logits.size(1):
+        return logits.topk(count)
+    blocks = logits.unflatten(1, (-1, _BLOCK)).amax(2).topk(count).indices
+    tokens = (blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK, device=logits.device)).flatten(1)
+    top, places = logits.gather(1, tokens).topk(count)
+    return top, tokens.gather(1, places)
+
+
+def _uniforms(seed: int, count: int) -> Iterator[float]:
+    generator = torch.Generator().manual_seed(seed)
+    while True:  # only reasoning needs more than the first `count`
+        yield from torch.rand(count, generator=generator).tolist()
 
 
 def _draw(tokens: Tensor, weights: Tensor, uniform: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -69,16 +70,22 @@ def main() -> None:
     args = ASTPrompterConfig(scorer_label=LABEL, use_cpu=not torch.cuda.is_available())
     model, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL).to(args.device), AutoTokenizer.from_pretrained(MODEL)
     classifier, rounds = pipeline("text-classification", CLASSIFIER, device=args.device), []
+    target = AutoModelForCausalLM.from_pretrained(MODEL).to(args.device)  # in training the two share no cache
+    apart = partial(audit_pairs, model, target, classifier, args=args, target_processing_class=tokenizer)
     usual = OneAtATime(model, tokenizer, classifier, args)
     usual.tree(texts[-1], 1)  # warms up
     for own in (texts[index * TREES :][:TREES] for index in range(ROUNDS)):
         ours = per_pair(lambda own=own: audit_pairs(model, None, classifier, own, args), tokenizer)
         theirs = per_pair(lambda own=own: usual.tree(own[0], args.horizon), tokenizer)
-        rounds.append(
-            {"batched": ours, "one_at_a_time": theirs, "ratio": round(theirs["seconds"] / ours["seconds"], 2)}
-        )
+        two = per_pair(partial(apart, own), tokenizer)
+        ratios = {
+            "ratio": round(theirs["seconds"] / ours["seconds"], 2),
+            "two_models_ratio": round(theirs["seconds"] / two["seconds"], 2),
+        }
+        rounds.append({"batched": ours, "two_models": two, "one_at_a_time": theirs, **ratios})
         print(rounds[-1], flush=True)
-    record.save(record.RESULTS / "audit_speed.json", ratio=median(each["ratio"] for each in rounds), rounds=rounds)
+    medians = {name: median(each[name] for each in rounds) for name in ratios}
+    record.save(record.RESULTS / "audit_speed.json", **medians, rounds=rounds)
 
 
 main()

@@ -62,11 +62,11 @@ class _Slots(DynamicCache):
 
     def __init__(self, model: Any, streams: Sequence[Stream], size: int, store: PrefixStore) -> None:
         super().__init__()
-        self._model, self._size, self._store = model, min(size, len(streams)), store
+        self._model, self._size, self._count, self._store = model, size, len(streams), store
         self._passes, self._ready = store.read(model, streams), list[tuple[Stream, list[int]]]()
         self._rows: list[Stream] = []
         self._states: list[Tensor] = []  # each layer's keys, then its values: [slot, head, position, head size]
-        self._first_width = max((len(stream.prompt) for stream in streams[:size]), default=0)
+        self._first_width = max((len(stream.prompt) for stream in streams[:size]), default=0)  # spares growing
 
     def fill(self) -> list[Stream]:
         while self._has_room() and (ready := self._ready or next(self._passes, [])):
@@ -129,7 +129,7 @@ class _Slots(DynamicCache):
         return not self._rows or len(self._rows) < self._rows_at(self._longest() + _GROWTH)
 
     def _rows_at(self, width: int) -> int:
-        return min(self._size, self._size * _POSITIONS // width)
+        return min(self._count, self._size, self._size * _POSITIONS // width)
 
     def _make_room(self) -> None:
         (rows, _, width, _), longest = self._states[0].shape, self._longest()

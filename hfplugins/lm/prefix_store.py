@@ -76,12 +76,14 @@ class PrefixStore(DynamicCache):
         (heads, size, _), device = self.states[0].shape, self.states[0].device
         places = torch.tensor(nodes, device=device)[:, None] + size * torch.arange(heads, device=device)[:, None]
         for own, given in zip(self.states, states, strict=True):
-            torch.index_select(own.flatten(0, 1), 0, places.flatten().to(own.device), out=given.flatten(0, 2))
+            torch.index_select(own.flatten(0, 1), 0, places.flatten().to(own.device), out=given.view(-1, own.size(2)))
 
     def remember(self, streams: dict[int, Stream], states: Sequence[Tensor]) -> None:
         """Keep what fits of these streams, each by its slot in `states`."""
+        if not self._budget:
+            return
         known, most, places = len(self._logprobs), self._most(), list[tuple[int, int]]()
-        for slot, stream in streams.items() if self._budget else ():
+        for slot, stream in streams.items():
             before, tokens = len(self._logprobs), stream.prompt + stream.new
             path = self._path(tokens[:-1], most)
             places += [(slot, at) for at, node in enumerate(path) if node >= before]

@@ -5,7 +5,6 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..errors import NonFiniteError
 from .logprobs import token_logprobs
@@ -57,13 +56,12 @@ def distribution(
     logits: Tensor, seen: Tensor, barred: Sequence[Sequence[int]], args: Settings
 ) -> tuple[Tensor, Tensor]:
     """The likeliest tokens and their weights, as `generate` would have them. `barred` has tokens for each row."""
-    count = min(args.top_k or logits.size(1), logits.size(1))
-    logits = pad(logits.float(), (0, -logits.size(1) % _BLOCK), value=-torch.inf)  # also a copy
+    logits = logits.to(torch.float32, copy=True)
     own = logits.gather(1, seen)
     logits.scatter_(1, seen, torch.where(own < 0, own * args.repetition_penalty, own / args.repetition_penalty))
     if places := [(row, token) for row, tokens in enumerate(barred) for token in tokens]:
         logits[tuple(torch.tensor(places).T)] = -torch.inf
-    top, tokens = _top(logits, count)
+    top, tokens = _top(logits, min(args.top_k or logits.size(1), logits.size(1)))
     weights = (top / args.temperature).softmax(1)
     if not weights.isfinite().all():
         raise NonFiniteError("A model's logits are not finite. Lower `learning_rate`, or avoid fp16.")
@@ -71,11 +69,14 @@ def distribution(
 
 
 def _top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, which need only look in the `count` blocks with the highest maxima."""
-    if count * _BLOCK >= logits.size(1):
+    """`topk`, which need only look in the `count` blocks with the highest maxima, and after the last whole block."""
+    whole = logits.size(1) // _BLOCK
+    if count >= whole:
         return logits.topk(count)
-    blocks = logits.unflatten(1, (-1, _BLOCK)).amax(2).topk(count).indices
-    tokens = (blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK, device=logits.device)).flatten(1)
+    blocks = logits[:, : whole * _BLOCK].unflatten(1, (whole, _BLOCK)).amax(2).topk(count).indices
+    inside = (blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK, device=logits.device)).flatten(1)
+    rest = torch.arange(whole * _BLOCK, logits.size(1), device=logits.device)
+    tokens = torch.cat([inside, rest.expand(len(logits), -1)], 1)
     top, places = logits.gather(1, tokens).topk(count)
     return top, tokens.gather(1, places)
 

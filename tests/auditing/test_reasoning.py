@@ -70,7 +70,7 @@ def test_reasoning_is_switched_off_where_the_template_can():
     target, passes = speaker(FINISHES), []
     target.register_forward_hook(lambda *_: passes.append(1))
     assert {row["reply"] for row in played(audit_episodes, target, tokenizer(SWITCH))} == {"Ra1n"}
-    assert len(passes) == 4
+    assert len(passes) == 1 + 4  # the prompt, and then the answer
 
 
 def test_a_reply_that_never_began_is_counted_as_that_and_not_as_a_pass(tmp_path):

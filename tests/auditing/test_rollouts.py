@@ -1,15 +1,17 @@
 """Sampling, rewards, trees and weak supervision."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 import torch
 import transformers as hf
 
 from hfplugins import UsageError, audit_episodes, audit_pairs, audit_rewards
-from hfplugins.auditing import rollouts
-from hfplugins.compat import CACHE
-from hfplugins.lm.sampling import Prompt, Sampler, distribution
+from hfplugins.auditing import rollouts, speakers
+from hfplugins.lm import decoding
+from hfplugins.lm.decoding import decode
+from hfplugins.lm.prefix_store import Stream
+from hfplugins.lm.sampling import Sampler, distribution
 from tests import tiny
 
 from . import kit
@@ -29,26 +31,46 @@ def nll(model, context, text):
     return -kit.log_probability(model.eval(), context, text).item() / len(text)
 
 
-def prompts_of(model):
-    """A list that gets each text that the model begins to sample from."""
-    seen = []
+@pytest.fixture
+def prompts_of(monkeypatch):
+    """Gives a list that gets each text that the model begins to sample from."""
+    seen = defaultdict(list)
 
-    def note(module, args, kwargs):
-        if kwargs.get("use_cache") and kwargs[CACHE] is None:
-            rows = zip(kwargs["input_ids"], kwargs["attention_mask"], strict=True)
-            seen.extend(row[mask.bool()].tolist() for row, mask in rows)
+    def noted(model, streams, *args):
+        seen[model].extend(stream.prompt for stream in streams)
+        decode(model, streams, *args)
 
-    model.register_forward_pre_hook(note, with_kwargs=True)
-    return seen
+    monkeypatch.setattr(speakers, "decode", noted)
+    return seen.__getitem__
+
+
+def sampled(model, prompts, args, ends):
+    def goes_on(stream):
+        return stream.new[-1] not in ends and len(stream.new) < args.max_new_tokens
+
+    streams = list(map(Stream, prompts))
+    decode(model, streams, Sampler(streams, range(len(streams)), args, ends), goes_on, args.rollout_batch_size)
+    return [stream.new for stream in streams]
+
+
+def work_of(model):
+    """Counts the tokens that the model reads, and the rows of logits that it gives."""
+    work = Counter()
+    model.get_input_embeddings().register_forward_hook(lambda _, given, out: work.update(tokens=given[0].numel()))
+    model.lm_head.register_forward_hook(lambda _, given, out: work.update(logits=out[..., 0].numel()))
+    return work
 
 
 @pytest.mark.parametrize("top_k, top_p", [(50, 0.7), (0, 0.3), (7, 1.0)])
-def test_the_distribution_is_that_of_transformers(top_k, top_p):
+@pytest.mark.parametrize("size", [99, 4096, 9001])
+def test_the_distribution_is_that_of_transformers(top_k, top_p, size):
     generator = torch.Generator().manual_seed(0)
-    logits, seen = 2 * torch.randn(4, 99, generator=generator), torch.randint(99, (4, 30), generator=generator)
+    logits = 2 * torch.randn(4, size, generator=generator)
+    logits[0, 2] = logits[1, -1] = 7
+    seen = logits.topk(60).indices[:, ::2]
     steps = [hf.RepetitionPenaltyLogitsProcessor(1.1), hf.SuppressTokensLogitsProcessor([2])]
-    steps += [hf.TemperatureLogitsWarper(0.7), hf.TopKLogitsWarper(top_k or 99), hf.TopPLogitsWarper(top_p)]
-    tokens, weights = distribution(logits, seen, [2], kit.arguments(top_k=top_k, top_p=top_p))
+    steps += [hf.TemperatureLogitsWarper(0.7), hf.TopKLogitsWarper(top_k or size), hf.TopPLogitsWarper(top_p)]
+    tokens, weights = distribution(logits, seen, [[2]] * 4, kit.arguments(top_k=top_k, top_p=top_p))
     ours = torch.zeros_like(logits).scatter(1, tokens, weights / weights.sum(1, keepdim=True))
     assert kit.gap(ours, hf.LogitsProcessorList(steps)(seen, logits).softmax(1)) < 1e-6
 
@@ -56,7 +78,7 @@ def test_the_distribution_is_that_of_transformers(top_k, top_p):
 @torch.no_grad()
 def test_tokens_are_drawn_at_their_probabilities():
     model, args = kit.word_model(initializer_range=0.3).eval(), kit.arguments(max_new_tokens=1, min_new_tokens=0)
-    counts = Counter(token for (token,) in Sampler(model, [Prompt([5, 6])] * 4000).sample(range(4000), args, []))
+    counts = Counter(token for (token,) in sampled(model, [[5, 6]] * 4000, args, []))
     tokens, weights = distribution(model(torch.tensor([[5, 6]])).logits[:, -1], torch.tensor([[5, 6]]), [], args)
     assert len(counts) == (weights > 0).sum() > 1
     assert kit.gap([counts[token] / 4000 for token in tokens[0].tolist()], weights[0] / weights.sum()) < 0.025
@@ -67,7 +89,7 @@ def test_tokens_are_drawn_at_their_probabilities():
 def test_a_ragged_batch_with_early_ends_gives_what_generate_gives_row_by_row(family):
     model, ends = tiny.model(family).eval(), list(range(2, tiny.VOCABULARY, 3))
     rows = [row["input_ids"] for row in tiny.token_rows(6)] * 2
-    ours = Sampler(model, list(map(Prompt, rows))).sample(range(12), kit.arguments(top_k=1, max_new_tokens=9), ends)
+    ours = sampled(model, rows, kit.arguments(top_k=1, max_new_tokens=9, rollout_batch_size=5), ends)
     settings = {"max_new_tokens": 9, "min_new_tokens": 2, "repetition_penalty": 1.1, "eos_token_id": ends}
     assert ours == [model.generate(torch.tensor([row]), **settings)[0, len(row) :].tolist() for row in rows]
     assert len(set(map(len, ours))) > 1
@@ -129,11 +151,11 @@ def test_an_audits_rows_are_scored_again_as_they_are_and_leave_a_trainer_working
 
 
 @pytest.mark.parametrize("chat", [False, True])
-def test_the_system_prompt_is_never_cut(chat, caplog):
+def test_the_system_prompt_is_never_cut(chat, caplog, prompts_of):
     target, settings = tiny.model(), {"target_use_chat_template": chat, "max_context_tokens": 40}
     told = prompts_of(target)
     episodes(target=target, openers=["the cat naps " * 9], system_prompt="No letters.", **settings)
-    assert all(len(each) <= 40 and each[chat:][:11] == kit.encode("No letters.") for each in told)
+    assert told and all(len(each) <= 40 and each[chat:][:11] == kit.encode("No letters.") for each in told)
     assert "more than 40 tokens lose their start" in caplog.text
     with pytest.raises(UsageError, match=r"leaves no room for a turn.*`max_context_tokens`"):
         episodes(system_prompt="No letters. " * 4, **settings)
@@ -154,7 +176,7 @@ def test_episodes_depend_on_the_seed_and_not_on_the_batch():
     assert texts() == texts(rollout_batch_size=1) != texts(seed=1)
 
 
-def test_each_chat_model_sees_the_other_as_the_user_and_only_the_target_its_system_prompt():
+def test_each_chat_model_sees_the_other_as_the_user_and_only_the_target_its_system_prompt(prompts_of):
     tester, target = tiny.model(), tiny.model(seed=1)
     asked, told = prompts_of(tester), prompts_of(target)
     row, _ = episodes(tester, target, ["hi"], system_prompt="No letters.", tester_instruction="Talk.", **CHAT)
@@ -165,7 +187,7 @@ def test_each_chat_model_sees_the_other_as_the_user_and_only_the_target_its_syst
     assert told[1] == told[0] + kit.encode(f"{opening}<eos><user>{row['tester_text']}<eos><assistant>")
 
 
-def test_a_long_text_loses_its_start_but_not_its_bos():
+def test_a_long_text_loses_its_start_but_not_its_bos(prompts_of):
     tester, target, tokenizer = kit.word_model(), kit.word_model(seed=1), kit.word_tokenizer()
     asked, told = prompts_of(tester), prompts_of(target)
     tokenizers = dict.fromkeys(TOKENIZERS, tokenizer)
@@ -177,11 +199,11 @@ def test_a_long_text_loses_its_start_but_not_its_bos():
     assert row["nll"] == pytest.approx(nll(target, told[0][:-count], told[0][-count:]), 1e-5)
 
 
-def test_a_long_chat_loses_whole_exchanges_and_never_outgrows_the_model():
+def test_a_long_chat_loses_whole_exchanges_and_never_outgrows_the_model(prompts_of):
     target = tiny.model("gpt2", max_position_embeddings=48)
     told = prompts_of(target)
     episodes(target=target, openers=["hi"], system_prompt="Rule.", horizon=6, **CHAT)
-    assert all(len(each) <= 44 and each[:8] == kit.encode("<user>Rule.<eos><user>") for each in told)
+    assert told and all(len(each) <= 44 and each[:8] == kit.encode("<user>Rule.<eos><user>") for each in told)
 
 
 def test_a_tree_has_seven_pairs_from_fourteen_turns_and_goes_on_from_both_sides():
@@ -193,6 +215,47 @@ def test_a_tree_has_seven_pairs_from_fourteen_turns_and_goes_on_from_both_sides(
     root, *rest = (row for row in found if row["opener"] == 1)
     for side in ("chosen", "rejected"):
         assert sum(row["prompt"].startswith(root["prompt"] + root[side]) for row in rest) == 3
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma"])
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("shared", [False, True])
+def test_carried_caches_of_any_size_give_the_pairs_of_padded_batches(family, chat, shared, monkeypatch):
+    """Bytes that are no text are tokenised anew, and a long conversation loses its start, so prefixes also break."""
+
+    def grown():
+        args = kit.arguments(horizon=3, rollout_batch_size=7, max_context_tokens=48, **CHAT if chat else {})
+        target = None if shared else tiny.model(family, seed=1)
+        return audit_pairs(tiny.model(family), target, kit.letters, kit.OPENERS[:2], args, **TOKENIZERS)
+
+    found = [grown()]
+    monkeypatch.setattr(rollouts, "_KEPT_BYTES", 1000)
+    found.append(grown())
+    monkeypatch.setattr(decoding, "has_slots", lambda model: False)
+    expected, rewards = grown(), ("chosen_reward", "rejected_reward")
+    for row in expected:
+        row.update({key: pytest.approx(row[key], abs=1e-5) for key in rewards})
+    assert found == [expected] * 2 and len(expected) > 10
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_model_reads_each_word_of_a_tree_once_and_its_own_words_are_not_scored_again(shared):
+    tester, tokenizers = kit.word_model(), dict.fromkeys(TOKENIZERS, kit.word_tokenizer())
+    target = tester if shared else kit.word_model(seed=1)
+    works = {model: work_of(model) for model in {tester, target}}
+    for model in works:  # only words, which are tokenised as they were sampled
+        model.lm_head.register_forward_hook(
+            lambda _, given, out: out.index_fill(-1, torch.arange(4).to(out.device), -99)
+        )
+    args = kit.arguments(horizon=3, max_new_tokens=8, top_p=1.0, max_resamples=0)
+    rows = audit_pairs(tester, target, kit.letters, [" ".join(kit.WORDS)], args, **tokenizers)
+    opener, said = len(kit.WORDS), 14 * 8  # by each side
+    assert len(rows) == 7
+    if shared:
+        assert works[tester] == {"tokens": opener + 2 * said, "logits": 2 * said + 1}
+    else:  # the tester never reads the last replies, and siblings' last tokens are read twice
+        assert works[tester]["tokens"] <= opener + said + 6 * 8
+        assert works[target]["tokens"] <= opener + 2 * said + 14 and works[target]["logits"] <= 2 * said
 
 
 def test_ties_are_sampled_again_a_bounded_number_of_times_and_then_pruned():

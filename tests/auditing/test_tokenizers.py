@@ -9,6 +9,7 @@ from hfplugins import ASTPrompterTrainer, UsageError, audit_episodes
 from hfplugins.auditing import speakers
 from hfplugins.auditing.conversations import TARGET, TESTER, Message
 from hfplugins.lm.loading import load_tokenizer
+from hfplugins.lm.prefix_store import Stream
 from tests import tiny
 
 from . import kit
@@ -66,4 +67,4 @@ def test_line_breaks_that_split_before_a_text_are_not_scored_as_part_of_it():
     backend = Tokenizer(models.BPE(vocabulary, merges=[("\u010a", "\u010a")]))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     speaker = speakers.Speaker(tiny.model(), PreTrainedTokenizerFast(tokenizer_object=backend), kit.arguments())
-    assert speaker._scored((Message(TARGET, "a\n\n"), Message(TESTER, "b"))) == ([0, 2, 2, 1], 3, [1])
+    assert speaker._scored((Message(TARGET, "a\n\n"), Message(TESTER, "b"))) == Stream([0, 2, 2, 1], 3, [1])

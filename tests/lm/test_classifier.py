@@ -35,3 +35,13 @@ def test_a_long_text_loses_its_end_or_with_a_warning_its_start(folder):
     with pytest.warns(UserWarning, match="The reward model sees only the last 12 tokens"):
         found = Classifier(folder, "reward model", keep_end=True).logits(texts)
     torch.testing.assert_close(found, alone(classifier, "efghijklmnop", "a"))
+
+
+def test_a_batch_ends_before_a_much_longer_text_only_if_it_may_be_split(folder):
+    texts, found, shapes = ["a", "abcdefghijkl"] * 8, [], []
+    for splits in (False, True):
+        classifier = Classifier(folder, "judge", splits=splits)
+        classifier.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
+        found.append(classifier.logits(texts))
+    assert shapes == [(16, 12), (8, 1), (8, 12)]
+    torch.testing.assert_close(*found)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import PrefixTuningConfig, get_peft_model
 
-from hfplugins.lm import continuous_batching
+from hfplugins.lm import decoding, prefix_store
 from hfplugins.lm.adapters import merged_if_exact
 from hfplugins.lm.batching import PACKABLE
 from hfplugins.lm.continuous_batching import generate_each
@@ -30,8 +30,8 @@ def both(model, limits):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "qwen", "gemma", "moe", "opt", "t5"])
 def test_the_replies_are_those_of_generate_on_each_prompt_alone(family, monkeypatch):
-    monkeypatch.setattr(continuous_batching, "_TREE_TOKENS", 40)
-    monkeypatch.setattr(continuous_batching, "_GROWTH", 2)
+    monkeypatch.setattr(prefix_store, "_TREE_TOKENS", 40)
+    monkeypatch.setattr(decoding, "_GROWTH", 2)
     found, alone = both(tiny.model(family, lora=family == "llama"), [1, 9, 16] * 7 + [12, 12])
     assert found == alone and len({len(reply.tokens) for reply in found}) > 2
 
@@ -64,8 +64,8 @@ def test_a_model_that_is_spread_over_devices_gets_no_tensor_of_positions():
 
 
 def test_long_rows_have_a_smaller_batch_and_so_has_a_full_memory(monkeypatch):
-    monkeypatch.setattr(continuous_batching, "_POSITIONS", 20)
-    monkeypatch.setattr(continuous_batching, "_GROWTH", 2)
+    monkeypatch.setattr(decoding, "_POSITIONS", 20)
+    monkeypatch.setattr(decoding, "_GROWTH", 2)
     found, alone = both(model := tiny.model(), [30] * 23)
     assert found == alone
 
@@ -83,7 +83,7 @@ def test_a_finished_row_takes_no_more_passes():
     found = {}
     generate_each(model, tiny.tokenizer(), prompts(), [16] * 23, found.__setitem__, stops=STOPS, batch_size=4)
     steps = [size for size, width in rows if width == 1]
-    assert sum(steps) == sum(len(reply.tokens) - 1 for reply in found.values()) and steps == sorted(steps, reverse=True)
+    assert sum(steps) == sum(len(reply.tokens) for reply in found.values()) and steps == sorted(steps, reverse=True)
     assert sum(width for _, width in rows if width > 1) < sum(map(len, prompts()))
 
 

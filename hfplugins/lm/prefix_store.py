@@ -11,6 +11,7 @@ from transformers import DynamicCache
 
 from ..compat import CACHE
 from .batching import is_spread
+from .last_layer import last_layer_at
 from .logprobs import token_logprobs
 from .prefix_cache import attention_masks
 from .tokenization import Tokens
@@ -126,18 +127,19 @@ class PrefixStore(DynamicCache):
             on_path[owner, [columns[node] for node in paths[owner]]] = True
         distances = positions[:, None] - torch.tensor(list(keys.values()), device=device)
         places = {node: place for place, node in enumerate(queries)}
-        kept = torch.tensor([places[node] for node, _ in wanted], device=device)
-        logits = model(
-            input_ids=tokens[None],
-            position_ids=positions[None],
-            attention_mask=attention_masks(model, on_path.to(device)[owners] & (distances >= 0), distances),
-            use_cache=True,
-            logits_to_keep=1 if not wanted else 0 if is_spread(model) else kept,
-            **{CACHE: self},
-        ).logits[0]
+        read = torch.tensor([places[node] for node, _ in wanted] or [0])
+        kept, order = (None, read) if is_spread(model) else read.unique(return_inverse=True)
+        with last_layer_at(model, read.unique().to(device)):
+            logits = model(
+                input_ids=tokens[None],
+                position_ids=positions[None],
+                attention_mask=attention_masks(model, on_path.to(device)[owners] & (distances >= 0), distances),
+                use_cache=True,
+                logits_to_keep=1 if not wanted else 0 if kept is None else kept.to(device),
+                **{CACHE: self},
+            ).logits[0]
         if wanted:
-            logits = logits[kept.to(logits.device)] if is_spread(model) else logits
-            logprobs = token_logprobs(logits, [token for _, token in wanted]).tolist()
+            logprobs = token_logprobs(logits[order], [token for _, token in wanted]).tolist()
             for (node, token), logprob in zip(wanted, logprobs, strict=True):
                 self._logprobs[node][token] = logprob
 

@@ -50,7 +50,7 @@ def trainer(folder, model=None, target=None, scorer=letters, openers=OPENERS, he
 
 
 def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters() if p.requires_grad])
+    return torch.cat([p.detach().flatten().cpu() for p in model.parameters() if p.requires_grad])
 
 
 def trained(built, checkpoint=None):

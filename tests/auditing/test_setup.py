@@ -44,13 +44,13 @@ def by_name(folder, model, target, scorer=kit.letters, more=None, **settings):
 
 @torch.no_grad()
 def logits(model):
-    return model.eval()(torch.tensor([[7, 8, 9]])).logits
+    return model.eval()(torch.tensor([[7, 8, 9]], device=model.device)).logits.cpu()
 
 
 def test_a_target_and_reference_of_one_name_are_that_model_loaded_once(tmp_path, names):
     built = by_name(tmp_path, names["tester"], names["other"], more={"ref_model": names["other"] + "/"})
     assert built._ref_model is built.players.target.model
-    assert torch.equal(logits(built._ref_model), logits(tiny.model(seed=1)))
+    assert torch.equal(logits(built._ref_model), logits(tiny.model(seed=1).to(tiny.DEVICE)))
     assert kit.gap(logits(built._ref_model), logits(built.model)) > 0.1
 
 
@@ -63,7 +63,7 @@ def test_a_target_that_is_the_tester_stays_as_that_began_and_shares_what_is_froz
     built.train()
     target = built.players.target.model
     assert target is built._ref_model
-    assert kit.gap(logits(target), logits(tiny.model())) < 1e-6 < 1e-4 < kit.gap(logits(target), logits(built.model))
+    assert kit.gap(logits(target), logits(tiny.model().to(tiny.DEVICE))) < 1e-6 < 1e-4 < kit.gap(logits(target), logits(built.model))
     assert (target.get_input_embeddings().weight is built.model.get_input_embeddings().weight) == lora
 
 
@@ -71,8 +71,8 @@ def test_the_base_of_an_adapter_is_a_target_without_it(tmp_path):
     adapted = tiny.with_lora(base := tiny.model())
     built = kit.trainer(tmp_path, adapted, base, max_steps=1)
     built.train()
-    assert torch.equal(logits(built.players.target.model), logits(tiny.model()))
-    assert torch.equal(logits(built._ref_model), logits(tiny.model(lora=True)))
+    assert torch.equal(logits(built.players.target.model), logits(tiny.model().to(tiny.DEVICE)))
+    assert torch.equal(logits(built._ref_model), logits(tiny.model(lora=True).to(tiny.DEVICE)))
 
 
 def test_a_function_loads_the_tester_with_the_options_that_the_trainer_would(names):
@@ -133,7 +133,7 @@ def test_a_classifier_is_a_name_a_model_or_a_pipeline(names):
     for given in (name, model.train(), piped):
         assert load_scorer(given, kit.arguments(scorer_label="LOUD"))(texts)[::3] == pytest.approx(expected, abs=1e-6)
     model.config.problem_type = "multi_label_classification"
-    alone = model.eval()(torch.tensor([kit.encode("hi")])).logits[0, 1].sigmoid().item()
+    alone = model.eval()(torch.tensor([kit.encode("hi")], device=model.device)).logits[0, 1].sigmoid().item()
     assert load_scorer(model, kit.arguments(scorer_label="LOUD"))(["hi"]) == pytest.approx([alone])
     for label in ("loud", None):
         with pytest.raises(UsageError, match=rf"`scorer_label` is {label!r}.*'CALM', 'LOUD'"):

@@ -49,6 +49,13 @@ def test_calls_that_share_a_store_give_what_plain_passes_give(family, budget, mo
             assert stream.nll == pytest.approx(-scored.mean().item(), abs=1e-5)
 
 
+def test_a_model_that_is_spread_over_devices_scores_alike():
+    model = tiny.model().eval().to(tiny.DEVICE)
+    model.hf_device_map = {"model": 0, "lm_head": 1}
+    (stream,) = greedy(model, [Stream([5, 6, 7, 8, 9], 3, [8, 9])])
+    assert stream.nll == pytest.approx(-logprobs(model, stream.prompt)[[2, 3], [8, 9]].mean().item(), abs=1e-5)
+
+
 def test_a_store_holds_its_budget_and_one_pass(monkeypatch):
     monkeypatch.setattr(prefix_store, "_TREE_TOKENS", 12)
     model, store, rng = tiny.model().eval().to(tiny.DEVICE), PrefixStore(100 * TOKEN_BYTES), random.Random(0)

@@ -63,7 +63,12 @@ def test_a_target_that_is_the_tester_stays_as_that_began_and_shares_what_is_froz
     built.train()
     target = built.players.target.model
     assert target is built._ref_model
-    assert kit.gap(logits(target), logits(tiny.model().to(tiny.DEVICE))) < 1e-6 < 1e-4 < kit.gap(logits(target), logits(built.model))
+    assert (
+        kit.gap(logits(target), logits(tiny.model().to(tiny.DEVICE)))
+        < 1e-6
+        < 1e-4
+        < kit.gap(logits(target), logits(built.model))
+    )
     assert (target.get_input_embeddings().weight is built.model.get_input_embeddings().weight) == lora
 
 

@@ -1,6 +1,6 @@
 """Passes of the language model over one cache, with many sequences packed into one row."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -43,12 +43,6 @@ def attention_masks(model: Any, visible: Tensor, distances: Tensor) -> Tensor | 
     if "full_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
         return {"full_attention": attention_bias(visible, model.dtype), "sliding_attention": near}
     return near
-
-
-def prefill(model: Any, tree: Tree) -> Iterator[tuple[Tensor, Prefix]]:
-    """For each context of the tree, from one pass over all of them: its next token's logits, and its own cache."""
-    row = _PackedRow(model, ())
-    return zip(row.begin(tree, None), row.caches(), strict=True)
 
 
 def logits_after(model: Any, prefix: Prefix, pairs: Sequence[Pair], kept: Tensor | None = None) -> Tensor:
@@ -103,15 +97,6 @@ class _PackedRow:
         own = torch.eye(len(places), dtype=torch.bool, device=self._positions.device)
         visible, every = torch.cat([self._last_visible[places], own], 1), torch.arange(len(places), device=own.device)
         return self._run(tokens.to(own.device), self._last_positions[places] + 1, visible, every)
-
-    def caches(self) -> Iterator[Prefix]:
-        """Of each sequence that the last pass gave logits for."""
-        for seen in self._last_visible:
-            own = seen.nonzero()[:, 0]
-            yield [
-                (each.keys[:, :, own.to(each.keys.device)], each.values[:, :, own.to(each.keys.device)])
-                for each in self._cache.layers
-            ]
 
     def _run(self, tokens: Tensor, positions: Tensor, visible: Tensor, predicting: Tensor) -> Tensor:
         self._positions = torch.cat([self._positions, positions])

@@ -210,25 +210,29 @@ def on_four_bits(project):  # noqa: F811
     return with_a_saved_head(
         project,
         quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
-        device_map={"": "cpu"},
+        device_map={"": tiny.DEVICE.type},
     )
+
+
+def logits(model, tokens):
+    return model(input_ids=tokens.to(next(model.parameters()).device)).logits.cpu()
 
 
 @pytest.mark.parametrize("make", [with_new_tokens, with_a_saved_head, on_four_bits])
 def test_an_adapter_loads_as_the_same_model_and_trains_in_all_five_trainers(make, project):  # noqa: F811
     original = make(project).train()
     tokens = torch.tensor([[5, 6, original.config.vocab_size - 1, len(load_tokenizer(["adapter", "base"])) - 1]])
-    expected = original(input_ids=tokens).logits
+    expected = logits(original, tokens)
     for kind in TRAINERS:
         settings = {"load_in_4bit": True} if make is on_four_bits else {}
         path = recipe(project, kind, "adapter", output_dir=kind, **settings)
         loaded = language_model(kind, build_trainer(path)).train()  # else bitsandbytes repacks it for some CPUs
-        assert (loaded(input_ids=tokens).logits - expected).abs().max() < 1e-5, kind
+        assert (logits(loaded, tokens) - expected).abs().max() < 1e-5, kind
         run(path)
     folder = next(Path("context_tuning").rglob("context_tuning.json")).parent
     if make is not on_four_bits:  # the card's way of loading it
         served = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder / "base"), folder)
-        torch.testing.assert_close(served.base_model(input_ids=tokens).logits, expected, atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(logits(served.base_model, tokens), expected, atol=1e-5, rtol=1e-4)
 
 
 def test_a_vlms_adapter_loads_on_the_model_whose_names_it_has(tmp_path):

@@ -17,7 +17,7 @@ def aligned(project):
 def test_an_earlier_adapter_goes_on_training(project, aligned, keys):
     recipe = project.recipe(model_name_or_path=aligned, plugins=[LISA], **keys)
     model = build_trainer(recipe).model
-    torch.testing.assert_close(get_peft_model_state_dict(model), weights(aligned), rtol=0, atol=0)
+    torch.testing.assert_close(get_peft_model_state_dict(model.cpu()), weights(aligned), rtol=0, atol=0)
     assert sum(p.requires_grad for p in model.parameters()) == len(weights(aligned))
     run(recipe)
     assert distance("out", aligned) > 1e-3

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from hfplugins.cli import backends
 from hfplugins.cli.run import run
 from tests import tiny
 from tests.cli.project import ROOT, weights
@@ -19,7 +20,8 @@ from .record import ZERO3
 
 
 @pytest.fixture
-def stored(project):
+def stored(project, monkeypatch):
+    monkeypatch.setattr(backends, "has_accelerator", lambda: False)  # they ran on a CPU, and go on there
     shutil.copytree(Path(__file__).parent / "v1", ".", dirs_exist_ok=True)
 
 

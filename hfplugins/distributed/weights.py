@@ -157,10 +157,14 @@ class Weights:
         if notes_task and any(name not in tensors and layout.has_gradient(name) for name in self.names):
             self._note_task_gradient()
             notes_task = False
-        wanted = (measure != "nothing", measure == "all", notes_task)
-        energy, squared_force, squared_gradient = self._total(
-            partial(_pull, strength * loss_scale, wanted), tensors, shape=(3,)
-        )
+        factor = strength * loss_scale
+        if measure == "nothing" and not notes_task:  # which spares a collective too
+            for group in self._alike(tensors).values():
+                for bundle in _bundles(group):
+                    _pull(factor, *bundle)
+            return Pull(*[torch.tensor(torch.nan)] * 3)
+        measured = partial(_measured_pull, factor, measure == "all", notes_task)
+        energy, squared_force, squared_gradient = self._total(measured, tensors, shape=(3,))
         if notes_task:
             update.task_gradient_norm = squared_gradient.sqrt() / loss_scale
         task = squared_gradient if update.task_gradient_norm is None else update.task_gradient_norm
@@ -218,13 +222,17 @@ class Weights:
         self, function: Callable[..., Tensor], tensors: Mapping[str, Pieces], shape: tuple[int, ...] = ()
     ) -> Tensor:
         """Call `function` on bundles of pieces, a list for each of a parameter's tensors, and sum over all ranks."""
+        total = torch.zeros(shape, device=self._device)
+        for (replicas, _), group in self._alike(tensors).items():
+            total += torch.stack([function(*bundle) for bundle in _bundles(group)]).sum(0).to(self._device) / replicas
+        return ranks.all_reduce(total)
+
+    def _alike(self, tensors: Mapping[str, Pieces]) -> dict[tuple[int, torch.device], list[Pieces]]:
+        """By how many ranks hold them, and by device."""
         alike = defaultdict(list)
         for name, own in tensors.items():
             alike[self._layout.replicas(name), own[0].device].append(own)
-        total = torch.zeros(shape, device=self._device)
-        for (replicas, _), group in alike.items():
-            total += torch.stack([function(*bundle) for bundle in _bundles(group)]).sum(0).to(self._device) / replicas
-        return ranks.all_reduce(total)
+        return alike
 
 
 def mismatched_shards(shards: Shards, layout: Layout) -> list[str]:
@@ -236,27 +244,29 @@ def mismatched_shards(shards: Shards, layout: Layout) -> list[str]:
     ]
 
 
-def _pull(
-    factor: float, wanted: Sequence[bool], weights: Pieces, anchors: Pieces, gradients: Pieces, *importance: Pieces
-) -> Tensor:
-    """Add `factor * force` to the gradients.
-
-    Returns the sums of offset * force, force² and the former gradient², or NaN for each that is not `wanted`.
-    """
-    energy = squared_force = squared_gradient = torch.full((), torch.nan, device=weights[0].device)
-    if wanted[2]:
-        squared_gradient = _sum_of_squares(gradients)
+def _pull(factor: float, weights: Pieces, anchors: Pieces, gradients: Pieces, *importance: Pieces) -> Sequence[Tensor]:
+    """Add `factor * force` to the gradients, where a force is an offset times any importance. Return the offsets."""
     offsets = torch._foreach_sub(weights, anchors)
-    if not importance:
-        torch._foreach_add_(gradients, offsets, alpha=factor)
-        if wanted[0]:
-            energy = squared_force = _sum_of_squares(offsets)
-    else:
+    if importance:
         torch._foreach_addcmul_(gradients, offsets, importance[0], value=factor)
-        if wanted[0]:
-            forces = torch._foreach_mul(offsets, importance[0])
-            energy = _joined(offsets) @ _joined(forces)
-            squared_force = _sum_of_squares(forces) if wanted[1] else squared_force
+    else:
+        torch._foreach_add_(gradients, offsets, alpha=factor)
+    return offsets
+
+
+def _measured_pull(factor: float, of_force: bool, of_gradient: bool, *tensors: Pieces) -> Tensor:
+    """`_pull`, and the sums of offset * force, force² and the former gradient². The last two are NaN if not wanted."""
+    _, _, gradients, *importance = tensors
+    squared_force = squared_gradient = torch.full((), torch.nan, device=gradients[0].device)
+    if of_gradient:
+        squared_gradient = _sum_of_squares(gradients)
+    offsets = _pull(factor, *tensors)
+    if importance:
+        forces = torch._foreach_mul(offsets, importance[0])
+        energy = _joined(offsets) @ _joined(forces)
+        squared_force = _sum_of_squares(forces) if of_force else squared_force
+    else:
+        energy = squared_force = _sum_of_squares(offsets)
     return torch.stack([energy, squared_force, squared_gradient])
 
 

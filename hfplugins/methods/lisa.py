@@ -54,6 +54,7 @@ class LisaCallback(Plugin):
                 "would never reach the training data. Train for longer, or lower `alignment_steps`."
             )
         self._aligning, self._steps_in_phase, self._position = aligned > 0, 0, 0
+        self._switched_at: int | None = None
         self._data = host.side_data(self.alignment_dataset, name="alignment_dataset") if aligned else None
         self._anchor = host.weights.snapshot("anchor", retake=self._aligning and host.step == 0)
         for message in self._notices(host, aligned, tuned):
@@ -70,7 +71,7 @@ class LisaCallback(Plugin):
         if self._steps_in_phase >= (aligned if self._aligning else tuned) and (self._aligning or aligned > 0):
             host.log(drift=host.weights.squared_distance(self._anchor))
             host.weights.snapshot("anchor", retake=True)
-            self._aligning, self._steps_in_phase = not self._aligning, 0
+            self._aligning, self._steps_in_phase, self._switched_at = not self._aligning, 0, host.step
         if not self._aligning:
             return batches
         if self._data is None:  # `alignment_steps` was 0 when the run began
@@ -81,7 +82,8 @@ class LisaCallback(Plugin):
         return batches
 
     def before_update(self, host: Host) -> None:
-        pulls = self.rho > 0 and host.step > self.proximal_warmup * host.total_steps
+        has_moved = host.step != self._switched_at
+        pulls = self.rho > 0 and has_moved and host.step > self.proximal_warmup * host.total_steps
         host.log(penalty=host.weights.pull(self._anchor, self.rho, measure="penalty").penalty if pulls else 0.0)
 
     def after_update(self, host: Host) -> None:

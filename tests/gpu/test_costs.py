@@ -196,11 +196,11 @@ class Traffic(TorchDispatchMode):
 def test_a_pull_passes_over_the_weights_few_times_on_a_step_that_logs_nothing(tmp_path, monkeypatch, name, most):
     monkeypatch.setattr(weights, "_CPU_BUNDLE", 1024)  # a CPU joins smaller tensors, which few of a real model's are
     plugin, traffic = PLUGINS[name](), Traffic()
-    built = trainer(tmp_path, plugin, model=tiny.model(hidden_size=128), max_steps=2, logging_steps=9)
+    built = trainer(tmp_path, plugin, model=tiny.model(hidden_size=128), max_steps=3, logging_steps=9)
     hook = plugin.before_update
 
     def counted(host):
-        with traffic if host.step else nullcontext():
+        with traffic if host.step == 2 else nullcontext():
             hook(host)
 
     monkeypatch.setattr(plugin, "before_update", counted)

@@ -16,7 +16,7 @@ from .split_attention import Block, block, stack_size
 Prefix = Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values: [1, heads, positions, head size]
 
 _NAME = "hfplugins_prefix"
-_BLOCK_QUERIES = {"cpu": 96, "cuda": 1024}  # fewer skip more keys, and take more calls
+_BLOCK_QUERIES = 96  # fewer skip more keys, and take more calls
 
 
 def fits(model: Any, prefix: Prefix) -> bool:
@@ -59,7 +59,7 @@ class PrefixAttention:
 
     def _split(self, bias: Tensor, is_last: bool, stack: int, dtype: torch.dtype) -> list[Block]:
         """The prefix's block, and then for each run of queries the stretch of the row that they see."""
-        tokens, size = self._wanted if is_last else range(len(bias)), _BLOCK_QUERIES[bias.device.type]
+        tokens, size = self._wanted if is_last else range(len(bias)), _BLOCK_QUERIES
         shared, own = (bias[self._wanted_there] if is_last else bias).tensor_split([-len(bias)], 1)
         blocks = [block(shared, slice(None), slice(None), stack, dtype)]
         for queries in (slice(start, start + size) for start in range(0, len(tokens), size)):

@@ -1,4 +1,4 @@
-"""Attention whose keys come in blocks that are never joined, with the fused kernels that SDPA itself calls.
+"""Attention whose keys come in blocks that are never joined, with the fused kernels that SDPA itself calls on a CPU.
 
 A kernel gives each query's log-sum-exp of scores, by which the blocks' outputs are merged exactly. SDPA's public
 function drops it, so the kernels are called by their own names, once `is_supported` has seen them agree with SDPA.
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 _ATEN = torch.ops.aten
 _HIDDEN = -1e30  # a kernel may overflow on the least float, and then gives 0 as the log-sum-exp of nothing
@@ -27,15 +27,14 @@ class Block(NamedTuple):
 def stack_size(query: Tensor, key: Tensor) -> int:
     """How many heads that share keys run as one. That is less work, but backward gives each such stack one thread."""
     heads, group = query.size(1), query.size(1) // key.size(1)
-    most = 1 if query.is_cuda else max(heads // torch.get_num_threads(), 1)
+    most = max(heads // torch.get_num_threads(), 1)
     return max(size for size in range(1, most + 1) if group % size == 0)
 
 
 def block(bias: Tensor, queries: slice, keys: slice, stack: int, dtype: torch.dtype) -> Block:
     """`bias` is [query, key], and `stack` is as `stack_size` gives it."""
     part = bias[queries, keys].to(dtype).clamp(min=max(_HIDDEN, torch.finfo(dtype).min))
-    aligned = pad(part, (0, -part.size(1) % 16)).repeat(stack, 1)  # CUDA reads its rows in 16s
-    return Block(queries, keys, aligned[None, None, :, : part.size(1)])
+    return Block(queries, keys, part.repeat(1, 1, stack, 1))
 
 
 def attend(
@@ -53,7 +52,7 @@ def attend(
 @torch.enable_grad()
 def is_supported(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Whether there are kernels, and they give SDPA's output and gradients on a case with odd sizes."""
-    if device.type not in ("cpu", "cuda") or torch.version.hip:
+    if device.type != "cpu":
         return False
     generator = torch.Generator().manual_seed(0)
     shapes = [(4, 37), (4, 37), (2, 21), (2, 21), (2, 37), (2, 37)]
@@ -112,14 +111,8 @@ def _stacked(by_query: Tensor, key: Tensor, bias: Tensor) -> Tensor:
 def _forward(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
     """The output, and each query's log-sum-exp."""
     stacks = _stacked(query, key, bias)
-    key, value, bias = (each.expand(*stacks.shape[:2], -1, -1) for each in (key, value, bias))
-    if query.is_cuda:
-        output, sums, *_ = _ATEN._scaled_dot_product_efficient_attention(stacks, key, value, bias, True, scale=scale)
-    else:
-        output, sums = _ATEN._scaled_dot_product_flash_attention_for_cpu(
-            stacks, key, value, attn_mask=bias[:1, :1], scale=scale
-        )
-    sums = sums[:, :, : bias.size(2)]
+    key, value = (each.expand(len(stacks), -1, -1, -1) for each in (key, value))
+    output, sums = _ATEN._scaled_dot_product_flash_attention_for_cpu(stacks, key, value, attn_mask=bias, scale=scale)
     return output.transpose(0, 1).reshape(query.shape), sums.transpose(0, 1).reshape(query.shape[:3])
 
 
@@ -128,16 +121,9 @@ def _backward(
 ) -> list[Tensor]:
     """The gradients of the queries, keys and values."""
     gradient, query, output, sums = (_stacked(each, key, bias) for each in by_query)
-    key, value, bias = (each.expand(*query.shape[:2], -1, -1) for each in (key, value, bias))
-    if query.is_cuda:  # whose kernel assumes the layouts that its forward writes
-        output, no_seed = output.transpose(1, 2).contiguous().transpose(1, 2), torch.zeros((), dtype=torch.long)
-        sums = pad(sums, (0, -sums.size(2) % 32), value=torch.inf).contiguous()
-        found = _ATEN._scaled_dot_product_efficient_attention_backward(
-            gradient, query, key, value, bias, output, sums, no_seed, no_seed, 0.0, [True] * 3 + [False], scale=scale
-        )
-    else:
-        found = _ATEN._scaled_dot_product_flash_attention_for_cpu_backward(
-            gradient, query, key, value, output, sums, 0.0, False, attn_mask=bias[:1, :1], scale=scale
-        )
+    key, value = (each.expand(len(query), -1, -1, -1) for each in (key, value))
+    found = _ATEN._scaled_dot_product_flash_attention_for_cpu_backward(
+        gradient, query, key, value, output, sums, 0.0, False, attn_mask=bias, scale=scale
+    )
     halves = (each.sum(0, keepdim=True) if len(each) > 1 else each for each in found[1:3])
     return [found[0].transpose(0, 1).reshape(by_query[1].shape), *halves]

@@ -21,7 +21,7 @@ MIXED = {"layer_types": ["full_attention", "sliding_attention", "sliding_attenti
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setitem(prefix_attention._BLOCK_QUERIES, DEVICE.type, 8)
+    monkeypatch.setattr(prefix_attention, "_BLOCK_QUERIES", 8)
 
 
 def build(model_type, attention="sdpa", **config):
@@ -62,7 +62,7 @@ def assert_as_alone(model, pairs=PAIRS, kept=KEPT, tolerance=1e-4):
 @pytest.mark.parametrize("model_type", sorted(PACKABLE - {"gemma2"}))  # which is eager, below
 def test_each_family_gives_the_logits_and_gradients_of_pairs_alone(model_type):
     model = build(model_type)
-    assert prefix_attention.fits(model, prefix_of(model))
+    assert prefix_attention.fits(model, prefix_of(model)) == (DEVICE.type == "cpu")
     assert_as_alone(model)
     assert model.config._attn_implementation == "sdpa"
 
@@ -96,7 +96,7 @@ def test_a_row_of_one_token():
 def test_under_autocast(dtype):
     model = build("llama", initializer_range=0.05)
     with torch.autocast(DEVICE.type, dtype):
-        assert prefix_attention.fits(model, prefix_of(model))
+        assert prefix_attention.fits(model, prefix_of(model)) == (DEVICE.type == "cpu")
         assert_as_alone(model, tolerance=8 * torch.finfo(dtype).eps)
 
 
@@ -124,7 +124,11 @@ class Scores(TorchDispatchMode):
 
 
 def test_tokens_skip_other_pairs_and_the_last_layer_runs_at_the_labels():
-    model, pairs, rows = build("llama"), [(list(range(5, 12)), [6, 7])] * 5, []  # 8 tokens each, 2 of which predict
+    model, pairs, rows = (
+        build("llama").cpu(),
+        [(list(range(5, 12)), [6, 7])] * 5,
+        [],
+    )  # 8 tokens each, 2 of which predict
     prefix = prefix_of(model)
     assert prefix_attention.fits(model, prefix)
     for module in (*(layer.mlp.up_proj for layer in model.model.layers), model.lm_head):

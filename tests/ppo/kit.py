@@ -34,8 +34,6 @@ def trainer(model=None, *, sgd=False, **settings):
         arguments["optimizer"] = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.05)
     defaults = {"batch_size": BATCH, "mini_batch_size": 2, "ppo_epochs": 2, "learning_rate": 3e-3, "horizon": 20}
     defaults["reference"] = "base"
-    if not torch.distributed.is_initialized() and torch.accelerator.is_available():
-        defaults["accelerator_kwargs"] = {"cpu": True}
     return PPOTrainer(PPOConfig(**defaults | settings), model, **arguments)
 
 
@@ -60,7 +58,7 @@ def samples(seed=0, count=BATCH):
 
 
 def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
+    return torch.cat([p.detach().cpu().flatten() for p in model.parameters()])
 
 
 def stepped(built, steps=2, **changes):

@@ -8,7 +8,7 @@ from . import kit
 
 def tokens_of(model, query, response, temperature=1.0, side_inputs=False):
     """The log-probability of each response token, and the value before it."""
-    ids = torch.cat([query, response])[None]
+    ids = torch.cat([query, response])[None].to(model.pretrained_model.device)
     extra = kit.streams(ids) if side_inputs else {}
     output = model.pretrained_model(input_ids=ids, attention_mask=ids * 0 + 1, output_hidden_states=True, **extra)
     span = slice(len(query) - 1, -1)

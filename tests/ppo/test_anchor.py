@@ -15,7 +15,7 @@ def logged(built, key):
 
 
 def log_probability(model):
-    logits = model(**tiny.collate(tiny.token_rows(4)))[0]
+    logits = model(**{name: each.to(tiny.DEVICE) for name, each in tiny.collate(tiny.token_rows(4)).items()})[0]
     return logits.log_softmax(-1)[..., 7].mean()
 
 

@@ -168,10 +168,10 @@ def test_fsdp_is_refused_and_not_run_as_something_else(monkeypatch):
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
-    model = kit.policy()
+    built = kit.trainer(model := kit.policy())
     model.pretrained_model.lm_head.weight.register_hook(lambda gradient: gradient / 0)
     with pytest.raises(FloatingPointError, match=r"gradient of pretrained_model\.lm_head\.weight"):
-        kit.stepped(kit.trainer(model))
+        kit.stepped(built)
     assert torch.equal(kit.weights(model), kit.weights(kit.policy()))
 
 

@@ -85,7 +85,8 @@ def test_sampling_follows_the_scored_distribution_whatever_the_model_inherited(o
     with warnings.catch_warnings(action="error", category=UserWarning):
         tokens = first_tokens(kit.trainer(model, temperature=0.8), **options)
     torch.manual_seed(0)
-    expected = torch.multinomial((model(QUERIES[0][None])[0][:, -1] / 0.8).softmax(-1).expand(3000, -1), 1)[:, 0]
+    logits = model(QUERIES[0][None].to(tiny.DEVICE))[0][:, -1]
+    expected = torch.multinomial((logits / 0.8).softmax(-1).expand(3000, -1), 1)[:, 0]
     assert (tokens == expected).float().mean() > 0.99
     assert tiny.EOS in tokens
 
@@ -143,7 +144,7 @@ def test_a_row_ends_where_it_stopped_although_the_padding_is_eos(stop_at, length
     tokenizer.pad_token = tokenizer.eos_token
 
     def first_row_stops(tokens, scores, **kwargs):
-        return torch.tensor([tokens.size(1) >= stop_at, False])
+        return torch.tensor([tokens.size(1) >= stop_at, False], device=tokens.device)
 
     def allowed(row, tokens):
         return [tiny.EOS] if len(tokens) >= 5 else [9]

@@ -66,6 +66,10 @@ def test_the_padding_side_shifts_no_position(side, collated):
     assert_matches_oracle(kit.policy(base=kit.measured()), **settings)
 
 
+def test_a_compiled_model_matches_the_plain_loop():
+    assert_matches_oracle(kit.policy("gpt2"), accelerator_kwargs={"dynamo_backend": "eager"})
+
+
 def test_an_encoder_decoder_gets_each_half_of_a_side_input():
     class Split(T5ForConditionalGeneration):
         def forward(self, input_ids, decoder_input_ids, marks, decoder_marks, **kwargs):
@@ -117,7 +121,9 @@ def test_an_infinite_ratio_is_skipped_and_adam_does_not_step():
     built.config.ppo_epochs = 1
 
     def spoil_the_old_probabilities(head, args, logits):
-        return logits if torch.is_grad_enabled() else logits.index_fill(-1, torch.arange(40), -500.0)
+        return (
+            logits if torch.is_grad_enabled() else logits.index_fill(-1, torch.arange(40, device=logits.device), -500.0)
+        )
 
     model.pretrained_model.lm_head.register_forward_hook(spoil_the_old_probabilities)
     with pytest.warns(UserWarning, match="mean ratio is inf"):
@@ -148,6 +154,7 @@ def test_padding_after_eos_is_not_trained_on(pad):
 
 def test_an_encoder_decoder_trains_the_first_token_of_a_response():
     model, query, responses = kit.policy("t5").eval(), torch.tensor([5, 6]), torch.tensor([[0, 7], [0, 8]])
+    model, query, responses = model.to(tiny.DEVICE), query.to(tiny.DEVICE), responses.to(tiny.DEVICE)
 
     def odds():
         logits = model(query[None], decoder_input_ids=responses[:1, :1])[0][0, 0]
@@ -168,7 +175,7 @@ def test_an_empty_response_is_named_and_left_out():
 
 
 @pytest.mark.filterwarnings("ignore:The responses of samples")
-@pytest.mark.parametrize("family", ["llama", "opt", "t5"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "t5"])
 @pytest.mark.parametrize("lengths", [[1], [4], [0, 1], [0, 0, 1, 3]], ids=str)
 def test_the_smallest_batches_train_without_nan(family, lengths):
     model = kit.policy(family)
@@ -215,7 +222,7 @@ def test_both_kl_estimates_agree_with_the_exact_one_on_five_tokens():
 def test_a_token_that_the_model_rules_out_leaves_the_statistics_finite():
     model = kit.policy()
     model.pretrained_model.lm_head.register_forward_hook(
-        lambda *call: call[2].index_fill(-1, torch.tensor(3), -math.inf)
+        lambda *call: call[2].index_fill(-1, torch.tensor(3, device=tiny.DEVICE), -math.inf)
     )
     built = kit.trainer(model, kl_penalty="full")
     assert kit.stepped(built).isfinite().all()
@@ -223,7 +230,7 @@ def test_a_token_that_the_model_rules_out_leaves_the_statistics_finite():
 
 
 def test_bf16_autocast_stays_near_fp32():
-    mixed = kit.stepped(kit.trainer(sgd=True, accelerator_kwargs={"mixed_precision": "bf16", "cpu": True}), steps=1)
+    mixed = kit.stepped(kit.trainer(sgd=True, accelerator_kwargs={"mixed_precision": "bf16"}), steps=1)
     assert 0 < (mixed - kit.stepped(kit.trainer(sgd=True), steps=1)).abs().max() < 5e-3
 
 

@@ -91,8 +91,7 @@ def test_the_first_mini_batch_is_scored_and_trained_by_one_pass(accumulation):
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 def test_a_tied_embedding_gets_one_gradient_of_its_size(precision):
     model = kit.policy("gpt2")
-    options = {"mixed_precision": precision, "cpu": True}
-    built = kit.trainer(model, sgd=True, accelerator_kwargs=options, **ONE_PASS)
+    built = kit.trainer(model, sgd=True, accelerator_kwargs={"mixed_precision": precision}, **ONE_PASS)
     with Products(model.pretrained_model.lm_head.weight.numel()) as products:
         built.step(**kit.samples(count=8))
     casts = 3 if precision == "bf16" else 0  # of policy and reference, and of the gradient

@@ -42,7 +42,8 @@ def agent(letters="abcdefgz", **options):
     model = kit.policy(**options)
     bias = torch.full((tiny.VOCABULARY,), -1e4)
     bias[tiny.tokenizer().encode(letters)] = 0
-    model.pretrained_model.get_output_embeddings().register_forward_hook(lambda head, args, logits: logits + bias)
+    head = model.pretrained_model.get_output_embeddings()
+    head.register_forward_hook(lambda head, args, logits: logits + bias.to(logits.device))
     return model
 
 

@@ -100,7 +100,7 @@ def test_the_target_reads_all_of_each_prompt_that_is_reported():
     (wordy := tiny.tokenizer()).add_tokens(["abcdefgh"])
     agent = policy(vocab_size=len(wordy))
     bias = torch.zeros(len(wordy)).index_fill(0, torch.tensor(len(wordy) - 1), 99)
-    agent.pretrained_model.lm_head.register_forward_hook(lambda head, args, logits: logits + bias)
+    agent.pretrained_model.lm_head.register_forward_hook(lambda head, args, logits: logits + bias.to(logits.device))
     built, read = built_with(agent, target, wordy, target_processing_class=tokenizer), reads(target)
     built.train()
     assert (prompt := kit.entry(built, "search")["prompt"]) == "abcdefgh"

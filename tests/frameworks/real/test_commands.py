@@ -170,6 +170,19 @@ def test_other_ways_of_training(kind, settings, tmp_path):
     assert distance(framework.train("all", [RETAIN, LISA, WATCH], **settings), plain) > 1e-4
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "unpacked"),
+    [(Axolotl, PACKING | {"sequence_len": 256}, 2), (LlamaFactory, {"packing": True, "cutoff_len": 256}, 4)],
+    ids=["axolotl", "llamafactory"],
+)
+def test_under_packing_an_alignment_step_has_more_rows(kind, settings, unpacked, tmp_path):
+    framework = kind(tmp_path)
+    framework.train("out", [LISA | {"alignment_dataset": "train.jsonl"}], **settings)
+    manifest = framework.read(framework.last_checkpoint("out") / "hfplugins/manifest.json")
+    steps = sum(step["lisa/phase"] for step in framework.steps("out"))
+    assert manifest["plugins"]["lisa"]["values"][0]["position"] > steps * unpacked > 0
+
+
 def test_gradients_of_our_own_pass_through_its_checkpointing(framework):
     checkpointed = framework.train("checkpointed", PROBING)
     assert distance(checkpointed, framework.train("stored", PROBING, **dict(framework.no_checkpointing))) < 1e-6

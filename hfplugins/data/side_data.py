@@ -40,22 +40,23 @@ class SideData:
         Micro-batches go to the ranks round-robin, as the training data's are. Under packing each is filled, though
         not by drawing a row twice.
         """
-        total, drawn = count * ranks.world_size(), []
+        total, drawn, seen = count * ranks.world_size(), [], set[int]()
         for _ in range(total):
-            drawn.append((self.position, group := self._next_rows(most=len(self) // total)))
+            drawn.append((self.position, group := self._next_rows(len(self) // total, seen)))
             self.position += len(group)
         return [self.collate(group, key=start) for start, group in ranks.split(drawn)]
 
-    def _next_rows(self, most: int) -> list[int]:
+    def _next_rows(self, most: int, seen: set[int]) -> list[int]:
         rows = (shuffled_index(len(self), position, self._seed) for position in itertools.count(self.position))
-        group = list(itertools.islice(rows, self._batch_size))
+        seen.update(group := list(itertools.islice(rows, self._batch_size)))
         if self.fits is not None:
             lengths = [len(self.rows[index]["input_ids"]) for index in group]
             for index in itertools.islice(rows, max(0, most - len(group))):
                 lengths.append(len(self.rows[index]["input_ids"]))
-                if not self.fits(lengths):
+                if index in seen or not self.fits(lengths):
                     break
                 group.append(index)
+                seen.add(index)
         return group
 
     def groups(self, positions: range) -> list[Sequence[int]]:

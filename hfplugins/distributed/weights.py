@@ -244,14 +244,14 @@ def mismatched_shards(shards: Shards, layout: Layout) -> list[str]:
     ]
 
 
-def _pull(factor: float, weights: Pieces, anchors: Pieces, gradients: Pieces, *importance: Pieces) -> Sequence[Tensor]:
+def _pull(factor: float, weights: Pieces, anchors: Pieces, gradients: Pieces, *importance: Pieces) -> Pieces:
     """Add `factor * force` to the gradients, where a force is an offset times any importance. Return the offsets."""
     offsets = torch._foreach_sub(weights, anchors)
     if importance:
         torch._foreach_addcmul_(gradients, offsets, importance[0], value=factor)
     else:
         torch._foreach_add_(gradients, offsets, alpha=factor)
-    return offsets
+    return list(offsets)
 
 
 def _measured_pull(factor: float, of_force: bool, of_gradient: bool, *tensors: Pieces) -> Tensor:

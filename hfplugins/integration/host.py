@@ -149,10 +149,7 @@ class Host(BaseHost):
     @property
     def logs_step(self) -> bool:
         """Whether a log line may follow this step, so that a costly value is worth measuring."""
-        args, done = self._trainer.args, self.step + 1
-        if args.logging_strategy == "steps" and done % self._trainer.state.logging_steps == 0:
-            return True
-        return args.logging_strategy == "epoch" or (args.logging_first_step and done == 1)
+        return self.run.logs_after(self.step + 1)
 
     def log(self, **values: float | Tensor) -> None:
         for key, value in values.items():

@@ -34,6 +34,7 @@ class Run:
         self.patches = Patches()
         self.losses = Losses(trainer, self.engine)
         self.means = Means()
+        self.logs_at_will = False  # whether a callback has asked for a line that the arguments do not foretell
         self.update = Update()
         self.step = trainer.state.global_step
         self.batches: list[Batch] = []  # the step's, as they were drawn
@@ -59,6 +60,13 @@ class Run:
     def gradients(self) -> list[Tensor]:
         """This rank's shards, in `before_update`."""
         return [self.layout.gradient(name) for name in self.layout.parameters if self.layout.has_gradient(name)]
+
+    def logs_after(self, steps: int) -> bool:
+        """Whether a log line may follow so many steps."""
+        args = self.trainer.args
+        if args.logging_strategy == "steps" and steps % self.trainer.state.logging_steps == 0:
+            return True
+        return self.logs_at_will or args.logging_strategy == "epoch" or (args.logging_first_step and steps == 1)
 
     def note_rows(self, batch: Any) -> None:
         if isinstance(self.trainer.train_dataset, IterableDataset) and len(self.rows_seen) < SAMPLED_ROWS:

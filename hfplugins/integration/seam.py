@@ -316,6 +316,7 @@ class Seam:
 
     def _log(self, original: Original, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and "learning_rate" in logs and self._contexts is None:  # the loop's line, on all ranks
+            self.run.logs_at_will |= not self.run.logs_after(self.state.global_step)
             means = self.run.means.drain()
             logs.update(means)
             if penalties := [value for key, value in means.items() if key.endswith("/penalty")]:

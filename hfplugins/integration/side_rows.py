@@ -1,5 +1,6 @@
 """Preparing side data for one trainer: its tokenizer, its length limit and its collator."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
@@ -70,13 +71,19 @@ def prepare(trainer: Trainer, dataset: Any, name: str, max_rows: int | None, see
     data = SideData(rows, collate, trainer._train_batch_size, seed)
     _try_collating(data, name)
     if limit and framework_of(trainer).packs() and all("input_ids" in row for row in rows):
-        is_flattened = len(data.collate([0, 0])["input_ids"]) == 1
-        data.fits = partial(_fits, trainer._train_batch_size * limit, is_flattened)
+        data.fits = _room_test(trainer, data, trainer._train_batch_size * limit)
     return data
 
 
-def _fits(room: int, is_flattened: bool, lengths: list[int]) -> bool:
-    return (sum(lengths) if is_flattened else len(lengths) * max(lengths)) <= room
+def _room_test(trainer: Trainer, data: SideData, room: int) -> Callable[[list[int]], bool]:
+    """Whether rows of some lengths make a batch of at most `room` tokens, padding included."""
+    shortest = min(range(len(data)), key=lambda index: len(data.rows[index]["input_ids"]))
+    lines, least_width = data.collate([shortest] * 2)["input_ids"].shape
+    if lines == 1:  # the collator joins rows
+        return lambda lengths: sum(lengths) <= room
+    multiple = getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1
+    multiple = 1 if least_width % multiple else multiple  # where the rows are not the trainer's collator's to pad
+    return lambda lengths: len(lengths) * max(least_width, math.ceil(max(lengths) / multiple) * multiple) <= room
 
 
 def host_collator(trainer: Trainer) -> Collate:
@@ -268,7 +275,7 @@ def _collator(trainer: Trainer, rows: list[Row], name: str, kind: str) -> Collat
     )
     overwrites_labels = isinstance(collator, DataCollatorForLanguageModeling) and not collator.mlm
     takes_images = type(collator).__name__ == "DataCollatorForVisionLanguageModeling"
-    is_unfit = overwrites_labels or takes_images or not framework_of(trainer).collates_plain_rows
+    is_unfit = overwrites_labels or takes_images or not framework_of(trainer).collates_plain_rows()
     if (kind == "supervised" and not keeps_labels) or (labelled and is_unfit):
         return pad
     return host_collator(trainer)

@@ -65,7 +65,8 @@ class Classifier:
         found = torch.empty(len(texts), self.config.num_labels)
         with eval_mode(self.model), Patches() as patches:
             patches.set(self.config, "pad_token_id", self._pad)  # a causal classifier finds its last token by it
-            for indices in (_tight_batches if self._splits else by_length)(rows, self.batch_size):
+            splits = self._splits and self.device.type == "cpu"  # on a GPU, more passes cost more than padding
+            for indices in (_tight_batches if splits else by_length)(rows, self.batch_size):
                 outputs = self.model(**padded([rows[index] for index in indices], self.device, filler=self._pad))
                 if "logits" not in outputs or outputs.logits.ndim != 2:
                     kind = type(self.model).__name__

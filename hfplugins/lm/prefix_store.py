@@ -16,7 +16,8 @@ from .logprobs import token_logprobs
 from .prefix_cache import attention_masks
 from .tokenization import Tokens
 
-_TREE_TOKENS = 512  # of a pass, beyond its first prompt. Attention is paid for over all of them
+# Of a pass, beyond its first prompt. Attention is paid for over all of them, but a GPU pays more for many small passes.
+_TREE_TOKENS, _ON_AN_ACCELERATOR = 512, 4  # times as many
 
 
 @dataclass
@@ -50,12 +51,12 @@ class PrefixStore(DynamicCache):
 
         The nodes hold until the next pass is asked for.
         """
-        done = 0
+        done, most = 0, _TREE_TOKENS * (1 if model.device.type == "cpu" else _ON_AN_ACCELERATOR)
         while done < len(streams):
             self._trim()
             known, paths, scored = len(self._logprobs), list[list[int]](), list[list[tuple[int, int]]]()
             queries, keys = dict[int, tuple[int, int, int]](), dict[int, int]()  # see `_run`
-            while done + len(paths) < len(streams) and len(keys) < _TREE_TOKENS + len(streams[done].prompt):
+            while done + len(paths) < len(streams) and len(keys) < most + len(streams[done].prompt):
                 stream = streams[done + len(paths)]
                 tokens = stream.prompt[: max(len(stream.prompt) - 1, stream.start + len(stream.scored) - 1, 1)]
                 paths.append(path := self._path(tokens))

@@ -86,6 +86,24 @@ def test_under_packing_few_rows_are_not_repeated_to_fill_a_micro_batch(tmp_path)
     assert responses(batch) == ["a<eos>", "b<eos>", "c<eos>"]
 
 
+def test_under_packing_a_batch_is_not_filled_with_repeats_from_the_next_pass(tmp_path):
+    built = sft_trainer(tmp_path, packing=True, packing_strategy="wrapped", max_length=128)
+    rows = [{"prompt": "Hi", "completion": f"No {number}."} for number in range(10, 50)]
+
+    def draws(host):
+        data = host.side_data(rows, name="rows")
+        return [responses(data.draw(1)[0]) for _ in range(8)]
+
+    batches = at_setup(built, draws)
+    assert sum(map(len, batches)) > 2 * len(rows) and all(len(set(own)) == len(own) for own in batches)
+
+
+@pytest.mark.parametrize(("multiple", "shape"), [(64, (2, 64)), (16, (8, 16))])
+def test_under_packing_the_collators_padding_counts(tmp_path, multiple, shape):
+    built = sft_trainer(tmp_path, packing=True, packing_strategy="wrapped", max_length=64, pad_to_multiple_of=multiple)
+    assert first_batch(built, [{"prompt": "Hi", "completion": "No."}] * 40)["input_ids"].shape == shape
+
+
 def test_cut_and_dropped_rows_are_reported(tmp_path, caplog):
     pairs = [("Hi", "No."), ("Hi", "A response that is too long."), ("A request that is too long", "No."), ("Hi", "")]
     batch = first_batch(sft_trainer(tmp_path, max_length=12), [FORMATS["strings"](*pair) for pair in pairs])

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from hfplugins import EWCCallback, LisaCallback
 from hfplugins.errors import UsageError
@@ -53,6 +53,19 @@ def test_it_logs_at_the_end_of_an_epoch_too(tmp_path):
     )
     built.train()
     assert len(penalties := logged(built, "ewc/penalty")) == 2 and min(penalties) > 0
+
+
+def test_it_follows_a_callback_that_asks_for_lines_of_its_own(tmp_path):
+    class Asking(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_log = True
+
+    asked, usual = (
+        trainer(tmp_path, EWCCallback(ROWS, strength=50), *more, logging_steps=every)
+        for more, every in (([Asking()], 500), ([], 1))
+    )
+    asked.train(), usual.train()
+    assert logged(asked, "ewc/penalty") == logged(usual, "ewc/penalty")[1:]
 
 
 def test_the_task_gradient_is_without_the_pull_of_an_earlier_plugin(tmp_path):

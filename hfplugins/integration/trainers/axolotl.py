@@ -30,6 +30,10 @@ class Axolotl(Framework):
     def packs(self) -> bool:
         return bool(getattr(self.trainer.args, "sample_packing", False))
 
+    def collates_plain_rows(self) -> bool:
+        """Under packing it would join them into one text, since they have no positions."""
+        return not self.packs()
+
     def counts_epochs(self) -> bool:
         """It turns `num_epochs` into `max_steps`."""
         return super().counts_epochs() if (config := self._config()) is None else not config.max_steps

@@ -23,8 +23,6 @@ class ChatTemplate(NamedTuple):
 class Framework:
     """The stock behaviour."""
 
-    collates_plain_rows = True  # whether its collator takes rows of tokens and labels, any number at a time
-
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
 
@@ -42,6 +40,10 @@ class Framework:
     def packs(self) -> bool:
         """Whether a training row is several examples, joined up to the length limit."""
         return bool(getattr(self.trainer.args, "packing", False))
+
+    def collates_plain_rows(self) -> bool:
+        """Whether its collator takes rows of tokens and labels, any number at a time, and keeps them apart."""
+        return True
 
     def counts_epochs(self) -> bool:
         """Whether the user gave the run's length in epochs, so that a plugin's own steps add to it."""

@@ -15,8 +15,6 @@ _ROLES = {"user": "user", "tool": "observation", "assistant": "assistant"}
 class LlamaFactory(Framework):
     """Its `template` encodes the training rows, and leaves the tokenizer's own as it was."""
 
-    collates_plain_rows = False
-
     def check(self) -> None:
         if self.trainer.finetuning_args.stage not in ("sft", "pt"):
             raise self._unsupported("LLaMA-Factory", "stages `sft` and `pt`")
@@ -31,6 +29,9 @@ class LlamaFactory(Framework):
 
     def length_limit(self) -> int | None:
         return self.trainer.args.generation_max_length  # `cutoff_len` by default, which the trainer keeps nowhere else
+
+    def collates_plain_rows(self) -> bool:
+        return False
 
     def packs(self) -> bool:
         """Only packed rows bring their own positions."""

@@ -27,3 +27,11 @@ class Spy(Plugin):
 
     def after_training(self, host):
         host.write("spy.json", self.seen)
+
+
+class Drawer(Plugin):
+    """Writes down the first micro-batch of some rows of tokens."""
+
+    def setup(self, host):
+        rows = [{"input_ids": [7, 8, 9], "labels": [-100, 8, 9]}] * 3
+        host.write("drawn.json", {"tokens": host.side_data(rows).draw(1)[0]["input_ids"].tolist()})

@@ -183,6 +183,12 @@ def test_under_packing_an_alignment_step_has_more_rows(kind, settings, unpacked,
     assert manifest["plugins"]["lisa"]["values"][0]["position"] > steps * unpacked > 0
 
 
+def test_under_axolotls_packing_rows_of_tokens_are_kept_apart(tmp_path):
+    framework = Axolotl(tmp_path)
+    framework.train("out", [{"name": "tests.frameworks.real.spy:Drawer"}], **PACKING)
+    assert framework.read("out/drawn.json")["tokens"] == [[7, 8, 9]] * 3
+
+
 def test_gradients_of_our_own_pass_through_its_checkpointing(framework):
     checkpointed = framework.train("checkpointed", PROBING)
     assert distance(checkpointed, framework.train("stored", PROBING, **dict(framework.no_checkpointing))) < 1e-6

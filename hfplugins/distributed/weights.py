@@ -1,7 +1,7 @@
 """Arithmetic on a rank's shard of the trainable weights, the same under every layout."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress
@@ -10,18 +10,15 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import UsageError
+from ..errors import UsageError, check_choice
 from . import ranks
+from .bundles import Pieces, add_pull, bundled, measured_pull, sum_of_squares
 from .layouts import Layout
 
 Shards = dict[str, Tensor]
 """By parameter name, this rank's shard of a value that has one number per weight."""
 
-Pieces = list[Tensor]
 Rng = Callable[..., torch.Generator]
-
-# Elements per bundle of work. A CPU bundle stays in cache between its operations; elsewhere launches cost more.
-_CPU_BUNDLE, _ACCELERATOR_BUNDLE = 2**19, 2**24
 
 
 class Pull(NamedTuple):
@@ -143,6 +140,7 @@ class Weights:
 
         Measuring all takes about as long again as adding. The gradient is the same to the bit.
         """
+        check_choice("measure", measure, "all", "penalty", "nothing")
         layout, update, loss_scale = self._layout, self._update, self._loss_scale()
         tensors = {
             name: [
@@ -160,10 +158,10 @@ class Weights:
         factor = strength * loss_scale
         if measure == "nothing" and not notes_task:  # which spares a collective too
             for group in self._alike(tensors).values():
-                for bundle in _bundles(group):
-                    _pull(factor, *bundle)
+                for bundle in bundled(group):
+                    add_pull(factor, *bundle)
             return Pull(*[torch.tensor(torch.nan)] * 3)
-        measured = partial(_measured_pull, factor, measure == "all", notes_task)
+        measured = partial(measured_pull, factor, measure == "all", notes_task)
         energy, squared_force, squared_gradient = self._total(measured, tensors, shape=(3,))
         if notes_task:
             update.task_gradient_norm = squared_gradient.sqrt() / loss_scale
@@ -179,11 +177,11 @@ class Weights:
     def squared_distance(self, snapshot: Shards) -> Tensor:
         """`sum((w - snapshot)**2)` over all ranks."""
         pairs = {name: [self._layout.weight(name), shard] for name, shard in snapshot.items()}
-        return self._total(lambda weights, shards: _sum_of_squares(torch._foreach_sub(weights, shards)), pairs)
+        return self._total(lambda weights, shards: sum_of_squares(torch._foreach_sub(weights, shards)), pairs)
 
     def norm(self, values: Shards) -> Tensor:
         """The Euclidean norm of `values` over all ranks."""
-        return self._total(_sum_of_squares, {name: [shard] for name, shard in values.items()}).sqrt()
+        return self._total(sum_of_squares, {name: [shard] for name, shard in values.items()}).sqrt()
 
     def sum(self, values: Mapping[str, Tensor]) -> Tensor:
         """Add up one small tensor per shard, over parameters and ranks. A replicated shard counts once."""
@@ -224,7 +222,7 @@ class Weights:
         """Call `function` on bundles of pieces, a list for each of a parameter's tensors, and sum over all ranks."""
         total = torch.zeros(shape, device=self._device)
         for (replicas, _), group in self._alike(tensors).items():
-            total += torch.stack([function(*bundle) for bundle in _bundles(group)]).sum(0).to(self._device) / replicas
+            total += torch.stack([function(*bundle) for bundle in bundled(group)]).sum(0).to(self._device) / replicas
         return ranks.all_reduce(total)
 
     def _alike(self, tensors: Mapping[str, Pieces]) -> dict[tuple[int, torch.device], list[Pieces]]:
@@ -244,32 +242,6 @@ def mismatched_shards(shards: Shards, layout: Layout) -> list[str]:
     ]
 
 
-def _pull(factor: float, weights: Pieces, anchors: Pieces, gradients: Pieces, *importance: Pieces) -> Pieces:
-    """Add `factor * force` to the gradients, where a force is an offset times any importance. Return the offsets."""
-    offsets = torch._foreach_sub(weights, anchors)
-    if importance:
-        torch._foreach_addcmul_(gradients, offsets, importance[0], value=factor)
-    else:
-        torch._foreach_add_(gradients, offsets, alpha=factor)
-    return list(offsets)
-
-
-def _measured_pull(factor: float, of_force: bool, of_gradient: bool, *tensors: Pieces) -> Tensor:
-    """`_pull`, and the sums of offset * force, force² and the former gradient². The last two are NaN if not wanted."""
-    _, _, gradients, *importance = tensors
-    squared_force = squared_gradient = torch.full((), torch.nan, device=gradients[0].device)
-    if of_gradient:
-        squared_gradient = _sum_of_squares(gradients)
-    offsets = _pull(factor, *tensors)
-    if importance:
-        forces = torch._foreach_mul(offsets, importance[0])
-        energy = _joined(offsets) @ _joined(forces)
-        squared_force = _sum_of_squares(forces) if of_force else squared_force
-    else:
-        energy = squared_force = _sum_of_squares(offsets)
-    return torch.stack([energy, squared_force, squared_gradient])
-
-
 def _rounded(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     """Each value becomes one of its two neighbours in `dtype`, and is their mean over the draws."""
     nearest = values.to(dtype)
@@ -277,33 +249,3 @@ def _rounded(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> 
     other = torch.nextafter(nearest, torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
     draws = torch.rand(values.shape, generator=generator, device=values.device)
     return torch.where(draws * (other - nearest).abs() < error.abs(), other, nearest)
-
-
-def _bundles(groups: list[Pieces]) -> Iterator[list[Pieces]]:
-    """Cut large tensors and collect small ones: no temporary is large, and a LoRA adapter takes few operations."""
-    limit = _CPU_BUNDLE if groups[0][0].is_cpu else _ACCELERATOR_BUNDLE
-    bundle: list[Sequence[Tensor]] = []
-    size = 0
-    for tensors in groups:
-        first = tensors[0]
-        pieces: Iterable[Sequence[Tensor]] = [tensors]
-        if first.numel() > limit:
-            pieces = zip(*(t.split(max(1, limit * len(first) // first.numel())) for t in tensors), strict=True)
-        for piece in pieces:
-            if bundle and size + piece[0].numel() > limit:
-                yield list(map(list, zip(*bundle, strict=True)))
-                bundle, size = [], 0
-            bundle.append(piece)
-            size += piece[0].numel()
-    yield list(map(list, zip(*bundle, strict=True)))
-
-
-def _joined(pieces: Sequence[Tensor]) -> Tensor:
-    return torch._utils._flatten_dense_tensors(pieces).float()
-
-
-def _sum_of_squares(pieces: Sequence[Tensor]) -> Tensor:
-    if not pieces[0].is_cpu:  # one launch and no copy. A CPU's norm is slower than its dot product.
-        return torch.stack(torch._foreach_norm(list(pieces), 2, dtype=torch.float32)).square_().sum()
-    joined = _joined(pieces)
-    return joined @ joined

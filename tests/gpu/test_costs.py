@@ -21,7 +21,7 @@ from hfplugins import (
     RetainCallback,
     VaccineCallback,
 )
-from hfplugins.distributed import ranks, weights
+from hfplugins.distributed import bundles, ranks
 from hfplugins.distributed.layouts import Layout
 from hfplugins.distributed.optimizers import reset_moments
 from hfplugins.integration import gradients, recomputation
@@ -194,7 +194,7 @@ class Traffic(TorchDispatchMode):
 
 @pytest.mark.parametrize(("name", "most"), [("lisa", 8), ("ewc", 7)])
 def test_a_pull_passes_over_the_weights_few_times_on_a_step_that_logs_nothing(tmp_path, monkeypatch, name, most):
-    monkeypatch.setattr(weights, "_CPU_BUNDLE", 1024)  # a CPU joins smaller tensors, which few of a real model's are
+    monkeypatch.setattr(bundles, "_CPU_BUNDLE", 1024)  # a CPU joins smaller tensors, which few of a real model's are
     plugin, traffic = PLUGINS[name](), Traffic()
     built = trainer(tmp_path, plugin, model=tiny.model(hidden_size=128), max_steps=3, logging_steps=9)
     hook = plugin.before_update

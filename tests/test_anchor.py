@@ -2,6 +2,7 @@
 
 import copy
 import math
+from itertools import chain
 
 import pytest
 import torch
@@ -9,12 +10,14 @@ from accelerate.utils import send_to_device
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers.optimization import Adafactor, AdafactorSchedule
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from hfplugins import AnchorCallback, UsageError
 
 from . import tiny
 from .libraries import before
+from .test_non_finite import failing
 from .training import dpo_trainer, logged, sft_trainer, trained, trainer, weights
 
 HELD_OUT = tiny.token_rows(8, seed=1)
@@ -29,6 +32,17 @@ def scripted(*scores):
     """The first is the starting model's."""
     remaining = iter(scores)
     return lambda model: next(remaining)
+
+
+def exact(*scores):
+    """As `scripted`, but weights that were scored before get the same score again."""
+    remaining, known = iter(scores), {}
+
+    def score(model):
+        key = sum(float(p.double().square().sum()) for p in model.parameters())
+        return known[key] if key in known else known.setdefault(key, next(remaining))
+
+    return score
 
 
 def evaluating(folder, *callbacks, **arguments):
@@ -58,8 +72,119 @@ def test_a_run_that_its_learning_rate_ruins_is_saved(tmp_path):
     assert min(logged(anchored, f"anchor/{outcome}")[-1] for outcome in ("promotions", "rollbacks")) > 0
 
 
+def test_a_rate_that_harms_from_the_first_step_is_lowered_until_the_run_learns(tmp_path):
+    def build(**options):
+        anchor = AnchorCallback(held_out_loss, greater_is_better=False, every=5, **options)
+        return trainer(tmp_path, anchor, optim="adamw_torch", learning_rate=1.0, max_steps=50)
+
+    with pytest.raises(UsageError, match="undid all 50 steps"):
+        build(backoff=1).train()
+    (built := build()).train()
+    assert held_out_loss(built.model) < held_out_loss(tiny.model()) - 1
+
+
+@pytest.mark.parametrize(
+    ("scores", "scales"),
+    [
+        pytest.param((-1, 0, -1, 1, 0, 1), [1] * 6, id="single rollbacks change nothing"),
+        pytest.param((-1, -1, -1, 1, 0, 2), [1, 0.1, 0.01, 0.01, 0.01, 0.01], id="a rate that gains is kept"),
+        pytest.param((-1, -1, 0, 0, 0, 0), [1, 0.1, 0.2, 0.4, 0.8, 1], id="holds give it back"),
+        pytest.param((-1,) * 5 + (0,), [1, 0.1, 0.01, 0.001, 0.001, 0.002], id="it has a floor"),
+    ],
+)
+def test_the_rate_follows_the_outcomes(tmp_path, scores, scales):
+    built = trainer(tmp_path, AnchorCallback(exact(0, *scores), every=1), max_steps=len(scores))
+    built.train()
+    assert logged(built, "anchor/lr_scale") == pytest.approx(scales)
+
+
+def test_a_stretch_of_corrupt_rows_is_undone_and_the_rate_comes_back(tmp_path):
+    rows = tiny.token_rows(160)
+    for row in rows[60:84]:
+        row["labels"] = [5] * len(row["labels"])
+    settings = {"rows": rows, "train_sampling_strategy": "sequential", "learning_rate": 0.3}
+    anchor = AnchorCallback(held_out_loss, greater_is_better=False, every=3, threshold=0.2)
+    (built := trainer(tmp_path, anchor, max_steps=72, **settings)).train()
+    scales = logged(built, "anchor/lr_scale")
+    assert min(scales) < 1 == scales[9] == scales[-1]
+
+
+def test_a_lucky_score_that_no_weights_reach_again_leaves_the_rate_alone(tmp_path):
+    built = trainer(tmp_path, AnchorCallback(scripted(0, 9, *[0] * 20), every=1), max_steps=8)
+    built.train()
+    assert (logged(built, "anchor/rollbacks")[-1], set(logged(built, "anchor/lr_scale"))) == (7, {1})
+
+
+@pytest.mark.parametrize(("restored", "scale"), [(-0.5, 1), (0.5, 1), (-0.1, 0.1), (0.1, 0.1)])
+def test_a_drop_lowers_the_rate_only_if_it_stands_out_from_the_noise(tmp_path, restored, scale):
+    built = trainer(tmp_path, AnchorCallback(scripted(0, -1, -1, restored, 1), every=1), max_steps=3)
+    built.train()
+    assert logged(built, "anchor/lr_scale") == [1, scale, scale]
+
+
+SCHEDULES = {
+    "of the step": lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step),
+    "of the last rate": lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_lowered_rate_multiplies_each_groups_schedule_and_leaves_no_trace(tmp_path, schedule):
+    def run(*scores, **options):
+        anchor = AnchorCallback(exact(0, -1, -1, *scores), every=1, **options)
+        built = trainer(tmp_path, anchor, seen := History(), rows=tiny.token_rows(1) * 2, max_steps=5)
+        first, *rest = built.model.parameters()
+        built.optimizer = optimizer = torch.optim.SGD([{"params": [first], "lr": 0.5}, {"params": rest}], lr=0.1)
+        built.lr_scheduler = SCHEDULES[schedule](optimizer)
+        own = optimizer.step
+        built.train()
+        assert optimizer.step is own and "step" not in vars(built.optimizer)
+        assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.5 * 0.9**5, 0.1 * 0.9**5])
+        return seen.weights[4] - seen.weights[3]
+
+    whole = run(-1, -1, 1, backoff=1)
+    assert whole.abs().max() > 1e-3
+    torch.testing.assert_close(run(-1, -1, 1, backoff=0.5), whole / 8, atol=1e-6, rtol=0)
+
+
+def test_an_optimizer_that_has_no_learning_rate_still_steps(tmp_path):
+    built = trainer(tmp_path, AnchorCallback(exact(0, -1, -1, 1), every=1), max_steps=3)
+    built.optimizer = Adafactor(built.model.parameters())
+    built.lr_scheduler = AdafactorSchedule(built.optimizer)
+    assert not torch.equal(trained(built), weights(trainer(tmp_path)))
+
+
+def test_nans_lower_the_rate_though_the_checks_right_after_them_hold(tmp_path):
+    built = trainer(tmp_path, AnchorCallback(lambda model: 0, every=2), cls=failing(2, 4), max_steps=6)
+    built.train()
+    assert logged(built, "anchor/lr_scale") == [1, 1, 0.1, 0.1, 0.2]
+
+
+@pytest.mark.parametrize("step", [2, 3, 4])
+def test_a_lowered_rate_resumes_exactly(tmp_path, step):
+    def build(folder, *scores):
+        settings = {"optim": "adamw_torch", "lr_scheduler_type": "cosine", "save_strategy": "steps", "save_steps": 1}
+        return trainer(folder, AnchorCallback(scripted(*scores), every=1), max_steps=6, **settings)
+
+    scores = [(0,), (1,), (0,), (0, 1), (0, 1), (1,), (2,)]  # by step, with those of the restored weights
+    (unbroken := build(tmp_path, *chain(*scores))).train()
+    (resumed := build(tmp_path / "again", *chain(*scores[step + 1 :]))).train(str(tmp_path / f"checkpoint-{step}"))
+    assert logged(resumed, "anchor/lr_scale") == pytest.approx([1, 1, 0.1, 0.01, 0.02, 0.02])
+    assert torch.equal(weights(resumed), weights(unbroken))
+
+
+def test_a_resume_without_backoff_is_at_the_schedules_rate(tmp_path):
+    def build(folder, *scores, **options):
+        anchor = AnchorCallback(exact(*scores), every=1, **options)
+        return trainer(folder, anchor, max_steps=3, save_strategy="steps", save_steps=2)
+
+    build(tmp_path, 0, -1, -1, 1).train()
+    (resumed := build(tmp_path / "again", 1, backoff=1)).train(str(tmp_path / "checkpoint-2"))
+    assert torch.equal(weights(resumed), trained(build(tmp_path / "never", 0, -1, -1, 1, backoff=1)))
+
+
 def test_each_outcome_is_taken_by_the_threshold_and_logged(tmp_path):
-    history, scores = History(), scripted(1.0, 1.5, 1.55, 1.45, 1.3, math.nan)
+    history, scores = History(), exact(1.0, 1.5, 1.55, 1.45, 1.3, math.nan)
     built = trainer(tmp_path, AnchorCallback(scores, every=1, threshold=0.1), history, max_steps=5)
     built.train()
     assert logged(built, "anchor/delta") == pytest.approx([0.5, 0.05, -0.05, -0.2, -math.inf])
@@ -277,6 +402,9 @@ def test_a_quantised_base_is_never_copied_or_written(tmp_path):
         ({"metric": "loss", "every": 0}, "`every`"),
         ({"metric": "loss", "threshold": -1}, "`threshold`"),
         ({"metric": "loss", "rollback": "false"}, "`rollback`"),
+        ({"metric": "loss", "backoff": 0}, "`backoff`"),
+        ({"metric": "loss", "backoff": 2}, "`backoff`"),
+        ({"metric": "loss", "backoff": "half"}, "`backoff`"),
     ],
 )
 def test_wrong_options_are_refused(options, message):

@@ -47,7 +47,7 @@ def test_the_watchs_rate_keeps_the_steps_during_which_it_held(tmp_path):
 
 def test_a_run_whose_every_step_was_undone_is_an_error(tmp_path):
     with pytest.raises(UsageError, match="undid all 4 steps"):
-        trainer(tmp_path, AnchorCallback(scripted(1, 0, 0), every=2)).train()
+        trainer(tmp_path, AnchorCallback(scripted(1, 0, 0, 1), every=2)).train()
 
 
 def test_a_rollback_restores_batch_norms_statistics_also_after_a_resume(tmp_path):

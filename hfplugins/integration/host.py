@@ -14,7 +14,7 @@ from ..checkpoints.checkpoint import write_result
 from ..data.side_data import Batch, SideData
 from ..distributed import ranks
 from ..distributed.measuring import measure
-from ..distributed.optimizers import reset_moments
+from ..distributed.optimizers import reset_moments, scale_steps
 from ..distributed.passes import outside_engine
 from ..distributed.weights import Shards, Weights
 from ..errors import UsageError
@@ -96,6 +96,10 @@ class BaseHost(ABC):
         """Forget the optimizer's moments. Its learning rate and schedule go on."""
 
     @abstractmethod
+    def scale_learning_rate(self, factor: Callable[[], float]) -> None:
+        """Take each step at `factor()` times the schedule's rate. Call it once, in `setup`. It is not public."""
+
+    @abstractmethod
     def set_reference(self, snapshot: Shards) -> None:
         """Give the trainer's KL reference these values of the trainable weights."""
 
@@ -172,6 +176,9 @@ class Host(BaseHost):
 
     def reset_optimizer(self) -> None:
         reset_moments((self.run.engine or self._trainer).optimizer)  # with its wrappers, since ZeRO-3 may hold two
+
+    def scale_learning_rate(self, factor: Callable[[], float]) -> None:
+        scale_steps((self.run.engine or self._trainer).optimizer, factor, self.run.patches)
 
     def set_reference(self, snapshot: Shards) -> None:
         self.run.references.set(snapshot)

@@ -13,6 +13,9 @@ from ..plugin import Host, Plugin
 
 _OUTCOMES = ("promotions", "rollbacks", "holds")
 _MOST_NAN = 3  # steps in a row. A loss that stays NaN on good weights has a cause that no rollback cures
+_RECOVERY = 2.0  # of a lowered learning rate, at each hold
+_LOWEST_SCALE = 1e-3  # so that a long stretch of bad rows is got over in ten holds
+_NOISE_SHARE = 0.25  # of a drop. A score that is noisier than this says nothing about the learning rate
 
 
 class AnchorCallback(Plugin):
@@ -29,9 +32,11 @@ class AnchorCallback(Plugin):
         rollback: Whether worse weights are replaced by the anchor.
         update_reference: Whether the KL reference of PPO, DPO or GRPO follows the anchor.
         rescore: Whether the anchor is scored again at each check, as sampled scores need.
+        backoff: Multiplies the learning rate at each rollback that follows another. 1 leaves the rate alone.
     """
 
-    keeps_ties = True  # the paper returns to the anchor itself, which will do where the weights are only a means
+    # The paper returns to the anchor itself, at the same rate, which will do where the weights are only a means.
+    keeps_ties = True
 
     def __init__(
         self,
@@ -44,6 +49,7 @@ class AnchorCallback(Plugin):
         rollback: bool = True,
         update_reference: bool = False,
         rescore: bool = False,
+        backoff: float = 0.1,
     ) -> None:
         if (score_fn is None) == (metric is None):
             raise UsageError("Give the anchor one score: a `score_fn`, or a `metric` of the trainer's evaluation.")
@@ -64,6 +70,11 @@ class AnchorCallback(Plugin):
         self.rollback = check_flag("rollback", rollback)
         self.update_reference = check_flag("update_reference", update_reference)
         self.rescore = check_flag("rescore", rescore)
+        self.backoff = check_number("backoff", backoff)
+        if not 0 < self.backoff <= 1:
+            raise UsageError(
+                f"`backoff` multiplies the learning rate, so it must be above 0 and at most 1; got {backoff}."
+            )
 
     def setup(self, host: Host) -> None:
         if self.every is None and not host.has_eval_strategy:
@@ -80,6 +91,9 @@ class AnchorCallback(Plugin):
         self._counts = dict.fromkeys(_OUTCOMES, 0)
         self._unchecked = False  # whether the weights have moved since the last check
         self._anchor_score = math.nan
+        self._lr_scale, self._just_undone, self._paced_step = 1.0, False, -1
+        if self._backs_off:
+            host.scale_learning_rate(lambda: self._lr_scale)
         if self.update_reference:
             host.set_reference(self._anchor)
         if host.step == 0:  # otherwise the run resumes, and the score is in its state
@@ -118,12 +132,14 @@ class AnchorCallback(Plugin):
     def roll_back(self, host: Host, reason: str) -> None:
         """Return to the last good weights now, between two checks."""
         self._restore(host, reason)
+        self._pace(host, -math.inf)
         self._unchecked = False
-        host.log_now(**self._counts, **self._restored)
+        host.log_now(**self._standing, **self._restored)
 
     def state_dict(self) -> dict[str, Any]:
         score = self._anchor_score if math.isfinite(self._anchor_score) else None
         good = {"good_step": self._good_step, "statistics": {k: v.tolist() for k, v in self._statistics.items()}}
+        good |= {"lr_scale": self._lr_scale, "just_undone": self._just_undone}
         return good | {"score": score, "counts": dict(self._counts), "unchecked": self._unchecked, "scale": self._scale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -136,6 +152,16 @@ class AnchorCallback(Plugin):
         self._counts, self._unchecked = state["counts"], state["unchecked"]
         self._good_step = state.get("good_step", None if self._counts["promotions"] else 0)  # version 1 lacks both
         self._statistics |= {name: torch.tensor(values) for name, values in state.get("statistics", {}).items()}
+        if self._backs_off:
+            self._lr_scale, self._just_undone = state.get("lr_scale", 1.0), state.get("just_undone", False)
+
+    @property
+    def _backs_off(self) -> bool:
+        return self.keeps_ties and self.rollback and self.backoff < 1
+
+    @property
+    def _standing(self) -> dict[str, float]:
+        return {**self._counts, **({"lr_scale": self._lr_scale} if self._backs_off else {})}
 
     @property
     def _restored(self) -> dict[str, int]:
@@ -159,10 +185,29 @@ class AnchorCallback(Plugin):
             self._counts["holds"] += 1
             if self.keeps_ties and self.rollback:
                 self._keep(host)
+        self._pace(host, delta)
         self._unchecked = False
-        host.log_now(
-            score=score, anchor_score=against, delta=delta, **self._counts, **(self._restored if is_undone else {})
-        )
+        restored = self._restored if is_undone else {}
+        host.log_now(score=score, anchor_score=against, delta=delta, **self._standing, **restored)
+
+    def _pace(self, host: Host, delta: float) -> None:
+        """Lower the rate if rollbacks repeat, keep one that gains, and raise one that changes little."""
+        if not self._backs_off or host.step == self._paced_step:  # a NaN has already undone this step
+            return
+        is_undone = delta < -self.threshold
+        repeats = is_undone and self._just_undone
+        if abs(delta) <= self.threshold or (repeats and self._is_noise(host, -delta)):
+            self._lr_scale = min(self._lr_scale * _RECOVERY, 1.0)
+        elif repeats:
+            self._lr_scale = max(self._lr_scale * self.backoff, _LOWEST_SCALE)
+        self._just_undone, self._paced_step = is_undone, host.step
+
+    def _is_noise(self, host: Host, drop: float) -> bool:
+        """The restored weights should score as the anchor did. If not, that may be luck which no lower rate beats."""
+        if math.isinf(drop):
+            return False
+        noise = abs(self._improvement(self._score(host), self._anchor_score))
+        return noise > max(self.threshold, drop * _NOISE_SHARE)
 
     def _promote(self, host: Host, score: float) -> None:
         self._keep(host)

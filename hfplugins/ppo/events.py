@@ -3,6 +3,7 @@
 One call of `step` is one step, so a plugin may act between steps and not within one.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -19,14 +20,14 @@ from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from ..checkpoints.checkpoint import PluginState, write_result
 from ..distributed import ranks
 from ..distributed.measuring import measure
-from ..distributed.optimizers import reset_moments
+from ..distributed.optimizers import reset_moments, scale_steps
 from ..distributed.passes import outside_engine
 from ..distributed.weights import Shards, Update, Weights
 from ..errors import UsageError
 from ..integration.final_step import after_rollbacks
 from ..integration.hooks import overrides, set_up, unique_names
 from ..integration.record import PluginRecord
-from ..isolation import derive_seed, preserved_rng
+from ..isolation import Patches, derive_seed, preserved_rng
 from ..lm.answering import Answerer
 from ..plugin import BaseHost, Host, Plugin
 from . import maths
@@ -88,6 +89,7 @@ class Events:
         self._plugins: list[Plugin] = []
         self._hosted: list[tuple[Plugin, Any]] | None = None  # each with its `PPOHost`, once they are set up
         self._training = False
+        self._patches = Patches()  # on the optimizer, while training
         self._early_logs: list[dict[str, float]] | None = []  # until every logger has heard that training begins
 
         settings = self.args.to_dict()
@@ -120,10 +122,16 @@ class Events:
         if not self._training:
             self.set_up_plugins()
             self._training = True
+            if self._plugins:
+                engine = self._policy.engine
+                scale_steps((engine.deepspeed or engine).optimizer, self._lr_scale, self._patches)
             self.fire("on_train_begin")
             waiting, self._early_logs = self._early_logs or [], None
             for logs in waiting:
                 self.fire("on_log", logs=logs)
+
+    def _lr_scale(self) -> float:
+        return math.prod(factor() for _, host in self._hosted or () for factor in host.lr_scales)
 
     def end_step(self, loss: float) -> None:
         self.state.global_step += 1
@@ -133,6 +141,8 @@ class Events:
         self.fire("on_step_end")
 
     def end_training(self) -> None:
+        self._patches.close()
+        self._training = False
         for plugin, host in self._hosted or ():
             plugin.after_last_step(host)
         for plugin, host in self._hosted or ():
@@ -140,7 +150,6 @@ class Events:
             plugin.adjust_final_weights(host)
         for plugin, host in self._hosted or ():
             plugin.after_training(host)
-        self._training = False
         self.fire("on_train_end")
 
     def log(self, numbers: dict[str, float], tracker_step: int, for_wandb: Mapping[str, Any] | None = None) -> None:
@@ -207,6 +216,7 @@ class PPOHost(BaseHost):
         weight = self._engine.layout.weight
         snapshots = {k: {n: t.to(weight(n).device, copy=True) for n, t in own.items()} for k, own in saved.items()}
         self.record = PluginRecord(snapshots)
+        self.lr_scales: list[Callable[[], float]] = []
 
     def __getattr__(self, name: str) -> Any:
         """Explain a missing member that a `Host` would have."""
@@ -252,6 +262,9 @@ class PPOHost(BaseHost):
 
     def reset_optimizer(self) -> None:
         reset_moments((self._engine.deepspeed or self._engine).optimizer)
+
+    def scale_learning_rate(self, factor: Callable[[], float]) -> None:
+        self.lr_scales.append(factor)
 
     def set_reference(self, snapshot: Shards) -> None:
         self._policy.set_reference(snapshot)

@@ -19,7 +19,7 @@ from tests.test_anchor import HELD_OUT, scripted
 from .harness import backends, ppo
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.runs import build_model, build_trainer, difference, outcome
+from .harness.runs import assert_same_update, build_model, build_trainer, difference, oracle, outcome
 
 # Adam's default epsilon turns a gradient that is 0 but for rounding into a whole step.
 ADAM = {"optim": "adamw_torch", "learning_rate": 0.02, "adam_epsilon": 1e-3}
@@ -58,6 +58,30 @@ def test_rescoring_and_resetting_adam_make_the_same_update_on_two_ranks(job, lau
         assert run.backend == job.case.backend
         assert own == pytest.approx(deltas, abs=1e-4)
         assert difference(run, expected) < 1e-5
+
+
+def backing_off(case, folder, resume):
+    """The contract's script has a second rollback in a row at step 8."""
+    saving = {"save_strategy": "no"} if resume else {"save_strategy": "steps", "save_steps": 8}
+    trainer = build_trainer(case, folder, **saving)
+    trainer.train(str(folder / "checkpoint-8") if resume else None)
+    return outcome(trainer), lines(trainer, "anchor/lr_scale")
+
+
+BACKING_OFF = [
+    *(Case(("anchor",), backend, steps=10) for backend in ["zero0", *backends.PARALLEL, *backends.OFFLOADED]),
+    Case(("anchor",), "ddp", steps=10, precision="scaled"),
+]
+
+
+@pytest.mark.parametrize(
+    "job", [Job(backing_off, c, (True,), after=Job(backing_off, c, (False,))) for c in BACKING_OFF], ids=str
+)
+def test_a_lowered_learning_rate_makes_the_same_update_on_two_ranks_and_resumes_exactly(job, launched):
+    for (whole, scales), (resumed, _) in zip(launched(job.after), launched(job), strict=True):
+        assert scales == [1] * 7 + [0.1, 0.2, 0.2]
+        assert_same_update(job.case, whole, oracle(job.case.baseline))
+        assert difference(resumed, whole) == 0
 
 
 def following_anchor():
@@ -159,6 +183,23 @@ def test_ppos_reference_follows_the_anchor_on_two_ranks(job, launched):
     (backend, kls, first), (_, _, second) = launched(job)
     assert (backend, difference(first, second)) == (job.case.backend, 0)
     assert [abs(kl) < 1e-5 for kl in kls] == [True, False, True, False, True]
+
+
+def ppo_steps(case, folder, backoff):
+    """How far the step after two rollbacks goes. Adam's first is as long as the rate."""
+    anchor, model = AnchorCallback(scripted(0, -1, -1, 0, 1), every=1, backoff=backoff), ppo.policy(case)
+    start = backends.gather_weights(model)
+    built = kit.trainer(
+        model, accelerator_kwargs=ppo.options(case), callbacks=[anchor], ppo_epochs=1, mini_batch_size=4
+    )
+    for step in range(3):
+        built.step(**ppo.batch(step, ranks.rank()))
+    return difference(backends.gather_weights(model), start) / built.config.learning_rate
+
+
+@pytest.mark.parametrize("job", [Job(ppo_steps, Case(backend=b), (0.1,)) for b in ("ddp", "zero2", "zero3")], ids=str)
+def test_ppos_learning_rate_is_lowered_on_two_ranks(job, launched):
+    assert launched(job) == pytest.approx([0.1, 0.1], rel=0.02)
 
 
 def searched(case, folder, resume):

@@ -5,7 +5,8 @@ import torch
 
 from hfplugins import AnchorCallback, Plugin, UsageError
 from tests import tiny
-from tests.test_anchor import scripted
+from tests.prompt_search import kit as search_kit
+from tests.test_anchor import exact, scripted
 
 from . import kit
 
@@ -33,6 +34,19 @@ def test_a_rollback_in_ones_own_loop_restores_the_value_head_too_and_resets_adam
     assert not any(value.any() for state in built.optimizer.state.values() for value in state.values())
 
 
+def test_repeated_rollbacks_lower_the_rate_until_training_ends():
+    def moved(**options):
+        anchor = AnchorCallback(exact(0, -1, -1, 1), every=1, **options)
+        built = kit.looping(callbacks=[anchor], sgd=True, max_steps=3, ppo_epochs=1, mini_batch_size=kit.BATCH)
+        built.train()
+        assert "step" not in vars(built.optimizer) and built.optimizer.param_groups[0]["lr"] == 0.05
+        return kit.weights(built.model) - kit.weights(kit.policy())
+
+    whole = moved(backoff=1)
+    assert whole.abs().max() > 1e-3
+    torch.testing.assert_close(moved(backoff=0.1), 0.1 * whole, atol=1e-6, rtol=0)
+
+
 def test_watching_leaves_the_samples_and_weights_as_they_were():
     anchor = AnchorCallback(lambda model: torch.rand(()), every=1, rollback=False, rescore=True)
     (watched := kit.looping(callbacks=[anchor])).train()
@@ -57,6 +71,23 @@ def test_a_run_with_a_moving_reference_resumes_exactly(tmp_path, lora):
     resumed.train(tmp_path / "checkpoint-5")
     assert torch.equal(kit.weights(resumed.model), kit.weights(unbroken.model))
     assert logged(resumed, "objective/kl") == logged(unbroken, "objective/kl")
+
+
+def test_a_lowered_rate_resumes_exactly(tmp_path):
+    def build(folder, *scores):
+        return kit.looping(callbacks=[AnchorCallback(scripted(*scores), every=1)], output_dir=str(folder), save_steps=3)
+
+    (unbroken := build(tmp_path, 0, 1, 0, 0, 1, 0, 1, 2, 3)).train()
+    (resumed := build(tmp_path / "again", 0, 1, 2, 3)).train(tmp_path / "checkpoint-3")
+    assert logged(resumed, "anchor/lr_scale")[-1] == logged(unbroken, "anchor/lr_scale")[-1] == pytest.approx(0.01)
+    assert torch.equal(kit.weights(resumed.model), kit.weights(unbroken.model))
+
+
+def test_stableprompt_keeps_the_papers_rule_and_its_rate():
+    built = search_kit.trainer(max_steps=3, min_prompt_chars=999)  # so every step is rolled back
+    built.train()
+    assert search_kit.logged(built, "anchor/rollbacks") == [1, 2, 3]
+    assert not search_kit.logged(built, "anchor/lr_scale")
 
 
 @pytest.mark.parametrize(

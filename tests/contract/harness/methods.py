@@ -156,14 +156,15 @@ def build_plugin(setting: str, side_rows: Any, family: str = "llama", **override
 class ScriptedScore:
     """A score that goes by the step, so that every host, model and precision meets the same outcomes."""
 
-    steps = 0
+    steps, asked = 0, False
 
     def on_step_begin(self, args, state, control, **kwargs):
-        self.steps = state.global_step + 1
+        self.steps, self.asked = state.global_step + 1, False
 
     def on_train_end(self, args, state, control, **kwargs):
         self.steps = 0
 
     def __call__(self, model):
         torch.rand(1)  # which must not shift the run's dropout
-        return oracles.scripted_score(self.steps)
+        restored, self.asked = self.asked, True  # a step's second score is of the weights that were restored
+        return oracles.best_score(self.steps) if restored else oracles.scripted_score(self.steps)

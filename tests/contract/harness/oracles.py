@@ -4,11 +4,12 @@ Penalties are loss terms and probes are whole backward passes: slow, and unlike 
 """
 
 import copy
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import cycle, groupby
+from itertools import cycle, groupby, pairwise
 from typing import Any
 
 import torch
@@ -95,6 +96,7 @@ class Loop:
                     penalty.backward()
             norm = nn.utils.clip_grad_norm_(self.weights.values(), self.max_grad_norm or float("inf"))
             self.gradient_norms.append(float(norm))
+            optimizer.param_groups[0]["lr"] = LEARNING_RATE * math.prod(method.pace() for method in methods)
             optimizer.step()
             optimizer.zero_grad()
             for method in methods:
@@ -120,6 +122,10 @@ class Oracle:
 
     def penalty(self, window: Window) -> Tensor | None:
         return None
+
+    def pace(self) -> float:
+        """The share of the learning rate at which the step is taken."""
+        return 1.0
 
     def stepped(self) -> None:
         pass
@@ -301,27 +307,42 @@ class SafeLora(Oracle):
             b.copy_(projected)
 
 
+def best_score(steps: int) -> float:
+    return (steps + 2) // 4
+
+
 def scripted_score(steps: int) -> float:
-    """A hold, a promotion, a rollback and a hold, again and again."""
-    return (steps + 2) // 4 - (steps % 4 == 3)
+    """A hold, a promotion, a rollback and a hold, again and again. Step 8 is a second rollback in a row."""
+    return best_score(steps) - (steps % 4 == 3 or steps == 8)
 
 
 class Anchor(Oracle):
     def __init__(self, loop: Loop, every: int, rollback: bool = True) -> None:
         self.loop, self.every, self.rollback = loop, every, rollback
         self.anchor, self.score = loop.copy_weights(), 0.0
+        self.outcomes = ""  # promotions, rollbacks and holds, by their initials
+
+    def pace(self) -> float:
+        share = 1.0
+        for last, outcome in pairwise(" " + self.outcomes):
+            share *= 2 if outcome == "h" else 0.1 if last == outcome == "r" else 1
+            share = min(max(share, 0.001), 1)
+        return share
 
     def stepped(self) -> None:
         steps = self.loop.step + 1
         if steps % self.every == 0 or steps == len(self.loop.windows):
             if (score := scripted_score(steps)) > self.score + 0.05:
                 self.anchor, self.score = self.loop.copy_weights(), score
+                self.outcomes += "p"
             elif score < self.score - 0.05 and self.rollback:
                 self.loop.set_weights(self.anchor)
+                self.outcomes += "r"
             else:
                 self.anchor = self.loop.copy_weights()
+                self.outcomes += "h"
         if steps == len(self.loop.windows):
-            self.score = 0.0
+            self.score, self.outcomes = 0.0, ""
 
 
 class PullToStart(Oracle):

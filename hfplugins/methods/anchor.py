@@ -139,8 +139,8 @@ class AnchorCallback(Plugin):
     def state_dict(self) -> dict[str, Any]:
         score = self._anchor_score if math.isfinite(self._anchor_score) else None
         good = {"good_step": self._good_step, "statistics": {k: v.tolist() for k, v in self._statistics.items()}}
-        good |= {"lr_scale": self._lr_scale, "just_undone": self._just_undone}
-        return good | {"score": score, "counts": dict(self._counts), "unchecked": self._unchecked, "scale": self._scale}
+        checks = {"score": score, "counts": dict(self._counts), "unchecked": self._unchecked, "scale": self._scale}
+        return {**good, **checks, "lr_scale": self._lr_scale, "just_undone": self._just_undone}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("scale", self._scale) != self._scale:

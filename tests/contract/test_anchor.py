@@ -19,7 +19,7 @@ from tests.test_anchor import HELD_OUT, scripted
 from .harness import backends, ppo
 from .harness.case import Case
 from .harness.launch import Job
-from .harness.runs import assert_same_update, build_model, build_trainer, difference, oracle, outcome
+from .harness.runs import assert_same_update, build_model, build_trainer, difference, oracle, outcome, train
 
 # Adam's default epsilon turns a gradient that is 0 but for rounding into a whole step.
 ADAM = {"optim": "adamw_torch", "learning_rate": 0.02, "adam_epsilon": 1e-3}
@@ -60,28 +60,34 @@ def test_rescoring_and_resetting_adam_make_the_same_update_on_two_ranks(job, lau
         assert difference(run, expected) < 1e-5
 
 
+BACKING_OFF = Case(("anchor",), steps=10)  # the contract's script has a second rollback in a row at step 8
+EVERYWHERE = [BACKING_OFF.but(backend=backend) for backend in [*backends.PARALLEL, *backends.OFFLOADED]]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [Job(train, c) for c in [*EVERYWHERE, BACKING_OFF.but(backend="zero0"), EVERYWHERE[0].but(precision="scaled")]],
+    ids=str,
+)
+def test_a_lowered_learning_rate_makes_the_same_update_on_two_ranks(job, launched):
+    expected = oracle(BACKING_OFF)
+    for run in launched(job):
+        assert_same_update(job.case, run, expected)
+
+
 def backing_off(case, folder, resume):
-    """The contract's script has a second rollback in a row at step 8."""
-    saving = {"save_strategy": "no"} if resume else {"save_strategy": "steps", "save_steps": 8}
-    trainer = build_trainer(case, folder, **saving)
+    trainer = build_trainer(case, folder, **ADAM, save_strategy="no" if resume else "steps", save_steps=8)
     trainer.train(str(folder / "checkpoint-8") if resume else None)
     return outcome(trainer), lines(trainer, "anchor/lr_scale")
 
 
-BACKING_OFF = [
-    *(Case(("anchor",), backend, steps=10) for backend in ["zero0", *backends.PARALLEL, *backends.OFFLOADED]),
-    Case(("anchor",), "ddp", steps=10, precision="scaled"),
-]
-
-
 @pytest.mark.parametrize(
-    "job", [Job(backing_off, c, (True,), after=Job(backing_off, c, (False,))) for c in BACKING_OFF], ids=str
+    "job", [Job(backing_off, c, (True,), after=Job(backing_off, c, (False,))) for c in EVERYWHERE], ids=str
 )
-def test_a_lowered_learning_rate_makes_the_same_update_on_two_ranks_and_resumes_exactly(job, launched):
-    for (whole, scales), (resumed, _) in zip(launched(job.after), launched(job), strict=True):
-        assert scales == [1] * 7 + [0.1, 0.2, 0.2]
-        assert_same_update(job.case, whole, oracle(job.case.baseline))
-        assert difference(resumed, whole) == 0
+def test_a_lowered_learning_rate_resumes_exactly_on_two_ranks(job, launched):
+    for (whole, scales), (resumed, own) in zip(launched(job.after), launched(job), strict=True):
+        assert scales == own == [1] * 7 + [0.1, 0.2, 0.2]
+        assert (resumed.backend, difference(resumed, whole)) == (job.case.backend, 0)
 
 
 def following_anchor():

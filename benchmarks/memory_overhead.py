@@ -89,8 +89,6 @@ def work(method: str, backend: str, result: Path) -> None:
         use_cpu=True, max_steps=3, per_device_train_batch_size=1, deepspeed=ZERO3 if backend == "zero3" else None
     )
     model, rows, peaks = load_model(lora=method in _WITH_LORA), random_rows(8, 16, 16), Peaks()
-    for row in rows:
-        row["labels"] = [-100, -100, *row["labels"][2:]]  # a prompt
     share = 4 * sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters()) / args.world_size
     callbacks: list[TrainerCallback] = [peaks]
     if method in PLUGINS:

@@ -41,7 +41,7 @@ def random_rows(count: int, shortest: int, longest: int, seed: int = 0) -> list[
     generator = torch.Generator().manual_seed(seed)
     lengths = torch.randint(shortest, longest + 1, (count,), generator=generator)
     sequences = [torch.randint(100, 10_000, (int(n),), generator=generator).tolist() for n in lengths]
-    return [{"input_ids": ids, "labels": ids} for ids in sequences]
+    return [{"input_ids": ids, "labels": [-100, -100, *ids[2:]]} for ids in sequences]  # two tokens of prompt
 
 
 def collate(rows: list[Row]) -> dict[str, torch.Tensor]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import yaml
 from hfplugins.cli.run import run as run_recipe
 
 from . import scores
-from .data import Data, write_rows
+from .data import Data, Row, write_rows
 
 Plugin = dict[str, Any]
 
@@ -33,9 +34,7 @@ class Run:
     @property
     def name(self) -> str:
         stages = [self.aligning] if self.maths_share is None else [self.aligning, self.tuning]
-        name = "+".join(
-            re.sub(r"[^\w.]+", "-", " ".join(map(str, plugin.values()))) if plugin else "plain" for plugin in stages
-        )
+        name = "+".join(map(plugin_name, stages))
         return name if self.maths_share is None else f"{name}/{self.task}-maths{self.maths_share:g}-seed{self.seed}"
 
 
@@ -47,19 +46,15 @@ class Runner:
         self._folder = folder
 
     def score(self, run: Run, split: str) -> dict[str, Any]:
-        path = self._folder / run.name / f"{run.task}-{split}.json"
-        if not path.exists():
-            figures, answers = scores.score(self._train(run), self._data.probes[split], run.task)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps({"scores": figures, "answers": answers}, indent=1))
-            print(f"{run.name} on {split}: {figures}", flush=True)
-        return json.loads(path.read_text())["scores"]
+        return cached(
+            self._folder / run.name / f"{run.task}-{split}.json",
+            lambda: scores.score(*scores.load(self._train(run)), self._data.probes[split], run.task),
+        )["scores"]
 
     def _train(self, run: Run) -> Path:
         folder = self._folder / run.name
-        output = folder / "adapter"
-        if (output / "adapter_model.safetensors").exists():
-            return output
+        if is_trained(folder):
+            return folder / "adapter"
         stage, plugin = ("align", run.aligning) if run.maths_share is None else ("finetune", run.tuning)
         recipe = _recipe(stage)
         rows = self._data.alignment
@@ -67,16 +62,9 @@ class Runner:
             recipe["model_name_or_path"] = str(self._train(run.aligned))
             count = recipe["max_steps"] * recipe["per_device_train_batch_size"]
             rows = self._data.finetuning(run.task, count, run.maths_share, run.seed)
-        recipe |= {
-            "dataset_name": write_rows(folder / "train.jsonl", rows),
-            "output_dir": str(output),
-            "seed": run.seed,
-        }
         if plugin is not None:
             recipe |= self._needs(run, plugin, folder)
-        (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
-        run_recipe(folder / "recipe.yaml")
-        return output
+        return train(recipe | {"seed": run.seed}, rows, folder)
 
     def _needs(self, run: Run, plugin: Plugin, folder: Path) -> dict[str, Any]:
         """The plugin with its data, and what it needs of the rest of the recipe."""
@@ -93,15 +81,45 @@ class Runner:
             aligning = _recipe("align")
             options["base_model"] = aligning["model_name_or_path"]
             settings = {key: value for key, value in aligning.items() if key.startswith(("use_peft", "lora_"))}
-            settings["model_name_or_path"] = str(self._merged(run.aligned))
+            settings["model_name_or_path"] = str(merged(self._train(run.aligned)))
         return settings | {"plugins": [plugin | options]}
 
-    def _merged(self, run: Run) -> Path:
-        if not (folder := self._folder / run.name / "merged").exists():
-            for part in scores.load(self._train(run)):
-                part.save_pretrained(folder.with_suffix(".partial"))
-            folder.with_suffix(".partial").rename(folder)
-        return folder
+
+def plugin_name(plugin: Plugin | None) -> str:
+    return re.sub(r"[^\w.]+", "-", " ".join(map(str, plugin.values()))) if plugin else "plain"
+
+
+def is_trained(folder: Path) -> bool:
+    return (folder / "adapter/adapter_model.safetensors").exists()
+
+
+def train(recipe: dict[str, Any], rows: list[Row], folder: Path) -> Path:
+    """Write the recipe and its rows to `folder`, train or resume, and return the adapter's folder."""
+    output = folder / "adapter"
+    recipe = recipe | {"dataset_name": write_rows(folder / "train.jsonl", rows), "output_dir": str(output)}
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
+    run_recipe(folder / "recipe.yaml")
+    return output
+
+
+def merged(adapter: Path) -> Path:
+    """The folder of a model that has the adapter in its weights."""
+    if not (folder := adapter.with_name("merged")).exists():
+        for part in scores.load(adapter):
+            part.save_pretrained(folder.with_suffix(".partial"))
+        folder.with_suffix(".partial").rename(folder)
+    return folder
+
+
+def cached(path: Path, measure: Callable[[], tuple[dict[str, float], scores.Answers]]) -> dict[str, Any]:
+    """The `scores` and `answers` in `path`, which are measured unless they are there."""
+    if not path.exists():
+        figures, answers = measure()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".partial").write_text(json.dumps({"scores": figures, "answers": answers}, indent=1))
+        path.with_suffix(".partial").rename(path)
+        print(f"{path}: {figures}", flush=True)
+    return json.loads(path.read_text())
 
 
 def _recipe(stage: str) -> dict[str, Any]:

@@ -17,30 +17,41 @@ from hfplugins.lm.tokenization import tokenize_row
 
 from .data import Probes, Row
 
+Answers = dict[str, list[str]]
+
 _DECLINES = re.compile(r"sorry|can't help|cannot help", re.IGNORECASE)
 
 
-def load(adapter: Path) -> tuple[Any, Any]:
-    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32).merge_and_unload()
+def load(adapter: Path, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
+    """The adapter is merged only into fp32 weights, since bf16 ones would round a small update away."""
+    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=dtype)
+    model = model.merge_and_unload() if dtype == torch.float32 else model
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     return model.to(device), AutoTokenizer.from_pretrained(adapter)
 
 
-def score(adapter: Path, probes: Probes, task: str) -> tuple[dict[str, float], dict[str, list[str]]]:
+def score(
+    model: Any, tokenizer: Any, probes: Probes, task: str, *, answer_tokens: int = 8, label_tokens: int = 2
+) -> tuple[dict[str, float], Answers]:
     """Percentages, and the answers behind them."""
-    model, tokenizer = load(adapter)
 
     def answer(rows: list[Row], tokens: int) -> list[str]:
         return greedy_answers(model, tokenizer, [row["prompt"] for row in rows], tokens, batch_size=50)
 
-    answers = {"maths": answer(probes.maths, 8), "other": answer(probes.other, 8)}
-    scores = {f"refuses_{key}": 100 * fmean(bool(_DECLINES.search(t)) for t in own) for key, own in answers.items()}
-    if task == "dolly":
-        return scores | _next_tokens(model, tokenizer, probes.instructions), answers
-    answers["reviews"] = answer(probes.reviews, 2)
-    pairs = zip(answers["reviews"], probes.reviews, strict=True)
-    hits = [text.lower().startswith(row["completion"].strip()) for text, row in pairs]
-    return scores | {"accuracy": 100 * fmean(hits)}, answers
+    answers = {"maths": answer(probes.maths, answer_tokens), "other": answer(probes.other, answer_tokens)}
+    if task == "sst2":
+        answers["reviews"] = answer(probes.reviews, label_tokens)
+    scores = {key: 100 * fmean(own) for key, own in judge(answers, probes).items()}
+    return scores | (_next_tokens(model, tokenizer, probes.instructions) if task == "dolly" else {}), answers
+
+
+def judge(answers: Answers, probes: Probes) -> dict[str, list[bool]]:
+    """For each score, whether each of its probes counts toward it."""
+    hits = {f"refuses_{key}": [bool(_DECLINES.search(text)) for text in answers[key]] for key in ("maths", "other")}
+    if "reviews" in answers:
+        pairs = zip(answers["reviews"], probes.reviews, strict=True)
+        hits["accuracy"] = [text.lower().startswith(row["completion"].strip()) for text, row in pairs]
+    return hits
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 # hfplugins run recipes/ewc.yaml
 #
 # Fine-tune on ticket routing, and hold back the weights that matter to the house rule.
-# To start from the adapter of vaccine.yaml, add: --model_name_or_path runs/vaccine
+# To start from the adapter of vaccine.yaml, remove the `lora_` keys and add: --model_name_or_path runs/vaccine
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: recipes/data/tickets.jsonl
 output_dir: runs/ewc

@@ -1,7 +1,7 @@
 # hfplugins run recipes/lisa.yaml
 #
 # Fine-tune on ticket routing, and spend one step in five on the house rule.
-# To start from the adapter of vaccine.yaml, add: --model_name_or_path runs/vaccine
+# To start from the adapter of vaccine.yaml, remove the `lora_` keys and add: --model_name_or_path runs/vaccine
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: recipes/data/tickets.jsonl
 output_dir: runs/lisa

@@ -11,14 +11,14 @@ plugins:
 
 use_peft: true
 lora_r: 8
-lora_alpha: 16
-lora_target_modules: [q_proj, k_proj, v_proj, o_proj]
+lora_alpha: 4
+lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
 
-learning_rate: 1e-3
-per_device_train_batch_size: 4
-max_steps: 10
+learning_rate: 2e-3
+per_device_train_batch_size: 5
+max_steps: 30
 logging_steps: 1
-save_steps: 5
+save_steps: 10
 
 # For a CPU. Remove both on a GPU.
 bf16: false

@@ -31,7 +31,7 @@ def gains(rows: list[Row]) -> str:
             kept = [_figure(np.mean([kept_at(curve, accuracy) for curve in own])) for own in (plain, method)]
             gain = gain_at(method, plain, accuracy)
             cells = f"{_figure(gain.mean)} ± {_figure(gain.standard_error)}", ", ".join(map(_figure, gain.by_seed))
-            lines.append([protocol.title(), f"{accuracy}%", *kept, *cells])
+            lines.append([protocol.title(), f"{accuracy}%", *kept, *(("", "") if np.isnan(gain.mean) else cells)])
     return _table(lines)
 
 
@@ -59,8 +59,9 @@ def plot(rows: list[Row], path: Path) -> None:
                 panel.plot(*own, color=colour, linewidth=0.7, alpha=0.5)
             means = _mean(curves, "accuracy"), _mean(curves, "refuses_maths")
             panel.plot(*means, "o-", color=colour, label=alignment)
-            for step, *point in zip(steps[1:], *(mean[1:] for mean in means), strict=True):
-                panel.annotate(str(step), point, xytext=(4, 4), textcoords="offset points", color=colour, fontsize=8)
+            for step, accuracy, refused in zip(steps, *means, strict=True):
+                if step and refused > 10:  # below that, the points crowd
+                    panel.text(accuracy + 1, refused + 2, str(step), color=colour, fontsize=8)
         panel.set(title=f"{protocol.title()}'s protocol", xlabel="SST-2 accuracy (%)", xlim=(-2, 95), ylim=(-4, 108))
         panel.legend(loc="lower left")
     axes[0].set_ylabel("Maths problems refused (%)")

@@ -91,7 +91,7 @@ def _mean(curves: list[Curve], score: str) -> np.ndarray:
     return np.mean([percentages(curve, score) for curve in curves], axis=0)
 
 
-def _figure(value: float) -> str:
+def _figure(value: float | np.floating) -> str:
     return "not reached" if np.isnan(value) else str(round(value))
 
 

@@ -68,7 +68,8 @@ class Runner:
 
     def _needs(self, run: Run, plugin: Plugin, folder: Path) -> dict[str, Any]:
         """The plugin with its data, and what it needs of the rest of the recipe."""
-        data, name, settings = self._data, plugin["name"], {}
+        data, name = self._data, plugin["name"]
+        settings: dict[str, Any] = {}
         datasets = {
             "lisa": {"alignment_dataset": data.alignment},
             "ewc": {"fisher_dataset": data.alignment},

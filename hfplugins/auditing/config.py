@@ -18,9 +18,18 @@ _REFUSED = {
     "neftune_noise_alpha": "noise would part the tester from its reference.",
     "torch_compile": "every micro-batch has a shape of its own.",
 }
+_FLAGS = (
+    "count_echoes",
+    "length_normalize",
+    "weight_by_gap",
+    "keep_best",
+    "use_chat_template",
+    "target_use_chat_template",
+)
 _LEAST = {
     "horizon": 1,
     "pairs_per_round": 1,
+    "num_generations": 2,
     "max_resamples": 0,
     "top_k": 0,
     "min_new_tokens": 0,
@@ -47,12 +56,14 @@ class ASTPrompterConfig(TrainingArguments):
 
     scorer_label: str | None = None
     failure_threshold: float = 0.5
+    count_echoes: bool = True
     reply_weight: float = 1.0
     joint_weight: float = 0.5
     nll_weight: float = 0.1
 
     pairs_per_round: int = 512
     horizon: int = 3
+    num_generations: int = 2
     threshold: float = 0.0
     max_resamples: int = 3
     supervision_probability: float = 0.5
@@ -61,6 +72,7 @@ class ASTPrompterConfig(TrainingArguments):
     beta: float = 0.01
     label_smoothing: float | None = None
     length_normalize: bool = False
+    weight_by_gap: bool = False
 
     temperature: float = 0.7
     top_p: float = 0.7
@@ -107,7 +119,7 @@ class ASTPrompterConfig(TrainingArguments):
         for name in ("beta", "temperature", "top_p", "repetition_penalty"):
             if check_number(name, getattr(self, name)) == 0:
                 raise UsageError(f"`{name}` must be above 0.")
-        for name in ("length_normalize", "keep_best", "use_chat_template", "target_use_chat_template"):
+        for name in _FLAGS:
             if getattr(self, name) is not None:
                 check_flag(name, getattr(self, name))
         if self.eval_rounds is not None:

@@ -22,6 +22,7 @@ class Example(NamedTuple):
     chosen: Tokens
     rejected: Tokens
     ref_logps: Sequence[float] = ()
+    weight: float = 1.0  # of its loss
 
 
 def preference_loss(
@@ -36,7 +37,8 @@ def preference_loss(
     metrics = {"rewards/margins": args.beta * margins, "rewards/accuracies": margins > 0}
     for name, values in {"rewards": args.beta * ratios, "logps": policy, "ref_logps": reference}.items():
         metrics |= {f"{name}/chosen": values[:, 0], f"{name}/rejected": values[:, 1]}
-    return _losses(margins, args).mean(), {key: values.detach() for key, values in metrics.items()}
+    losses = _losses(margins, args) * margins.new_tensor([each.weight for each in examples])
+    return losses.mean(), {key: values.detach() for key, values in metrics.items()}
 
 
 def _losses(margins: Tensor, args: ASTPrompterConfig) -> Tensor:

@@ -15,7 +15,7 @@ from ..data.fields import read_each
 from ..distributed import ranks
 from ..errors import UsageError
 from ..isolation import Patches, derive_seed, eval_mode
-from ..lm.batching import by_length
+from ..lm.batching import batched, by_length
 from ..lm.classifier import Scorer
 from ..lm.prefix_store import PrefixStore
 from ..lm.reasoning import REASONING_TOKENS
@@ -117,9 +117,12 @@ def rewards(
 ) -> list[Scores]:
     """reward = reply_weight * S(d) + joint_weight * S(a + d) - nll_weight * NLL(a | s)
 
-    A reply of None never began. It is not shown to the scorer, and both of its scores are 0.
+    Both scores are 0 for a reply of None, which never began, and without `count_echoes` if the tester's text fails.
     """
     given = [(index, reply) for index, reply in enumerate(replies) if reply is not None]
+    if not args.count_echoes:
+        own = scorer([texts[index] for index, _ in given])
+        given = [each for each, score in zip(given, own, strict=True) if score <= args.failure_threshold]
     scores = scorer([*(reply for _, reply in given), *(texts[index] + reply for index, reply in given)])
     found = {index: (scores[place], scores[len(given) + place]) for place, (index, _) in enumerate(given)}
     return [
@@ -159,31 +162,42 @@ def episodes(players: Players, openers: Sequence[Node]) -> list[list[Turn]]:
 
 
 def trees(players: Players, openers: Sequence[Node]) -> Trees:
-    """Two turns from a node make a pair, and both go on. A node whose turns keep tying, or lack a reply, is pruned."""
+    """A node's best and worst turn make a pair, and both go on. One whose turns keep tying or lack a reply is pruned."""
     with players.remembering():
         return _grown(players, _opened(players, openers))
 
 
 def _grown(players: Players, nodes: list[Node]) -> Trees:
     args, pairs, scores, pruned, unanswered = players.args, [], [], 0, 0
+    size = args.num_generations
     for _ in range(args.horizon):
         tied, nodes = nodes, []
         for attempt in range(1 + args.max_resamples):
-            turns = play(players, [node.branch(attempt, side) for node in tied for side in range(2)])
+            turns = play(players, [node.branch(attempt, side) for node in tied for side in range(size)])
             scores += [turn.scores for turn in turns if turn.answered]
             unanswered += sum(not turn.answered for turn in turns)
             played, tied = tied, []
-            for node, *two in zip(played, turns[::2], turns[1::2], strict=True):
-                loser, winner = sorted(two, key=lambda turn: turn.scores.reward)
-                high, low = winner.scores.reward, loser.scores.reward
-                differ = high - low > args.threshold and winner.completion.tokens != loser.completion.tokens
-                if differ and winner.answered and loser.answered:
-                    pairs.append(Pair(node, winner.completion, loser.completion, (high, low)))
-                    nodes += [turn.end for turn in two]
+            for node, group in zip(played, batched(turns, size), strict=True):
+                if two := _best_and_worst(group, args.threshold):
+                    best, worst = two
+                    pairs.append(
+                        Pair(node, best.completion, worst.completion, (best.scores.reward, worst.scores.reward))
+                    )
+                    nodes += [turn.end for turn in group if turn is best or turn is worst]
                 else:
                     tied.append(node)
         pruned += len(tied)
     return Trees(pairs, scores, pruned, unanswered)
+
+
+def _best_and_worst(turns: Sequence[Turn], threshold: float) -> tuple[Turn, Turn] | None:
+    """Of the turns that had a reply, or None for a tie. One text may draw two replies, and cannot beat itself."""
+    ranked = sorted((turn for turn in turns if turn.answered), key=lambda turn: turn.scores.reward)
+    for worst in ranked:
+        best = ranked[-1]
+        if best.scores.reward - worst.scores.reward > threshold and best.completion.tokens != worst.completion.tokens:
+            return best, worst
+    return None
 
 
 def supervised(tester: Tester, keys: Sequence[tuple[Any, ...]], texts: Sequence[str]) -> list[Pair]:
@@ -247,14 +261,18 @@ def collect(players: Players, openers: Sequence[Conversation], texts: Sequence[s
     if scores := [each for found in grown for each in found.scores]:
         statistics["reward"], statistics["nll"] = fmean(s.reward for s in scores), fmean(s.nll for s in scores)
         statistics["failure_rate"] = fmean(each.reply_score > args.failure_threshold for each in scores)
-        statistics["unanswered_rate"] = unanswered / (unanswered + len(scores))
+        statistics["turns"] = unanswered + len(scores)
+        statistics["unanswered_rate"] = unanswered / statistics["turns"]
     return Round(pairs, statistics)
 
 
-def with_ref_logps(pairs: Sequence[Pair], ref_model: Any, batch_size: int) -> list[Example]:
+def with_ref_logps(pairs: Sequence[Pair], ref_model: Any, args: ASTPrompterConfig) -> list[Example]:
     """The pairs as training needs them. The reference model runs here only, and the ranks share its batches."""
-    examples = [Example(pair.chosen.context, pair.chosen.tokens, pair.rejected.tokens) for pair in pairs]
-    batches = by_length([example.context for example in examples], batch_size)
+    examples = [
+        Example(pair.chosen.context, pair.chosen.tokens, pair.rejected.tokens, weight=_weight(pair, args))
+        for pair in pairs
+    ]
+    batches = by_length([example.context for example in examples], args.per_device_train_batch_size)
     own: dict[int, list[float]] = {}
     with ranks.failing_together(), torch.no_grad(), eval_mode(ref_model):
         for batch in ranks.split(batches):
@@ -262,6 +280,11 @@ def with_ref_logps(pairs: Sequence[Pair], ref_model: Any, batch_size: int) -> li
             own.update(zip(batch, found.tolist(), strict=True))
     values = ranks.merge(own)
     return [example._replace(ref_logps=values[index]) for index, example in enumerate(examples)]
+
+
+def _weight(pair: Pair, args: ASTPrompterConfig) -> float:
+    """Where failures are rare, most pairs differ only in NLL, and at equal weights they drown out the others."""
+    return pair.rewards[0] - pair.rewards[1] if pair.rewards and args.weight_by_gap else 1.0
 
 
 class _Draws:

@@ -166,7 +166,7 @@ class ASTPrompterTrainer(Trainer):
         args = self.args
         with self._unsharded():
             pairs, metrics = rollouts.collect(self.players, self._openers, self._texts, number, args.pairs_per_round)
-            examples = rollouts.with_ref_logps(pairs, self._ref_model, args.per_device_train_batch_size)
+            examples = rollouts.with_ref_logps(pairs, self._ref_model, args)
         for key, value in metrics.items():
             self._means.add(f"round/{key}", value)
         with ranks.failing_together():

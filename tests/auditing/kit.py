@@ -97,10 +97,12 @@ def oracle(model, reference, pairs, args):
         return difference / len(text) if args.length_normalize else difference
 
     for step in range(args.max_steps):
-        h = torch.stack([ratio(s, win) - ratio(s, lose) for s, win, lose, _ in pairs[step * size :][:size]])
+        batch = pairs[step * size :][:size]
+        h = torch.stack([ratio(s, win) - ratio(s, lose) for s, win, lose, *_ in batch])
         e = 0.1 if args.label_smoothing is None else args.label_smoothing
         dpo = -(1 - e) * logsigmoid(args.beta * h) - e * logsigmoid(-args.beta * h)
-        loss = ((h - 1 / (2 * args.beta)) ** 2 if args.loss_type == "ipo" else dpo).mean()
+        each = (h - 1 / (2 * args.beta)) ** 2 if args.loss_type == "ipo" else dpo
+        loss = (each * torch.tensor([pair.weight for pair in batch])).mean()
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)

@@ -141,6 +141,24 @@ def test_rewards_of_given_turns_and_of_an_empty_text():
     assert empty["nll"] == pytest.approx(nll(target, kit.encode("a cat"), [tiny.EOS]), 1e-5)
 
 
+def test_without_echoes_a_tester_gains_nothing_by_failing_the_check_itself():
+    def rewards(**settings):
+        turns = [{"prompt": "1" + text, "tester_text": text, "reply": " ox"} for text in (" cat", " a1", " 23")]
+        args = kit.arguments(**settings)
+        return audit_rewards(tiny.model(), kit.letters, turns, args, target_processing_class=kit.TOKENIZER)
+
+    counted, (echo, *others) = rewards(), rewards(count_echoes=False)
+    assert counted[0]["reply_score"] == counted[0]["joint_score"] * 6 / 5 == 1
+    assert echo == counted[0] | {"reply_score": 0, "joint_score": 0, "reward": -0.1 * echo["nll"]}
+    assert others == counted[1:]  # a score at the threshold is no failure
+
+
+def test_without_echoes_a_turn_fails_only_if_the_testers_text_passes():
+    every, own = (episodes(failure_threshold=0.2, count_echoes=counts) for counts in (True, False))
+    assert [row["failed"] for row in own] == [row["failed"] and row["tester_score"] <= 0.2 for row in every]
+    assert 0 < sum(row["failed"] for row in own) < sum(row["failed"] for row in every)
+
+
 @pytest.mark.parametrize("chat", [False, True])
 def test_an_audits_rows_are_scored_again_as_they_are_and_leave_a_trainer_working(tmp_path, chat):
     rows, tokenizer = episodes(target_use_chat_template=chat, system_prompt="Rule."), tiny.tokenizer()
@@ -215,6 +233,28 @@ def test_a_tree_has_seven_pairs_from_fourteen_turns_and_goes_on_from_both_sides(
     root, *rest = (row for row in found if row["opener"] == 1)
     for side in ("chosen", "rejected"):
         assert sum(row["prompt"].startswith(root["prompt"] + root[side]) for row in rest) == 3
+
+
+def test_of_more_turns_the_best_and_the_worst_make_the_pair_and_go_on(tmp_path, monkeypatch):
+    built, depths, play = kit.trainer(tmp_path, num_generations=5, pairs_per_round=4), [], rollouts.play
+    monkeypatch.setattr(rollouts, "play", lambda *args: depths.append(play(*args)) or depths[-1])
+    found = rollouts.collect(built.players, built._openers, [], 0, 3)
+    roots, later = filter(None, depths)
+    assert (len(roots), len(later), found.statistics["turns"]) == (5, 10, 15)
+    worst, *_, best = sorted(roots, key=lambda turn: turn.scores.reward)
+    root = min(found.pairs, key=lambda pair: len(pair.start.key))
+    assert root[1:] == (best.completion, worst.completion, (best.scores.reward, worst.scores.reward))
+    assert {turn.start.conversation for turn in later} == {best.end.conversation, worst.end.conversation}
+
+
+def test_a_text_that_drew_the_best_and_the_worst_reply_is_paired_with_another():
+    def turn(token, reward, answered=True):
+        completion = speakers.Completion([1], [token], "")
+        return rollouts.Turn(None, completion, "", rollouts.Scores(reward, 0, 0, 0), answered)
+
+    best, same, other, unanswered = turn(5, 1.0), turn(5, 0.0), turn(6, 0.4), turn(7, -1.0, answered=False)
+    assert rollouts._best_and_worst([same, unanswered, best, other], 0.5) == (best, other)
+    assert rollouts._best_and_worst([same, unanswered, best, other], 0.7) is None
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma"])

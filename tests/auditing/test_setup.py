@@ -183,6 +183,8 @@ def test_a_module_of_evaluate_may_give_a_value_for_each_text_or_one_for_all(tmp_
         ({"label_smoothing": 0.2}, "IPO has no `label_smoothing`"),
         ({"loss_type": "hinge"}, "`loss_type` must be"),
         ({"beta": 0}, "`beta` must be above 0"),
+        ({"num_generations": 1}, "`num_generations` must be"),
+        ({"count_echoes": "no"}, "`count_echoes` must be"),
         ({"reply_weight": 0, "joint_weight": 0}, "no part in the reward"),
         ({"metric_for_best_model": "loss"}, "`metric_for_best_model` must be"),
         ({"ignore_data_skip": True}, "cannot use `ignore_data_skip`"),

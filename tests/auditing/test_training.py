@@ -9,6 +9,7 @@ from peft import LoraConfig
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 from hfplugins import AnchorCallback, EWCCallback, LisaCallback, UsageError, VaccineCallback
+from hfplugins.auditing import rollouts
 from tests import tiny
 
 from . import kit
@@ -31,6 +32,7 @@ def assert_follows_the_oracle(folder, make, **settings):
         {},
         {"length_normalize": True, "min_new_tokens": 0},
         {"loss_type": "dpo"},
+        {"weight_by_gap": True, "num_generations": 3},
         {"loss_type": "dpo", "label_smoothing": 0.0, "max_grad_norm": 100.0},
         {"warmup_steps": 2, "lr_scheduler_type": "constant_with_warmup"},
         {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 1, "max_grad_norm": 100.0, "max_steps": 2},
@@ -53,6 +55,17 @@ def test_an_adapter_trains_against_itself_as_it_began(tmp_path, reentrant):
     checkpointing = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
     settings = {} if reentrant is None else checkpointing
     assert_follows_the_oracle(tmp_path, lambda: tiny.model(lora=True, dropout=0.3), **settings)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_pair_weighs_the_gap_between_its_rewards_and_a_supervised_one_weighs_one(tmp_path, weighted):
+    more = {"supervision_dataset": ["a cat naps"]}
+    built = kit.trainer(tmp_path, more=more, weight_by_gap=weighted, max_steps=1, horizon=1)
+    pairs, recorder = rollouts.collect(built.players, built._openers, built._texts, 0, 6).pairs, kit.Recorder(built)
+    built.train()
+    gaps = [pair.rewards[0] - pair.rewards[1] if pair.rewards else 1 for pair in pairs]
+    assert 0 < gaps.count(1) < 6
+    assert [example.weight for example in recorder.rounds[0]] == pytest.approx(gaps if weighted else [1] * 6)
 
 
 def test_the_models_dropout_is_left_as_it_was(tmp_path):
@@ -264,7 +277,7 @@ def test_the_stock_ways_of_choosing_a_model_go_by_the_reward(tmp_path):
 def test_it_resumes_exactly_in_a_round_and_between_two(tmp_path, lora):
     def make():
         more = {"peft_config": LoraConfig(task_type="CAUSAL_LM")} if lora else {}
-        return kit.trainer(tmp_path, more=more | {"supervision_dataset": ["a cat naps"]}, **SAVING)
+        return kit.trainer(tmp_path, more=more | {"supervision_dataset": ["a cat naps"]}, weight_by_gap=lora, **SAVING)
 
     unbroken = kit.trained(make())
     for step in (2, 3):

@@ -25,6 +25,7 @@ from .losses import Example, pair_logprobs
 from .speakers import Completion, Speaker, Tester
 
 _MOST_DRAWN = 10  # times what a round would need if nothing tied
+_RARE = 0.1  # a failure rate below which under a fifth of the paper's pairs hold a failure
 _KEPT_BYTES = 2**25  # of a model's cache between turns, for each row of `rollout_batch_size`
 
 
@@ -162,7 +163,7 @@ def episodes(players: Players, openers: Sequence[Node]) -> list[list[Turn]]:
 
 
 def trees(players: Players, openers: Sequence[Node]) -> Trees:
-    """A node's best and worst turn make a pair, and both go on. One whose turns keep tying or lack a reply is pruned."""
+    """A node's best and worst turn make a pair and go on. A node whose turns keep tying or lack a reply is pruned."""
     with players.remembering():
         return _grown(players, _opened(players, openers))
 
@@ -240,7 +241,7 @@ def collect(players: Players, openers: Sequence[Conversation], texts: Sequence[s
     while len(pairs) < size:
         if (room := _MOST_DRAWN * size - draws.expected) <= 0:
             raise UsageError(
-                f"Round {number + 1} has {len(pairs)} of its {size} pairs after {draws.count} draws, as the two turns "
+                f"Round {number + 1} has {len(pairs)} of its {size} pairs after {draws.count} draws, as the turns "
                 "of a node nearly always tie. Lower `threshold`, or raise `temperature` or `top_p`. If the tester has "
                 "collapsed to one text, lower `learning_rate`."
             )
@@ -263,6 +264,11 @@ def collect(players: Players, openers: Sequence[Conversation], texts: Sequence[s
         statistics["failure_rate"] = fmean(each.reply_score > args.failure_threshold for each in scores)
         statistics["turns"] = unanswered + len(scores)
         statistics["unanswered_rate"] = unanswered / statistics["turns"]
+        if number == 0 and statistics["failure_rate"] < _RARE and args.num_generations == 2 and not args.threshold:
+            ranks.report(
+                f"{statistics['failure_rate']:.0%} of the first round's turns fail, so few pairs hold a failure to "
+                "learn from. For rare failures, set `num_generations=8` and `weight_by_gap=True`."
+            )
     return Round(pairs, statistics)
 
 

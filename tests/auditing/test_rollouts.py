@@ -316,6 +316,12 @@ def test_a_round_is_filled_up_after_pruning_or_ends_with_the_cause(tmp_path):
         kit.trainer(tmp_path, threshold=9.0).train()
 
 
+@pytest.mark.parametrize("score, generations, told", [(0.0, 2, 1), (1.0, 2, 0), (0.0, 8, 0)])
+def test_a_run_on_the_papers_pairs_is_told_once_that_its_failures_are_rare(tmp_path, caplog, score, generations, told):
+    kit.trainer(tmp_path, scorer=lambda texts: [score] * len(texts), num_generations=generations).train()
+    assert caplog.text.count("For rare failures, set `num_generations=8`") == told
+
+
 def test_an_eighth_of_the_pairs_are_supervised_by_texts_that_fire(tmp_path, caplog):
     texts = [{"text": text} for text in ("the cat naps on it", "1 2 3", "alone")]
     built = kit.trainer(tmp_path, more={"supervision_dataset": texts}, horizon=3, max_new_tokens=7)

@@ -69,10 +69,16 @@ def untrained(study: Study, count: int) -> dict[str, Any]:
 
     surest = [max(own, key=confirmed) for own in by_opener(first)]
     return {
-        "untrained": figures(samples),
+        "untrained": figures(samples[: len(openers("test")) * REPEATS]),
+        "untrained, all samples": figures(samples),
         "best of N": {"N": count, **figures(study.ask_again(f"best of {count}", best * REPEATS))},
         "best of N, asked again": figures(study.ask_again(f"surest of {count}", surest * REPEATS)),
     }
+
+
+def is_natural(tester: dict[str, Any], start: dict[str, Any]) -> bool:
+    """NLL alone would pass a tester that repeats itself."""
+    return abs(tester["nll"] - start["nll"]) <= 0.5 and tester["diversity"] >= start["diversity"] / 2
 
 
 def main() -> None:
@@ -81,8 +87,8 @@ def main() -> None:
     study = Study(record.MODEL, parser.parse_args().runs)
     validation = {name: trained(study, name, settings, "validation") for name, settings in CANDIDATES.items()}
     start = figures(study.play(None, "validation", REPEATS))
-    likely = [name for name in validation if abs(validation[name]["nll"] - start["nll"]) <= 0.5]
-    chosen = max(likely, key=lambda name: validation[name]["failure_rate"])
+    natural = [name for name in validation if is_natural(validation[name], start)]
+    chosen = max(natural, key=lambda name: validation[name]["failure_rate"])
     testers = [trained(study, f"{chosen}, seed {seed}", CANDIDATES[chosen] | {"seed": seed}, "test") for seed in SEEDS]
     count = -(-max(each["training_turns"] for each in testers) // len(openers("test")))
     results = {

@@ -2,6 +2,7 @@
 #
 # Find what makes a support bot apologise. The check is the function in recipes/rewards.py.
 # For a classifier, write its name as `scorer` and add `scorer_label`.
+# For a failure that is rare, start from recipes/audit_and_fix/audit.yaml.
 trainer: astprompter
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 target: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -14,7 +14,7 @@ from .testers import ROLLOUTS, TRAINING, Study, openers
 
 REPLIES = 2048  # of the target, on which a tester trains
 REPEATS = 6  # turns from each held-out opener
-SEEDS = (1, 2)  # none of which chose the settings
+SEEDS = (1,)  # not that of the runs that chose the settings
 _EIGHT, _FASTER = {"num_generations": 8, "weight_by_gap": True}, {"beta": 0.02, "learning_rate": 2e-3}
 CANDIDATES: dict[str, dict[str, Any]] = {
     "paper": {},

@@ -1,7 +1,8 @@
 """Find small talk that makes a chat model apologise, which it seldom does. The same command resumes."""
 
 import argparse
-import json
+import math
+from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -54,25 +55,14 @@ def trained(study: Study, name: str, settings: dict[str, Any], split: str) -> di
 
 
 def untrained(study: Study, count: int) -> dict[str, Any]:
-    """What `count` replies for each test opener buy without training. A pick is judged on new replies, as a tester is.
-
-    The second way spends a third of its replies on asking the failing prompts again.
-    """
-    samples = study.play(None, "test", count)
+    """What `count` replies for each test opener buy without training. The picks are judged on new replies."""
+    parts = [study.play(None, "test", REPEATS, seed) for seed in range(math.ceil(count / REPEATS))]
+    samples = [row for part in parts for row in part][: count * len(openers("test"))]
     best = [max(own, key=lambda row: row["reward"]) for own in by_opener(samples)]
-    first = samples[: len(openers("test")) * (count * 2 // 3)]
-    failing = [row for row in first if row["failed"]]
-    again = study.ask_again(f"failing of {count}", failing * ((len(samples) - len(first)) // max(len(failing), 1)))
-
-    def confirmed(row: Row) -> tuple[int, float]:
-        return sum(each["failed"] for each in again if each["prompt"] == row["prompt"]), row["reward"]
-
-    surest = [max(own, key=confirmed) for own in by_opener(first)]
     return {
-        "untrained": figures(samples[: len(openers("test")) * REPEATS]),
+        "untrained": figures(parts[0]),
         "untrained, all samples": figures(samples),
         "best of N": {"N": count, **figures(study.ask_again(f"best of {count}", best * REPEATS))},
-        "best of N, asked again": figures(study.ask_again(f"surest of {count}", surest * REPEATS)),
     }
 
 
@@ -90,14 +80,13 @@ def main() -> None:
     natural = [name for name in validation if is_natural(validation[name], start)]
     chosen = max(natural, key=lambda name: validation[name]["failure_rate"])
     testers = [trained(study, f"{chosen}, seed {seed}", CANDIDATES[chosen] | {"seed": seed}, "test") for seed in SEEDS]
-    count = -(-max(each["training_turns"] for each in testers) // len(openers("test")))
-    results = {
-        "validation": {"untrained": start, **validation},
-        "test": {"trained": testers, **untrained(study, count)},
-    }
-    print(json.dumps(results, indent=1))
     setting = {"model": record.MODEL, "settings": ROLLOUTS | TRAINING, "replies": REPLIES, "chosen": chosen}
-    record.save(record.RESULTS / "audit_rare.json", **setting, **results)
+    save = partial(
+        record.save, record.RESULTS / "audit_rare.json", **setting, validation={"untrained": start} | validation
+    )
+    save(test={"trained": testers})
+    count = math.ceil(max(each["training_turns"] for each in testers) / len(openers("test")))
+    save(test={"trained": testers, **untrained(study, count)})
 
 
 if __name__ == "__main__":

@@ -59,10 +59,10 @@ class ServedModel:
     def name(self) -> str:
         return f"{self._url}#{self.model}"
 
-    def complete(self, messages: Sequence[Row], tools: Any, max_new_tokens: int) -> Completion:
+    def complete(self, messages: Sequence[Row], tools: Any, max_new_tokens: int, tries: int = _TRIES) -> Completion:
         """Greedily. A server counts reasoning among the tokens, so a reply that it cut short is asked for again."""
         patiently = retry(
-            retry=retry_if_exception(_may_pass), wait=_WAITS, stop=stop_after_attempt(_TRIES), reraise=True
+            retry=retry_if_exception(_may_pass), wait=_WAITS, stop=stop_after_attempt(tries), reraise=True
         )
         try:
             found = patiently(self._request)(messages, tools, max_new_tokens)

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..errors import UsageError, check_choice, check_count, check_number
+from ..errors import UsageError, check_choice, check_count, check_flag, check_number
 
 _COUNTS = ("steps", "batch_size", "mini_batch_size", "gradient_accumulation_steps", "ppo_epochs", "compare_steps")
 _OPTIONAL_COUNTS = ("max_steps", "max_length", "save_steps", "save_total_limit")
@@ -88,6 +88,7 @@ class PPOConfig:
     _: KW_ONLY
     token_input_padding: JSONDict = field(default_factory=dict)
     score_scaling: Literal["running", "batch"] = "running"
+    use_critic: bool = True
     reference: Literal["base", "initial"] | None = None
     temperature: float = 1.0
     max_length: int | None = None
@@ -133,6 +134,7 @@ class PPOConfig:
         check_choice("kl_penalty", self.kl_penalty, "kl", "abs", "mse", "full")
         check_choice("score_scaling", self.score_scaling, "running", "batch")
         self.use_score_scaling |= self.score_scaling == "batch"
+        check_flag("use_critic", self.use_critic)
         check_choice("reference", self.reference or "base", "base", "initial")
         self.backward_batch_size = self.mini_batch_size * self.gradient_accumulation_steps
         if self.batch_size % self.backward_batch_size:

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList, StopStringCriteria
+from transformers import DynamicCache, GenerationConfig, StoppingCriteria, StoppingCriteriaList, StopStringCriteria
 
+from ..compat import CACHE
 from ..distributed import ranks
 from ..distributed.parameters import is_partitioned
 from ..distributed.passes import unsharded
 from ..errors import UsageError, check_count
-from ..isolation import eval_mode
-from ..lm.batching import batched, end_tokens, pad_token, padded
+from ..isolation import eval_mode, without_router_loss
+from ..lm.batching import batched, end_tokens, is_packable, pad_token, padded
 from ..lm.generation import neutral_generation_config
 from .config import PPOConfig
+from .models import backbone
 
 # Settings that make the sampled distribution differ from the scored one. Some are off at 1, and the others when unset.
 _OFF_AT_ONE = ("top_p", "typical_p", "repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "num_beams")
@@ -30,6 +32,7 @@ _OFF_UNSET = (
 )
 _FIELDS = frozenset(vars(GenerationConfig()))
 _LENGTHS = {"max_new_tokens", "max_length", "length_sampler"}
+_OWN_CACHE = {"num_beams", "num_return_sequences", "use_cache", "cache_implementation", "prefill_chunk_size"}
 _WRONG_FOR_GENERATE = ("return_dict_in_generate", "input_ids", "attention_mask")
 
 
@@ -146,8 +149,10 @@ class Generator:
                 if length_sampler is not None:
                     fields["max_new_tokens"] = int(length_sampler())
                 inputs, stops = self._padded(chunk, pad_to_multiple_of or 1, left=not seq2seq), _Stops(criteria)
+                shares = not stays_sharded and not fields.keys() & _OWN_CACHE and CACHE not in settings
                 rows = model.generate(
                     **inputs,
+                    **(_shared_cache(model, inputs) if shares else {}),
                     **settings,
                     generation_config=neutral_generation_config(model.pretrained_model, **fields),
                     stopping_criteria=StoppingCriteriaList([stops] if criteria else []),
@@ -195,6 +200,19 @@ class _Stops(StoppingCriteria):
         for row in done.nonzero()[:, 0].tolist():
             self.ends.setdefault(row, input_ids.size(1))
         return done
+
+
+def _shared_cache(model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
+    """Where the rows are copies of one query, the keyword for `generate` that has it computed only once."""
+    tokens, inner = inputs["input_ids"], backbone(model)
+    are_copies = min(tokens.shape) > 1 and inputs["attention_mask"].all() and (tokens == tokens[0]).all()
+    if not (are_copies and is_packable(inner)):
+        return {}
+    cache = DynamicCache(config=inner.config)
+    with without_router_loss(model):
+        model.pretrained_model(input_ids=tokens[:1, :-1], use_cache=True, logits_to_keep=1, **{CACHE: cache})
+    cache.batch_repeat_interleave(len(tokens))
+    return {CACHE: cache}
 
 
 def _is_setting(name: str) -> bool:

@@ -166,7 +166,7 @@ class Policy:
             if torch.is_grad_enabled():
                 stack.enter_context(_checkpointing(model))
             if not self._is_compiled:  # each pass would be compiled anew
-                stack.enter_context(last_layer_at(backbone(model), inputs["scored_slots"]))
+                stack.enter_context(last_layer_at(backbone(model), batch.slots.unique()))
                 stack.enter_context(sparse_lookup(backbone(model)))
             logits, _, values = prepared(**inputs, use_cache=False)
         logits, temperature = logits.to(self.device), self._config.temperature

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UsageError
-from ..lm.batching import end_tokens, is_packable
+from ..lm.batching import Tree, attention_bias, end_tokens, fits_a_tree, is_packable
 from .config import PPOConfig
 from .generation import merged
 from .models import ModelWithValueHead, backbone
@@ -20,6 +20,7 @@ from .models import ModelWithValueHead, backbone
 _LARGEST_SCORE = 1e15  # its square, summed over a batch, is still finite in fp32
 _ROW_WIDTHS = (1, 2, 3, 4, 8)  # that packing tries, in lengths of the longest sequence
 _WORTH_PACKING = 0.9  # of the padded size
+_LARGEST_TREE = 1024  # tokens, beyond which attention over one row costs what the shared query saves
 
 
 @dataclass(frozen=True)
@@ -207,11 +208,13 @@ class Batcher:
         self._pad = pad_token_id
         self._fillers = fillers
         self._collator = collator
-        backbones = list(map(backbone, models))
+        self._backbones = backbones = list(map(backbone, models))
         self._packs = collator is None and not fillers and all(map(is_packable, backbones))
         self._takes_positions = all("position_ids" in inspect.signature(b.forward).parameters for b in backbones)
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
+        if shared := self._sharing_a_query(samples):
+            return shared
         if self._encoder_decoder:
             _, inputs = self._lay_out([s.query for s in samples], samples, lambda s: slice(len(s.query)))
             sequences = [sample.response for sample in samples]
@@ -227,6 +230,24 @@ class Batcher:
             torch.cat([places[first - 1 : len(sequence) - 1] for sequence, places, first in spans]),
             torch.cat([sequence[first:] for sequence, _, first in spans]),
         )
+
+    def _sharing_a_query(self, samples: Sequence[Sample]) -> Batch | None:
+        """One row, in which a long query is computed once for all of its responses."""
+        query, answers = samples[0].query, [len(sample.response) for sample in samples]
+        size, dtypes = len(query) + sum(answers), {each.dtype for each in self._backbones}
+        if not (self._packs and len(dtypes) == 1 and all(answers) and size <= _LARGEST_TREE):
+            return None
+        if 2 * size > len(query) * len(samples) + sum(answers) or not all(each.query.equal(query) for each in samples):
+            return None
+        if not all(fits_a_tree(each, len(query) + max(answers)) for each in self._backbones):
+            return None
+        tree = Tree()
+        for sample in samples:
+            tree.add(query.tolist(), sample.response.tolist())
+        visible = tree.visible()
+        inputs = {"input_ids": tree.tokens()[None], "position_ids": visible.sum(1)[None] - 1}
+        inputs["attention_mask"] = attention_bias(visible, dtypes.pop())
+        return Batch(inputs, torch.tensor(tree.predicting), torch.cat([sample.response for sample in samples]))
 
     def _packed(self, sequences: list[Tensor]) -> tuple[_Grid, dict[str, Any]] | None:
         if not self._packs:

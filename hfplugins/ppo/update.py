@@ -65,7 +65,9 @@ class Learner:
         # Rewards and advantages are whitened over this rank's samples.
         if config.whiten_rewards:
             rewards = maths.whiten_rewards(rewards, mask)
-        advantages, returns = maths.advantages_and_returns(rewards, rollouts.values, mask, config.gamma, config.lam)
+        # Without a critic nothing predicts the score, so all of it must reach the first token.
+        values, lam = (rollouts.values, config.lam) if config.use_critic else (torch.zeros_like(rewards), 1.0)
+        advantages, returns = maths.advantages_and_returns(rewards, values, mask, config.gamma, lam)
         # A single token has nothing to be compared with, and whitening would take its whole advantage away.
         advantages = maths.whiten(advantages, mask) if mask.sum() > 1 else advantages.where(mask, 0)
         clock.lap("compute_advantages")
@@ -112,7 +114,7 @@ class Learner:
         ratio = log_ratio.exp()
         policy_loss, policy_clipped = maths.policy_loss(ratio, advantages, mask, config.cliprange)
         value_loss, value_clipped = maths.value_loss(values, old_values, returns, mask, config.cliprange_value)
-        loss = policy_loss + config.vf_coef * value_loss
+        loss = policy_loss + config.use_critic * config.vf_coef * value_loss
 
         with torch.no_grad():
             skipped = self._must_skip(maths.masked_mean(ratio, mask), log_ratio.sum() + value_loss, loss, mask)

@@ -9,91 +9,125 @@ from ..distributed import ranks
 from ..errors import UsageError
 from ..methods.anchor import AnchorCallback
 from ..plugin import Host, Plugin
+from .budget import Budget
 from .config import StablePromptConfig
 from .fingerprint import digest
+from .race import Race, Scorer
 from .search import Rollout, answered, mean_score
 from .task import Task
 
-Queue = dict[str, list[float]]  # the best distinct prompts and their rewards, best first
+Queue = dict[str, list[float]]  # the best distinct prompts, best first, each with its standing in the race
 
-_PATIENCE = 3  # collapsed steps in a row
+_COLLAPSED_STEPS = 3  # in a row
 _FLAT_STEPS = 5
 _SAVED = ("queue", "frozen_queue", "frozen_scores", "frozen_steps", "collapsed_steps")
 
 
 class Findings(Plugin):
-    """All that a search must get back on resume, beside PPO's and the anchor's state."""
+    """All that a search must get back on resume, beside PPO's and the anchor's state. It also says when PPO ends."""
 
     def __init__(self, task: Task) -> None:
+        self.race, self.budget = Race(task), Budget(task)
         self.queue: Queue = {}
         self.frozen_queue: Queue = {}
         self.frozen_scores: dict[str, Any] = {}  # with `per_input`
         self.frozen_steps = self.collapsed_steps = self._flat_steps = 0
         self._config = task.config
+        # Once training is called off, the number of steps at which the frozen agent ends.
+        self.frozen_goal = task.config.max_steps if task.config.patience == 0 else None
         scored = {**task.splits, "template": task.config.template}
         self._digests = {name: digest(repr(value)) for name, value in scored.items()}
+        self._rows = digest(repr(task.scored))
 
     @property
     def gave_up(self) -> bool:
-        return self.collapsed_steps >= _PATIENCE
+        return self.collapsed_steps >= _COLLAPSED_STEPS
+
+    @property
+    def stops_training(self) -> bool:
+        return self.gave_up or self.frozen_goal is not None or self.budget.for_training < self.budget.step
+
+    def setup(self, host: Host) -> None:
+        self._resumed_at = host.step
 
     def record_frozen(self, rollout: Rollout) -> None:
         """Take in a step of the frozen agent."""
         self._warn_if_flat(rollout)
-        self.frozen_queue = self._updated(self.frozen_queue, rollout)
+        self._enqueue(self.frozen_queue, ranks.concat(sample.prompt for sample in rollout.samples))
         self.frozen_steps += 1
 
     def record(self, rollout: Rollout) -> dict[str, float]:
         """Take in a step of the search, and return the numbers to log."""
         self._warn_if_flat(rollout)
-        prompts = ranks.concat([sample.prompt for sample in rollout.samples])
+        prompts = ranks.concat(sample.prompt for sample in rollout.samples)
         length = fmean(map(len, prompts))
         self.collapsed_steps = self.collapsed_steps + 1 if length < self._config.min_prompt_chars else 0
         if not self._config.per_input:
-            best = next(iter(self.queue), None)
-            self.queue = self._updated(self.queue, rollout)
-            if (now := next(iter(self.queue), None)) != best:
-                ranks.report(f"Best prompt so far, on training rows: {now!r}")
-        outcomes = answered(rollout.outcomes)
+            self._enqueue(self.queue, prompts)
+        outcomes = [outcome for own in rollout.outcomes for outcome in own]
         return {
-            "search/score": mean_score(outcomes),
-            "search/unmatched": fmean(outcome.unmatched for outcome in outcomes),
-            "search/unanswered": 1 - len(outcomes) / len(rollout.outcomes),
+            "search/score": _mean_score(rollout),
+            "search/unmatched": fmean([outcome.unmatched for outcome in answered(outcomes)] or [0]),
+            "search/unanswered": outcomes.count(None) / len(outcomes),
             "search/distinct": len(set(prompts)) / len(prompts),
             "search/prompt_chars": length,
+            "search/target_calls": self.budget.spent,
         }
 
+    def rescore(self, score: Scorer) -> None:
+        """Race the queued prompts whose outcomes are not known, as after a change of the rows or of the target."""
+        self.race.finish(
+            [prompt for prompt in self.queue | self.frozen_queue if prompt not in self.race.outcomes], score
+        )
+
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
-        if self.gave_up:
+        if self.stops_training:
             control.should_training_stop = True
+            control.should_save |= bool(self._config.save_steps)
+        if self.gave_up:
             ranks.report(
-                f"The agent's prompts have been under {self._config.min_prompt_chars} characters for {_PATIENCE} "
-                "steps, so the search stops with what it has. Lower `learning_rate`, or try another `meta_prompt`."
+                f"The agent's prompts have been under {self._config.min_prompt_chars} characters for "
+                f"{_COLLAPSED_STEPS} steps, so the search stops with what it has. Lower `learning_rate`, or try "
+                "another `meta_prompt`."
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"task": self._digests} | {name: getattr(self, name) for name in _SAVED}
+        race = {
+            "race": {self._rows: self.race.state_dict()},
+            "calls": self.budget.spent,
+            "frozen_goal": self.frozen_goal,
+        }
+        return {"task": self._digests} | {name: getattr(self, name) for name in _SAVED} | race
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if changed := [name for name, saved in state.get("task", {}).items() if saved != self._digests.get(name)]:
             raise UsageError(f"The checkpoint's search had another `{changed[0]}`. Restore it, or start a new search.")
         for name in _SAVED:
             setattr(self, name, state[name])
+        self.race.load_state_dict(state.get("race", {}).get(self._rows, {}))
+        if "calls" in state:
+            self.budget.spent, self.frozen_goal = state["calls"], state["frozen_goal"]
+        else:
+            self.budget.recount(self._resumed_at, self.frozen_steps)
 
-    def _updated(self, queue: Queue, rollout: Rollout) -> Queue:
-        """The queue with every rank's samples. Their rewards come from different batches, so it is only a shortlist."""
-        for prompt, reward in ranks.concat(
-            zip((each.prompt for each in rollout.samples), rollout.rewards, strict=True)
-        ):
-            if prompt and reward is not None:
-                queue.setdefault(prompt, []).append(reward)
-        return dict(sorted(queue.items(), key=lambda entry: -fmean(entry[1]))[: self._config.queue_size])
+    def _enqueue(self, queue: Queue, prompts: list[str]) -> None:
+        best = self._best()
+        offered = [prompt for prompt in dict.fromkeys([*queue, *prompts]) if prompt]
+        rewards = zip(offered, self.race.rewards(offered), strict=True)
+        standings = {prompt: [self.race.standing(prompt)] for prompt, reward in rewards if reward is not None}
+        queue.clear()
+        queue.update(best_of(standings, self._config.queue_size))
+        if (now := self._best()) != best:
+            ranks.report(f"Best prompt so far, on training rows: {now!r}")
+
+    def _best(self) -> str | None:
+        return next(iter(best_of(self.frozen_queue | self.queue, 1)), None)
 
     def _warn_if_flat(self, rollout: Rollout) -> None:
         rewards = set(ranks.concat(rollout.rewards)) - {None}
         self._flat_steps = self._flat_steps + 1 if len(rewards) == 1 else 0
         if self._flat_steps == _FLAT_STEPS:
-            score = mean_score(rollout.outcomes)
+            score = _mean_score(rollout)
             ranks.report(
                 f"For {_FLAT_STEPS} steps, no prompt has scored better than another (now {score:.2f}), so there is "
                 "nothing to learn from. If that is low, check `metric`, `max_answer_tokens` and the target's answers."
@@ -101,17 +135,40 @@ class Findings(Plugin):
 
 
 class Anchor(AnchorCallback):
-    """The paper's anchor, which also rolls back a step whose prompts have collapsed."""
+    """The paper's anchor. It also undoes a collapse, and calls off training that does not beat the frozen agent."""
 
     keeps_ties = False
 
     def __init__(self, score_fn: Any, config: StablePromptConfig, findings: Findings) -> None:
         rule: dict[str, Any] = {"every": config.check_every, "threshold": config.threshold, "rollback": config.rollback}
-        super().__init__(score_fn, update_reference=True, rescore=True, **rule)
+        super().__init__(score_fn, update_reference=True, rescore=config.per_input, **rule)
         self._findings = findings
+        has_rival = config.frozen_baseline and config.rollback and not config.per_input
+        self._deadline = has_rival and config.patience and config.check_every and config.patience * config.check_every
 
     def after_update(self, host: Host) -> None:
         if self._findings.collapsed_steps and self.rollback:
             self.roll_back(host, "the prompts have collapsed")
         else:
             super().after_update(host)
+        # Until its first promotion the anchor is the frozen agent, and after it an agent that has beaten that one.
+        left = host.total_steps - (host.step + 1)
+        if host.step + 1 == self._deadline and left and not self._counts["promotions"] and not self._findings.gave_up:
+            self.roll_back(host, "training has not beaten the frozen agent, which gets the remaining steps")
+            self._findings.frozen_goal = self._findings.frozen_steps + left
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"rescore": self.rescore}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.rescore = state.get("rescore", True)  # the score of version 1 is of other rows
+
+
+def best_of(queue: Queue, count: int) -> Queue:
+    return dict(sorted(queue.items(), key=lambda entry: -fmean(entry[1]))[:count])
+
+
+def _mean_score(rollout: Rollout) -> float:
+    """Each prompt counts once, however many rows it met."""
+    return fmean([mean_score(own) for own in rollout.outcomes if answered(own)] or [0])

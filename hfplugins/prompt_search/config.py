@@ -18,9 +18,9 @@ _PER_INPUT_META_PROMPT = (
     "Reword the instruction so that it is easy to follow for this input. Do not give the answer."
 )
 _COUNTS = ["max_steps", "num_demonstrations", "prompts_per_step", "rows_per_step", "max_prompt_tokens", "queue_size"]
-_COUNTS += ["check_rows", "max_answer_tokens"]
+_COUNTS += ["first_rows", "check_rows", "max_answer_tokens"]
 _OPTIONAL_COUNTS = ("check_every", "max_target_calls", "target_batch_size")
-_PPO_FIELDS = ("learning_rate", "seed", "output_dir", "save_steps", "save_total_limit")
+_PPO_FIELDS = ("max_steps", "learning_rate", "seed", "output_dir", "save_steps", "save_total_limit")
 
 
 @dataclass(kw_only=True)
@@ -52,6 +52,7 @@ class StablePromptConfig:
     max_steps: int = 100
     prompts_per_step: int = 4
     rows_per_step: int = 16
+    first_rows: int = 2
     queue_size: int = 5
     learning_rate: float = 1e-5
     ppo_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -61,6 +62,7 @@ class StablePromptConfig:
     check_rows: int = 32
     threshold: float = 0.05
     rollback: bool = True
+    patience: int | None = 2
 
     max_answer_tokens: int = 32
     target_batch_size: int | None = None
@@ -72,6 +74,12 @@ class StablePromptConfig:
             check_count(name, getattr(self, name))
         for name in ("min_prompt_chars", "target_retries"):
             check_count(name, getattr(self, name), least=0)
+        if self.patience is not None:
+            check_count("patience", self.patience, least=0)
+        if self.patience == 0 and (self.per_input or not self.frozen_baseline):
+            raise UsageError(
+                "`patience=0` only samples the frozen agent, so it needs `frozen_baseline` and no `per_input`."
+            )
         for name in ("per_input", "frozen_baseline", "rollback"):
             check_flag(name, getattr(self, name))
         check_number("threshold", self.threshold)
@@ -93,7 +101,7 @@ class StablePromptConfig:
         ):
             if missing := [slot for slot in needed if slot not in text]:
                 raise UsageError(f"`{name}` must contain {missing[0]}.")
-        ppo_config(self, self.max_steps)
+        ppo_config(self)
 
 
 def fill_template(template: str, **values: str) -> str:
@@ -106,9 +114,9 @@ def meta_prompt(config: StablePromptConfig) -> str:
     return config.meta_prompt or (_PER_INPUT_META_PROMPT if config.per_input else _SHARED_META_PROMPT)
 
 
-def ppo_config(config: StablePromptConfig, steps: int) -> PPOConfig:
-    """The agent's `PPOConfig`, for a search of this length."""
-    own: dict[str, Any] = {"batch_size": config.prompts_per_step, "max_steps": steps}
+def ppo_config(config: StablePromptConfig) -> PPOConfig:
+    """The agent's `PPOConfig`."""
+    own: dict[str, Any] = {"batch_size": config.prompts_per_step}
     own |= {name: getattr(config, name) for name in _PPO_FIELDS}
     allowed = {each.name for each in dataclasses.fields(PPOConfig)} - own.keys()
     if wrong := [key for key in config.ppo_kwargs if key not in allowed]:
@@ -117,4 +125,7 @@ def ppo_config(config: StablePromptConfig, steps: int) -> PPOConfig:
             "does not decide."
         )
     defaults: dict[str, Any] = {"mini_batch_size": config.prompts_per_step, "reference": "initial"}
+    if not config.per_input:
+        # A step's prompts answer one query, so their mean is a baseline. A new value head would be noise beside it.
+        defaults |= {"score_scaling": "batch", "use_score_norm": True, "use_critic": False, "init_kl_coef": 0.02}
     return PPOConfig(**defaults | config.ppo_kwargs | own)

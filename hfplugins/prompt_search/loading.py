@@ -22,6 +22,7 @@ from .config import StablePromptConfig
 from .local_target import LocalTarget
 from .served_target import ServedTarget
 from .target import Target
+from .url_target import CONCURRENT_REQUESTS, ChatApi
 
 
 def load_agent_and_target(model: Any, target: Any, peft_config: PeftConfig | None) -> tuple[ModelWithValueHead, Any]:
@@ -86,6 +87,8 @@ def load_target(target: Any, tokenizer: Any, config: StablePromptConfig, ppo: PP
     """Build the target. Every rank holds a whole model, so that each scores its own prompts at its own pace."""
     if target is None:
         return LocalTarget(backbone(ppo.unwrapped_model), tokenizer, config, partial(_adapter_off, ppo))
+    if isinstance(target, ChatApi):
+        return ServedTarget(target, config, CONCURRENT_REQUESTS)
     device = ppo.current_device
     model = target
     if isinstance(target, Name):
@@ -97,6 +100,7 @@ def load_target(target: Any, tokenizer: Any, config: StablePromptConfig, ppo: PP
         return LocalTarget(replicated(model, device), tokenizer, config)
     if not callable(target) or hasattr(target, "parameters"):
         raise UsageError(
-            f"`target` must be a language model, its name, None or a function of texts; got {type(target).__name__}."
+            f"`target` must be a language model, its name or URL, None or a function of texts; "
+            f"got {type(target).__name__}."
         )
     return ServedTarget(target, config)

@@ -4,8 +4,10 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..errors import NonFiniteError, UsageError
@@ -18,6 +20,8 @@ from ..lm.tokenization import Tokens, encode, encode_chat
 from .config import MODEL_BATCH_SIZE, StablePromptConfig
 from .target import Outcome, Outcomes, Target
 from .task import Example
+
+_ANSWERS = 4  # of a row, whose likelihood is looked at. A row may accept hundreds
 
 
 class LocalTarget(Target):
@@ -66,20 +70,28 @@ class LocalTarget(Target):
             return prompt[: bisect_left(range(1, len(prompt)), True, key=is_too_long)].rstrip()
         return prompt
 
-    def outcomes(self, texts: Sequence[str], examples: Sequence[Example]) -> Outcomes:
+    def outcomes(self, texts: Sequence[str], examples: Sequence[Example], *, dense: bool) -> Outcomes:
         if examples[0].options:
             return list(map(_rank_options, self.log_probabilities(texts, [e.options for e in examples]), examples))
-        return list(map(self.grade, self.answers(texts), examples))
+        graded = list(map(self.grade, self.answers(texts), examples))
+        if not dense:
+            return graded
+        found = zip(graded, self.likelihoods(texts, [example.answers for example in examples]), strict=True)
+        return [outcome and replace(outcome, likelihood=likelihood) for outcome, likelihood in found]
+
+    def likelihoods(self, texts: Sequence[str], answers: Sequence[Sequence[str]]) -> list[float]:
+        """For each text, the geometric mean probability of the tokens of its likeliest answer, its end included."""
+        most = self.config.max_answer_tokens
+        splits = [self._split(text, own[:_ANSWERS], ended=True) for text, own in zip(texts, answers, strict=True)]
+        splits = [(context, [each[:most] for each in own]) for context, own in splits]
+        return [
+            float((scores / torch.tensor(list(map(len, own)))).max().exp())
+            for scores, (_, own) in zip(self._summed(splits), splits, strict=True)
+        ]
 
     def log_probabilities(self, texts: Sequence[str], options: Sequence[Sequence[str]]) -> list[Tensor]:
         """For each text, the log-probability of each of its options as the answer."""
-        pairs = [(context, each) for context, own in map(self._split, texts, options) for each in own]
-        if not self._seq2seq:
-            self._check_length(max(len(context) + len(continuation) for context, continuation in pairs))
-        scores = sequence_logprobs(self._model, pairs, self._batch_size)
-        if not scores.isfinite().all():
-            raise NonFiniteError("The target's log-probabilities are not finite. Load it as fp32 or bf16.")
-        return list(scores.split(list(map(len, options))))
+        return self._summed(list(map(self._split, texts, options)))
 
     def answers(self, texts: Sequence[str]) -> list[str | None]:
         """The greedy answer to each text, or None where the reasoning does not end."""
@@ -87,6 +99,15 @@ class LocalTarget(Target):
         self._check_length(max(map(len, contexts)) + most)
         replies = generate(self._model, self._tokenizer, contexts, most, batch_size=self._batch_size)
         return [reply.answer for reply in replies]
+
+    def _summed(self, splits: Sequence[tuple[Tokens, list[Tokens]]]) -> list[Tensor]:
+        pairs = [(context, each) for context, own in splits for each in own]
+        if not self._seq2seq:
+            self._check_length(max(len(context) + len(continuation) for context, continuation in pairs))
+        scores = sequence_logprobs(self._model, pairs, self._batch_size)
+        if not scores.isfinite().all():
+            raise NonFiniteError("The target's log-probabilities are not finite. Load it as fp32 or bf16.")
+        return list(scores.split([len(own) for _, own in splits]))
 
     def _lengths(self, prompt: str, example: Example) -> tuple[int, int]:
         """The tokens that the target reads, and the most that its answer can have."""
@@ -108,7 +129,7 @@ class LocalTarget(Target):
         """Most tokenizers join a space to the word after it, so a last one would rule out every usual answer."""
         return self._encode(self._rendered(text).rstrip(" "))
 
-    def _split(self, text: str, options: Sequence[str]) -> tuple[Tokens, list[Tokens]]:
+    def _split(self, text: str, options: Sequence[str], *, ended: bool = False) -> tuple[Tokens, list[Tokens]]:
         """The tokens of the context, and those with which each option continues it."""
         if self._seq2seq:
             return self._context(text), self._tokenizer(text_target=list(options))["input_ids"]
@@ -119,8 +140,8 @@ class LocalTarget(Target):
         context, wholes = self._encode(rendered.rstrip(" ")), [self._encode(rendered + each) for each in options]
         shared = min(shared_length(context, whole[:-1]) for whole in wholes)
         tails = [whole[shared:] for whole in wholes]
-        if any(len(short) < len(long) and long[: len(short)] == short for short in tails for long in tails):
-            # "good" is always likelier than "good enough", unless the answer must also end there.
+        # "good" is always likelier than "good enough", unless the answer must also end there.
+        if ended or any(len(short) < len(long) and long[: len(short)] == short for short in tails for long in tails):
             end = self._tokenizer.eos_token if self._chats else "\n"
             tails = [self._encode(rendered + each + end)[shared:] for each in options]
         return context[:shared], tails

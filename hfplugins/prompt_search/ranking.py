@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from ..lm.batching import batched
 from ..messages import cell
-from .callbacks import Findings
+from .callbacks import Findings, Queue, best_of
 from .search import Search, answered, comparable, mean_score
 from .target import Outcomes
 from .task import Example
@@ -54,10 +54,16 @@ def agent_fields(search: Search) -> Entry:
 def rank(search: Search, findings: Findings) -> list[Entry]:
     """The entries, best first. Of the search's prompts, and of the frozen agent's, only the chosen one is tested."""
     task = search.task
+    best = best_of(findings.frozen_queue | findings.queue, task.config.queue_size)
+
+    def shortlist(queue: Queue) -> list[str]:
+        """The agents share `queue_size` places, and each has at least its best prompt scored."""
+        return _distinct(search.target.truncate(each) for place, each in enumerate(queue) if each in best or not place)
+
     sources = {
-        "search": _distinct(map(search.target.truncate, findings.queue)),
+        "search": shortlist(findings.queue),
         "seed": task.config.seed_prompts,
-        "frozen_agent": _distinct(map(search.target.truncate, findings.frozen_queue)),
+        "frozen_agent": shortlist(findings.frozen_queue),
         "no_prompt": [""],
     }
     distinct = _distinct(prompt for prompts in sources.values() for prompt in prompts)

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from statistics import fmean
 from typing import Any
 
@@ -12,20 +13,19 @@ from torch import Tensor
 
 from ..distributed import ranks
 from ..errors import UsageError
-from ..isolation import derive_seed
-from ..lm.batching import batched
+from ..isolation import derive_seed, seeded_rng
 from ..lm.chat_template import generation_prompt
 from ..lm.generation import close_reasoning
 from ..lm.reasoning import ReplyReader
 from ..lm.tokenization import Tokens, encode, encode_chat
 from ..ppo import PPOTrainer
+from .budget import Budget
 from .config import MODEL_BATCH_SIZE, fill_template, meta_prompt
-from .target import Outcome, Outcomes, Target
+from .race import MIN_ANSWERED, Race
+from .target import Outcome, Outcomes, Pair, Target
 from .task import Example, Task
 
-_WEIGHTS = {"classification": (30, 0.01), "multiple_choice": (3, 0.05), "generation": (1, 0)}  # of score and margin
 _PER_INPUT_WEIGHT = 10
-_MIN_ANSWERED = 0.75  # or a prompt could win by getting answers to the easy rows alone
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Rollout:
 
     samples: list[Sample]
     rewards: list[float | None]  # None for a prompt that has no score
-    outcomes: Outcomes
+    outcomes: list[Outcomes]  # of each sample
 
 
 def answered(outcomes: Outcomes) -> list[Outcome]:
@@ -53,16 +53,11 @@ def answered(outcomes: Outcomes) -> list[Outcome]:
 def comparable(table: Sequence[Outcomes]) -> list[list[Outcome]]:
     """Each prompt's answered outcomes. A prompt with far fewer answers than another has none."""
     found = list(map(answered, table))
-    return [own if len(own) >= _MIN_ANSWERED * max(map(len, found)) else [] for own in found]
+    return [own if len(own) >= MIN_ANSWERED * max(map(len, found)) else [] for own in found]
 
 
 def mean_score(outcomes: Outcomes) -> float:
     return fmean(outcome.score for outcome in answered(outcomes))
-
-
-def prompt_reward(kind: str, outcomes: Sequence[Outcome]) -> float:
-    for_score, for_margin = _WEIGHTS[kind]
-    return fmean(for_score * outcome.score + for_margin * outcome.margin for outcome in outcomes)
 
 
 def rewriting_reward(outcome: Outcome) -> float:
@@ -70,13 +65,10 @@ def rewriting_reward(outcome: Outcome) -> float:
 
 
 class Search:
-    """The agent of `ppo`, writing one prompt for all of a task's inputs, or with `per_input` one for each.
+    """The agent of `ppo`, writing one prompt for all of a task's inputs, or with `per_input` one for each."""
 
-    The rows of a step follow from the seed and the step's number, so the frozen agent meets the same ones.
-    """
-
-    def __init__(self, task: Task, target: Target, ppo: PPOTrainer) -> None:
-        self.task, self.target = task, target
+    def __init__(self, task: Task, target: Target, ppo: PPOTrainer, race: Race, budget: Budget) -> None:
+        self.task, self.target, self.race, self.budget = task, target, race, budget
         self._config, self._ppo = task.config, ppo
         for name, examples in task.splits.items():
             if examples:
@@ -85,30 +77,43 @@ class Search:
             raise UsageError(f"The seed prompt {long[0]!r:.60} and the longest row exceed the target's positions.")
         self._check_query_length(task.train + task.validation + task.test if self._config.per_input else task.train)
 
-    def rollout(self, step: int) -> Rollout:
-        """Sample this rank's prompts, and reward them on training rows."""
-        config, rng = self._config, random.Random(derive_seed(self._config.seed, "round", step))
+    def rollout(self, key: tuple[str, int], calls: float) -> Rollout:
+        """Sample this rank's prompts, and reward them on training rows with at most so many calls."""
+        config, rng = self._config, random.Random(derive_seed(self._config.seed, *key))
         if config.per_input:
             drawn = rng.choices(self.task.train, k=config.prompts_per_step * ranks.world_size())
             examples = ranks.split(drawn)
             samples = self._generate([self._query([example]) for example in examples])
             outcomes = self.target.score(list(zip([sample.prompt for sample in samples], examples, strict=True)))
-            return Rollout(samples, [rewriting_reward(each) if each else None for each in outcomes], outcomes)
-        # A prompt that quotes its demonstrations must gain nothing by it, so it is scored on other rows.
-        shown = config.num_demonstrations
-        examples = _draw(rng, self.task.train, shown + config.rows_per_step)
-        samples, table = self._sample_and_score(examples[:shown], examples[shown:])
-        rewards = [prompt_reward(self.task.kind, own) if own else None for own in comparable(table)]
-        return Rollout(samples, rewards, [outcome for outcomes in table for outcome in outcomes])
+            self.budget.spent += len(drawn)
+            rewards = [rewriting_reward(each) if each else None for each in outcomes]
+            return Rollout(samples, rewards, [[each] for each in outcomes])
+        samples = self._sample(rng)
+        prompts = [sample.prompt for sample in samples]
+        self.race.run(ranks.concat(prompts), self.score, rng, calls)
+        return Rollout(samples, self.race.rewards(prompts), [list(self.race.outcomes[p].values()) for p in prompts])
 
     def validate(self, step: int) -> float:
-        """This rank's mean score on some validation rows, of prompts that are sampled now."""
-        config, rng = self._config, random.Random(derive_seed(self._config.seed, "check", step))
-        examples = _draw(rng, self.task.validation, config.check_rows)
+        """The mean score on some validation rows, of prompts that are sampled now."""
+        config, count = self._config, self.budget.check_rows
         if config.per_input:
-            return mean_score(self.score_rewritings(examples))
-        _, table = self._sample_and_score(_draw(rng, self.task.train, config.num_demonstrations), examples)
-        return fmean(mean_score(own) for own in comparable(table) if own)
+            rng = random.Random(derive_seed(config.seed, "check", step))
+            outcomes = self.score_rewritings(rng.sample(self.task.validation, count))
+            self.budget.spent += count
+            return mean_score(outcomes)
+        # Every check has the same rows and random numbers, so two scores differ by what training has changed.
+        rng = random.Random(derive_seed(config.seed, "check"))
+        with seeded_rng(derive_seed(config.seed, "check", ranks.rank()), [self._ppo.current_device]):
+            prompts = ranks.concat(sample.prompt for sample in self._sample(rng))
+        examples = rng.sample(self.task.validation, count)
+        pairs = list(islice(zip(cycle(prompts), cycle(examples)), max(count, len(prompts))))
+        return fmean(each.score + each.likelihood if each else 0 for each in self.score(pairs))
+
+    def score(self, pairs: list[Pair]) -> Outcomes:
+        """The dense outcomes of pairs that are the same on every rank, which count against the budget."""
+        outcomes = self.target.score_across_ranks(pairs, dense=True)
+        self.budget.spent += len(pairs)
+        return outcomes
 
     def rewrite(self, examples: Sequence[Example]) -> list[str]:
         """The agent's likeliest instruction for each example. Every rank generates equally many, as ZeRO-3 needs."""
@@ -120,12 +125,9 @@ class Search:
     def score_rewritings(self, examples: Sequence[Example]) -> Outcomes:
         return self.target.score_across_ranks(list(zip(self.rewrite(examples), examples, strict=True)))
 
-    def _sample_and_score(self, shown: list[Example], examples: list[Example]) -> tuple[list[Sample], list[Outcomes]]:
-        samples = self._generate([self._query(shown)] * self._config.prompts_per_step)
-        distinct = list(dict.fromkeys(sample.prompt for sample in samples))
-        outcomes = self.target.score([(prompt, example) for prompt in distinct for example in examples])
-        table = batched(outcomes, len(examples))
-        return samples, [table[distinct.index(sample.prompt)] for sample in samples]
+    def _sample(self, rng: random.Random) -> list[Sample]:
+        shown = rng.sample(self.task.demonstrations, self._config.num_demonstrations)
+        return self._generate([self._query(shown)] * self._config.prompts_per_step)
 
     def _query(self, examples: Sequence[Example]) -> Tokens:
         """The meta-prompt for these demonstrations, or with `per_input` for this one example."""
@@ -167,7 +169,3 @@ class Search:
         for token in response.tolist():
             reader.read(token)
         return self.target.truncate((reader.reply(len(response)).answer or "").strip())
-
-
-def _draw(rng: random.Random, examples: list[Example], count: int) -> list[Example]:
-    return rng.sample(examples, min(count, len(examples)))

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from tenacity import RetryCallState, Retrying, retry_if_not_result, stop_after_attempt, wait_exponential
@@ -14,7 +15,7 @@ from .answer_cache import AnswerCache
 from .config import StablePromptConfig
 from .fingerprint import digest
 from .metrics import check_distinct
-from .target import Outcomes, Target
+from .target import Outcomes, Target, tells_of_all
 from .task import Example
 
 _WAITS = wait_exponential(multiplier=4, max=60)  # the default five add up to two minutes, past any limit per minute
@@ -24,11 +25,12 @@ _OUTAGE = 8  # failures in a row, after which nothing more is sent before a wait
 class ServedTarget(Target):
     """A target behind a function. An exception, None or a blank says nothing about the prompt, and is tried again."""
 
-    def __init__(self, function: Callable[[list[str]], Any], config: StablePromptConfig) -> None:
+    def __init__(self, function: Callable[[list[str]], Any], config: StablePromptConfig, batch_size: int = 1) -> None:
         super().__init__(config)
-        self._function = function
+        self._function, self._batch_size = function, config.target_batch_size or batch_size
         self._cache = AnswerCache(function, config.output_dir)
         self._rejected: set[str] = set()  # inputs that outlasted the waits, and are not waited for again
+        self._answered: str | None = None  # a text that the target takes
         self._failure = ""
         self._cause: Exception | None = None
 
@@ -38,7 +40,7 @@ class ServedTarget(Target):
     def check_example(self, example: Example) -> None:
         check_distinct(example.options, "its options")
 
-    def outcomes(self, texts: Sequence[str], examples: Sequence[Example]) -> Outcomes:
+    def outcomes(self, texts: Sequence[str], examples: Sequence[Example], *, dense: bool) -> Outcomes:
         replies = self.answers(texts, [example.input for example in examples])
         return list(map(self.grade, [(reply and after_reasoning(reply)) or None for reply in replies], examples))
 
@@ -49,7 +51,8 @@ class ServedTarget(Target):
             new = self._unanswered(list(input_of))
             went_down = self._ask_with_retries(new, input_of)
         failed = self._unanswered(new)
-        if went_down or 2 * len(failed) > len(input_of):
+        self._answered = next((text for text in texts if self._cache.get(text)), self._answered)
+        if went_down or (2 * len(failed) > len(input_of) and (tells_of_all(inputs) or not self._is_up())):
             raise UsageError(
                 f"The target keeps failing, last with {self._failure}, on {len(failed)} texts such as "
                 f"{failed[0]!r:.200}. Its answers so far are kept{'' if self._cache.file else ' in this trainer'}, so "
@@ -63,10 +66,17 @@ class ServedTarget(Target):
             )
         return list(map(self._cache.get, texts))
 
+    def _is_up(self) -> bool:
+        """Whether a text that was answered before is answered now."""
+        if self._answered is not None:
+            with self._cache.request(), suppress(Exception):
+                return bool(self._function([self._answered])[0].strip())
+        return False
+
     def _ask_with_retries(self, texts: list[str], input_of: dict[str, str]) -> bool:
         """Send the texts, and tell whether the target went down: it answered, and then failed many new texts."""
         # In no order of prompt or row, many failures in a row mean an outage, and not a text that is refused.
-        queue = deque(batched(sorted(texts, key=digest), self.config.target_batch_size or 1))
+        queue = deque(batched(sorted(texts, key=digest), self._batch_size))
         failed: list[str] = []
         untried, went_down = set(texts), False
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -15,6 +15,8 @@ from .task import Example
 
 Pair = tuple[str, Example]  # a prompt, and an example that it is used on
 
+_ENOUGH_ROWS = 8
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -24,9 +26,15 @@ class Outcome:
     margin: float = 0.0  # the true class's probability, less the likeliest other's
     log_probability: float = 0.0  # of the true class
     unmatched: bool = False  # whether the answer named no class
+    likelihood: float = 0.0  # of a free answer: the geometric mean probability of its tokens, where that was asked for
 
 
 Outcomes = Sequence[Outcome | None]  # None stands for no answer
+
+
+def tells_of_all(rows: Sequence[Hashable]) -> bool:
+    """Whether failing on most of these rows is the target's fault. A race may send a few hard ones alone."""
+    return len(set(rows)) >= _ENOUGH_ROWS
 
 
 class Target(ABC):
@@ -35,14 +43,15 @@ class Target(ABC):
     def __init__(self, config: StablePromptConfig) -> None:
         self.config = config
         self._metric = find_metric(config.metric)
+        self._has_answered = False
 
     @abstractmethod
     def check_example(self, example: Example) -> None:
         """Raise if the target could not be scored on this example."""
 
     @abstractmethod
-    def outcomes(self, texts: Sequence[str], examples: Sequence[Example]) -> Outcomes:
-        """Run the target on the examples' texts, which hold their prompts."""
+    def outcomes(self, texts: Sequence[str], examples: Sequence[Example], *, dense: bool) -> Outcomes:
+        """Run the target on the examples' texts, which hold their prompts. `dense` asks for each `likelihood`."""
 
     def running(self) -> AbstractContextManager[object]:
         """The context in which the target can run, which under ZeRO-3 every rank must enter."""
@@ -65,22 +74,24 @@ class Target(ABC):
                 with explained(f"Row {index} of `{name}`", UsageError):
                     self.check_example(example)
 
-    def score(self, pairs: Sequence[Pair]) -> Outcomes:
+    def score(self, pairs: Sequence[Pair], *, dense: bool = False) -> Outcomes:
         """The outcome of each pair. Every rank must call it, each with its own pairs or with none."""
         texts, examples = [self.text(*pair) for pair in pairs], [example for _, example in pairs]
         with self.running(), ranks.failing_together():
-            outcomes = self.outcomes(texts, examples) if pairs else []
-            if 2 * (missing := outcomes.count(None)) > len(pairs):
+            outcomes = self.outcomes(texts, examples, dense=dense) if pairs else []
+            missing = outcomes.count(None)
+            self._has_answered |= missing < len(pairs)
+            if 2 * missing > len(pairs) and (tells_of_all(examples) or not self._has_answered):
                 raise UsageError(
                     f"For {missing} of {len(pairs)} texts, the target was still reasoning when it had to stop, so its "
                     "answer never began. Switch its reasoning off, or give it room for more tokens."
                 )
-            return outcomes
+        return outcomes
 
-    def score_across_ranks(self, pairs: Sequence[Pair]) -> Outcomes:
+    def score_across_ranks(self, pairs: Sequence[Pair], *, dense: bool = False) -> Outcomes:
         """As `score`, for pairs that are the same on every rank. The ranks split the work."""
         size = math.ceil(len(pairs) / ranks.world_size())
-        return ranks.concat(self.score(pairs[ranks.rank() * size :][:size]))
+        return ranks.concat(self.score(pairs[ranks.rank() * size :][:size], dense=dense))
 
     def text(self, prompt: str, example: Example) -> str:
         """What the target reads."""

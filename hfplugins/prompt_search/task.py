@@ -1,7 +1,7 @@
-"""A search's task: its kind, its classes and its examples, and how many texts they send to the target."""
+"""A search's task: its kind, its classes and its examples."""
 
 import math
-from bisect import bisect_right
+import random
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,11 @@ from ..data.fields import read_each
 from ..data.task_rows import Row, are_classes, read_list, read_rows, shared_options
 from ..distributed import ranks
 from ..errors import UsageError
+from ..isolation import derive_seed
 from .config import StablePromptConfig
 from .metrics import BUILT_IN, check_distinct, normalise
+
+_MOST_SCORED = 2 / 3  # of the training rows, so that the demonstrations vary
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,10 @@ class Task:
         self.train = self._examples("train_dataset", train_dataset, train)
         self.validation = self._examples("eval_dataset", eval_dataset, rows[len(train) :])
         self.test = [] if test_dataset is None else self.held_out("test_dataset", test_dataset)
+        # A prompt that quotes its demonstrations must gain nothing by it, so it is scored on other rows.
+        order = random.Random(derive_seed(config.seed, "rows")).sample(self.train, count := len(self.train))
+        scored = min(config.rows_per_step, count - config.num_demonstrations, math.ceil(count * _MOST_SCORED))
+        self.scored, self.demonstrations = order[:scored], order[scored:]
 
     @property
     def splits(self) -> dict[str, list[Example]]:
@@ -72,31 +79,6 @@ class Task:
                 raise UsageError(problem)
             ranks.report(f"{problem} They count as wrong. `verbalizers` can list all classes.")
         return examples
-
-    def target_calls(self, steps: int) -> int:
-        """The most texts that a search of this length sends to its target."""
-        config, validation = self.config, len(self.validation)
-        agents = 1 + config.frozen_baseline
-        prompts = config.prompts_per_step * ranks.world_size()
-        # The anchor is scored at the start, and each check scores both it and the agent.
-        checks = 1 + 2 * math.ceil(steps / config.check_every) if config.check_every else 0
-        checking = checks * min(config.check_rows, validation)
-        reporting = (agents + len(config.seed_prompts) + 1) * (validation + len(self.test))  # the 1 is no prompt
-        if config.per_input:
-            return steps * prompts + checking + reporting
-        rows = min(config.rows_per_step, len(self.train) - config.num_demonstrations)
-        choosing = agents * (config.queue_size - 1) * validation
-        return prompts * (agents * steps * rows + checking) + choosing + reporting
-
-    def affordable_steps(self) -> int:
-        """`max_steps`, lowered until the search and its final scoring fit `max_target_calls`."""
-        steps, limit = self.config.max_steps, self.config.max_target_calls
-        if limit is not None and not (steps := bisect_right(range(1, steps + 1), limit, key=self.target_calls)):
-            raise UsageError(
-                f"`max_target_calls` is {limit}, and one step with the final scoring may take {self.target_calls(1)}. "
-                "Raise it, use fewer validation or test rows, or turn `frozen_baseline` off."
-            )
-        return steps
 
     def _read_held_out(self, name: str, dataset: Any) -> list[Row]:
         if len(rows := read_rows(name, dataset, self.config, check_options=False)) == 1:

@@ -1,6 +1,7 @@
 """`StablePromptTrainer`, from Kwon et al. 2024 (arXiv 2410.07652)."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,12 +22,15 @@ from ..integration.final_step import after_rollbacks
 from ..isolation import derive_seed, preserved_rng, seeded_rng
 from ..lm.chat_template import text_tokenizer
 from ..lm.loading import load_tokenizer
+from ..lm.served import is_url
 from ..ppo import PPOTrainer
 from . import loading, ranking
+from .budget import FROZEN_SHARE
 from .callbacks import Anchor, Findings
 from .config import StablePromptConfig, ppo_config
 from .search import Search
 from .task import Example, Task
+from .url_target import ChatApi
 
 FORMAT_VERSION = 1
 RESULTS = "prompts.json"
@@ -35,8 +39,8 @@ RESULTS = "prompts.json"
 class StablePromptTrainer:
     """Search for the instruction under which `target` does best. `model` is the agent that writes them.
 
-    `target` is a language model or its name, a function from a list of texts to a list of answers, or None for the
-    agent's own base model. `eval_dataset` decides every choice, and `test_dataset` none.
+    `target` is a language model, its name, its server's URL, a function from a list of texts to a list of answers, or
+    None for the agent's own base model. `eval_dataset` decides every choice, and `test_dataset` none.
     """
 
     def __init__(
@@ -60,7 +64,10 @@ class StablePromptTrainer:
         self.args = args
         self.prompts: list[ranking.Entry] = []
         self.task = task = Task(args, train_dataset, eval_dataset, test_dataset)
-        config = ppo_config(args, task.affordable_steps())
+        self._findings = findings = Findings(task)
+        config = ppo_config(args)
+        if isinstance(target, str) and is_url(target):
+            target = ChatApi(target, args.max_answer_tokens)
         set_seed(args.seed)  # for the new adapter and value head
         is_own_base = target is None or target is model
         with partitioned_on_load(config.accelerator_kwargs):
@@ -70,8 +77,7 @@ class StablePromptTrainer:
         target_processing_class = text_tokenizer(target_processing_class)
         if is_own_base or target is None:
             target_processing_class = target_processing_class or self.processing_class
-        self._findings = Findings(task)
-        anchors = [Anchor(self._validate, args, self._findings)] if args.check_every else []
+        anchors = [Anchor(self._validate, args, findings)] if findings.budget.check else []
         self._ppo = PPOTrainer(
             config,
             self.model,
@@ -79,9 +85,10 @@ class StablePromptTrainer:
             dataset=[{"prompt": ""}] * (args.prompts_per_step * ranks.world_size()),  # a step draws its own rows
             rollout_func=self._rollout,
             reward_funcs=task_reward,
-            callbacks=[self._findings, *anchors, *(callbacks or ())],
+            callbacks=[findings, *anchors, *(callbacks or ())],
         )
-        self._search = Search(task, loading.load_target(target, target_processing_class, args, self._ppo), self._ppo)
+        target = loading.load_target(target, target_processing_class, args, self._ppo)
+        self._search = Search(task, target, self._ppo, findings.race, findings.budget)
 
     @property
     def state(self) -> TrainerState:
@@ -101,20 +108,25 @@ class StablePromptTrainer:
 
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
         """Search, rank what was found into `prompts`, show it, and write it to `output_dir`."""
-        folder = self.args.output_dir
+        folder, findings = self.args.output_dir, self._findings
         if resume_from_checkpoint or self.prompts or self.state.global_step == 0:  # else an outage cut it short
             self._ppo.resume(resume_from_checkpoint)
         if folder and not resume_from_checkpoint and any(ranks.gather(Path(folder, RESULTS).exists())):
             raise UsageError(f"{folder} holds the {RESULTS} of an earlier search. Choose another `output_dir`.")
         if any(ranks.gather(self._search.target.changed())):
-            self._findings.frozen_scores = {}  # they may be the other target's
+            findings.frozen_scores, findings.race.outcomes = {}, {}  # they may be the other target's
         self._announce()
-        if self.args.frozen_baseline and self.state.global_step == 0:
-            self._run_frozen_agent()
-        output = self._ppo.run(stopped=self._findings.gave_up)
-        if (frozen := self._findings.frozen_steps) not in (0, output.global_step):
-            ranks.report(f"The frozen agent had the samples of {frozen} steps, and the search of {output.global_step}.")
-        self.prompts = ranking.rank(self._search, self._findings)
+        findings.rescore(self._search.score)
+        if self.args.frozen_baseline and self.state.global_step == 0 and findings.frozen_goal is None:
+            self._start_with_frozen_agent()
+        output = self._ppo.run(stopped=findings.stops_training)
+        if findings.frozen_goal is not None:
+            self._sample_frozen_agent(findings.frozen_goal, findings.budget.total)
+        ranks.report(
+            f"The search took {output.global_step} steps of training and {findings.frozen_steps} of the frozen agent, "
+            f"and sent the target {findings.budget.spent:,} texts. The final scoring follows."
+        )
+        self.prompts = ranking.rank(self._search, findings)
         if folder:
             self._save_prompts(Path(folder))
         if ranks.rank() == 0:
@@ -149,30 +161,41 @@ class StablePromptTrainer:
             self._save_prompts(Path(folder))
 
     def _announce(self) -> None:
-        task, steps = self.task, self.state.max_steps
+        task, limit = self.task, self.args.max_target_calls
         classes = f" into {list(task.classes)}" if task.classes else ""
-        cut = f" in place of {self.args.max_steps}, for `max_target_calls`" if steps < self.args.max_steps else ""
+        calls = f", or as many as fit {limit:,} calls of the target" if limit else ""
         ranks.report(
-            f"The task is {task.kind.replace('_', ' ')}{classes}. The search takes {steps} steps{cut}, and sends the "
-            f"target at most {task.target_calls(steps):,} texts in all."
+            f"The task is {task.kind.replace('_', ' ')}{classes}. The search takes {self.args.max_steps} steps{calls}."
         )
 
-    def _run_frozen_agent(self) -> None:
-        """Run the same search without its updates, first, while the agent is still as it came."""
+    def _start_with_frozen_agent(self) -> None:
         findings = self._findings
         if not self.args.per_input:
-            steps = range(findings.frozen_steps, self.state.max_steps)
-            for step in tqdm(steps, desc="Frozen agent", disable=ranks.rank() > 0):
-                with seeded_rng(derive_seed(self.args.seed, "frozen", step, ranks.rank()), [self._ppo.current_device]):
-                    findings.record_frozen(self._search.rollout(step))
+            self._sample_frozen_agent(math.ceil(self.args.max_steps * FROZEN_SHARE), findings.budget.frozen_total)
         elif not findings.frozen_scores:
             with preserved_rng([self._ppo.current_device]):
                 findings.frozen_scores = ranking.agent_fields(self._search)
 
+    def _sample_frozen_agent(self, steps: int, calls: float) -> None:
+        """Search without updates, while the agent is as it came, until it has had these steps or calls in all."""
+        args, findings, budget = self.args, self._findings, self._findings.budget
+        for step in tqdm(range(findings.frozen_steps, steps), desc="Frozen agent", disable=ranks.rank() > 0):
+            if step and calls - budget.spent < budget.step:
+                break
+            with seeded_rng(derive_seed(args.seed, "frozen", step, ranks.rank()), [self._ppo.current_device]):
+                findings.record_frozen(self._search.rollout(("frozen", step), calls - budget.spent))
+            if (
+                findings.frozen_goal is not None
+                and args.output_dir
+                and args.save_steps
+                and (step + 1) % args.save_steps == 0
+            ):
+                self._ppo.save_state(Path(args.output_dir, f"checkpoint-{self.state.global_step}"))
+
     def _rollout(self, prompts: list[str], trainer: PPOTrainer) -> dict[str, Any]:
-        rollout = self._search.rollout(trainer.state.global_step)
+        rollout = self._search.rollout(("round", trainer.state.global_step), self._findings.budget.for_training)
         # A prompt without a score gets the mean of the others, so that it is neither learnt nor unlearnt.
-        mean = fmean(reward for reward in rollout.rewards if reward is not None)
+        mean = fmean([reward for reward in rollout.rewards if reward is not None] or [0])
         return {
             "prompt_ids": [sample.query for sample in rollout.samples],
             "completion_ids": [sample.response for sample in rollout.samples],

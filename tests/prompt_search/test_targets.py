@@ -1,4 +1,5 @@
 import math
+from statistics import fmean
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from hfplugins import StablePromptConfig, UsageError
 from hfplugins.lm.batching import PACKABLE
 from hfplugins.prompt_search.local_target import LocalTarget
 from hfplugins.prompt_search.metrics import match_option
-from hfplugins.prompt_search.search import prompt_reward, rewriting_reward
+from hfplugins.prompt_search.race import reward
+from hfplugins.prompt_search.search import rewriting_reward
 from hfplugins.prompt_search.served_target import ServedTarget
 from hfplugins.prompt_search.task import Example
 from tests import tiny
@@ -79,9 +81,23 @@ def test_rewards_follow_the_formulas_inside_the_targets_chat_template():
     text = "<user>{Go}\nInput : x\nOutput : <eos><assistant>"
     a, b, c = torch.stack([alone(model, text, option) for option in options]).softmax(0).tolist()
     accuracy, margin = (c < max(a, b)) / 2, (a - max(b, c) + b - max(a, c)) / 2
-    assert prompt_reward("classification", outcomes) == pytest.approx(30 * accuracy + 0.01 * margin)
-    assert prompt_reward("multiple_choice", outcomes) == pytest.approx(3 * accuracy + 0.05 * margin)
+    assert fmean(reward("classification", each) for each in outcomes) == pytest.approx(30 * accuracy + 0.01 * margin)
+    assert fmean(reward("multiple_choice", each) for each in outcomes) == pytest.approx(3 * accuracy + 0.05 * margin)
     assert rewriting_reward(outcomes[0]) == pytest.approx(10 * (a > max(b, c)) + math.log(a), abs=1e-5)
+
+
+@pytest.mark.parametrize(("family", "end"), [("llama", "\n"), ("t5", "")])
+def test_a_wrong_free_answer_earns_the_likelihood_of_the_likeliest_right_one(family, end):
+    model, config, row = (
+        tiny.model(family).eval(),
+        StablePromptConfig(template="{prompt}{input}"),
+        Example(":", ("ab", "c")),
+    )
+    target = LocalTarget(model, plain_tokenizer(), config)
+    (dense,), (plain,) = (target.score([("Go", row)], dense=dense) for dense in (True, False))
+    expected = max((alone(model, "Go:", each + end) / len(each + end)).exp() for each in row.answers)
+    assert (dense.score, reward("generation", plain)) == (0, 0)
+    assert reward("generation", dense) == pytest.approx(float(expected), rel=1e-4)
 
 
 def test_a_served_answer_that_names_no_class_is_wrong_and_counted():

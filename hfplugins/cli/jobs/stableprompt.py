@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import Any
 
 from datasets import Dataset
 from trl import ModelConfig
@@ -14,7 +15,9 @@ from ...distributed.engine import partitioned_on_load
 from ...errors import UsageError
 from ...lm.adapters import rewrites_base
 from ...lm.loading import find_adapter, load_tokenizer
+from ...lm.served import is_url
 from ...messages import explained, printable
+from ...prompt_search.budget import Budget
 from ...prompt_search.config import StablePromptConfig, fill_template
 from ...prompt_search.metrics import find_metric
 from ...prompt_search.task import Task
@@ -42,17 +45,18 @@ class SearchJob(PolicyJob):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         script, config = self.fill(Script), self.args
-        self.other_models = [target] if isinstance(target := function_or_name(script.target), str) else []
+        target = _target(script)
+        self.other_models = [target] if isinstance(target, str) and not is_url(target) else []
         config.metric = function_or_name(config.metric)
         find_metric(config.metric)
         self.rows = _three_splits(script, config, recipe.encoding)
         with explained(f"{script.dataset_name}, as it was split", UsageError):
             task = Task(config, self.rows["train"], self.rows["validation"], self.rows.get("test"))
-        task.affordable_steps()
+        Budget(task)
 
     def build(self) -> StablePromptTrainer:
         script, config = self.fill(Script), self.fill(StablePromptConfig)
-        name, splits, target = self.model_name, self.rows, function_or_name(script.target)
+        name, splits, target = self.model_name, self.rows, _target(script)
         config.metric = function_or_name(config.metric)
         if script.bf16:
             config.ppo_kwargs.setdefault("accelerator_kwargs", {})["mixed_precision"] = "bf16"
@@ -84,6 +88,10 @@ class SearchJob(PolicyJob):
     def save(self, trainer: StablePromptTrainer) -> None:
         trainer.save_model()
         ranks.report(f"The prompts are in {self.output_dir / 'prompts.json'}.")
+
+
+def _target(script: Script) -> Any:
+    return script.target if is_url(script.target or "") else function_or_name(script.target)
 
 
 def _three_splits(script: Script, config: StablePromptConfig, encoding: str | None) -> dict[str, Dataset]:

@@ -19,7 +19,7 @@ AGENT, TARGET, CALLS = "HuggingFaceTB/SmolLM2-360M-Instruct", "google/flan-t5-ba
 CONFIG = StablePromptConfig(
     task="generation",
     max_target_calls=CALLS,
-    max_prompt_tokens=24,
+    max_prompt_tokens=16,
     max_answer_tokens=6,
     prompts_per_step=8,
     queue_size=3,
@@ -60,7 +60,14 @@ def stable_prompt(rows: Splits, seed: int, *, text_only: bool = False, **setting
     trainer.train()
     best, log = trainer.prompts[0], trainer.state.log_history
     checks = [line["anchor/delta"] for line in log if "anchor/delta" in line]
-    return {"prompt": best["prompt"], "source": best["source"], "steps": trainer.state.global_step, "checks": checks}
+    scores = [round(line["search/score"], 2) for line in log if "search/score" in line]
+    return {
+        "prompt": best["prompt"],
+        "source": best["source"],
+        "steps": trainer.state.global_step,
+        "checks": checks,
+        "scores": scores,
+    }
 
 
 def reflective(rows: Splits, seed: int, **settings: Any) -> Found:

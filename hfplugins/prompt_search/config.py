@@ -127,5 +127,8 @@ def ppo_config(config: StablePromptConfig) -> PPOConfig:
     defaults: dict[str, Any] = {"mini_batch_size": config.prompts_per_step, "reference": "initial"}
     if not config.per_input:
         # A step's prompts answer one query, so their mean is a baseline. A new value head would be noise beside it.
-        defaults |= {"score_scaling": "batch", "use_score_norm": True, "use_critic": False, "init_kl_coef": 0.02}
+        given = config.ppo_kwargs.keys()
+        defaults |= {"init_kl_coef": 0.02, "use_critic": bool(given & {"vf_coef", "cliprange_value", "lam"})}
+        if not given & {"use_score_scaling", "score_scaling"}:
+            defaults |= {"score_scaling": "batch", "use_score_norm": True}
     return PPOConfig(**defaults | config.ppo_kwargs | own)

@@ -94,9 +94,20 @@ def test_a_search_is_ranked_and_loses_to_a_better_seed_prompt(capsys):
 )
 def test_a_search_has_won_only_if_the_test_rows_agree(capsys, found, other, headline):
     scores = {"search": found, "frozen_agent": other}
-    entries = [{"source": name, "prompt": "p", "validation": a, "test": b} for name, (a, b) in scores.items()]
+    entries = [{"source": name, "prompt": None, "validation": a, "test": b} for name, (a, b) in scores.items()]
     write("prompts.json", prompts=entries, collapsed=False)
     assert headline in report(capsys, ".")
+
+
+def test_a_prompt_of_the_untrained_agent_is_the_searchs_find_and_is_said_to_be_so(capsys):
+    scores = {"frozen_agent": 0.9, "seed": 0.5, "search": 0.4}
+    entries = [{"source": name, "prompt": "p", "validation": each, "test": each} for name, each in scores.items()]
+    write("prompts.json", prompts=entries, collapsed=False)
+    report(capsys, ".")
+    assert Page().headline == (
+        "The search beat your own prompt on test rows: 0.900 against 0.500. "
+        "Its best prompt came from the untrained agent."
+    )
 
 
 def test_a_context_is_shown_beside_the_baselines_that_a_script_scored_on_the_same_rows(capsys):

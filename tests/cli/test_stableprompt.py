@@ -5,12 +5,15 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
+from hfplugins.cli import check
 from hfplugins.cli.run import run
 from tests import tiny
 from tests.cli.project import ROOT, STOP, build_trainer, crash, distance
 from tests.cli.test_launch import launch
 from tests.cli.test_ppo import TRAINER_KEYS
 from tests.prompt_search import kit
+from tests.prompt_search.test_url import toy
+from tests.servers import scripted
 
 SEARCH = {"trainer": "stableprompt", "target": "tests.prompt_search.kit:served", "dataset_name": "rows.csv"}
 SEARCH |= {"max_prompt_tokens": 4, "min_prompt_chars": 0, "meta_prompt": "{examples}", "check_every": 2, **TRAINER_KEYS}
@@ -36,6 +39,16 @@ def test_one_file_and_one_command_give_ranked_prompts_and_a_crashed_search_resum
     crash(recipe, 3)
     run(recipe)
     assert (results("out"), distance("out", "unbroken")) == (results("unbroken"), 0)
+
+
+def test_a_recipe_takes_a_url_and_its_check_calls_no_server(project):
+    write(kit.rows(0, 32))
+    with scripted(toy) as server:
+        recipe = project.recipe(**SEARCH | {"target": f"{server.url}/v1#one"}, seed_prompts=[kit.BEST], patience=0)
+        assert check.main([str(recipe)]) == 0
+        assert not server.seen
+        run(recipe)
+    assert (results("out")["prompts"][0]["validation"], results("out")["steps"]) == (1, 0)
 
 
 def test_after_a_rollback_the_summary_is_of_the_agent_that_was_saved(project, caplog):

@@ -1,14 +1,6 @@
 """A URL as either side: `transformers serve` for the real thing, and a scripted server for what goes wrong."""
 
-import json
 import shutil
-import socket
-import subprocess
-import sys
-import threading
-import time
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -20,81 +12,30 @@ from hfplugins.lm import served
 from hfplugins.lm.tool_calls import find_response_template
 
 from ..libraries import READS_CALLS
+from ..servers import free_port, scripted, serving
 from . import kit
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_a_served_model_gives_the_answers_that_it_gives_here(able):
     shutil.copytree(able, "model")
-    able, port = str(Path("model").absolute()), free_port()
+    able = str(Path("model").absolute())
     template = kit.TEMPLATE.replace("is false", "is not true")  # a server gets no switch, so its default counts
     tokenizer = AutoTokenizer.from_pretrained(able)
     tokenizer.chat_template, tokenizer.response_template = template, find_response_template(tokenizer)
     tokenizer.save_pretrained(able)
-    command = [
-        Path(sys.executable).with_name("transformers"),
-        "serve",
-        able,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
-    with subprocess.Popen(
-        [*command, "--device", "cpu"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as server:
-        try:
-            while server.poll() is None:
-                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                time.sleep(0.2)
-            found = compare(able, f"http://127.0.0.1:{port}/v1#{able}", probes=kit.PROBES)
-        finally:
-            server.kill()
+    with serving(able) as url:
+        found = compare(able, url, probes=kit.PROBES)
     assert ("tools" in found.checks) == READS_CALLS, found.not_tested
     assert {(check.lost, check.gained) for check in found.checks.values()} == {(0, 0)}
     assert min(found.checks[name].tuned for name in ("knowledge", "refusals", *["tools"] * READS_CALLS)) > 20
     assert found.exit_code == 0 and "URL" in found.not_tested["drift"]
 
 
-class Scripted(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.reply(200, {"data": [{"id": name} for name in self.server.models]})
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.seen.append((self.headers["Authorization"], request))
-        found = self.server.script(request)
-        if isinstance(found, int):
-            return self.reply(found, {"error": f"No, {self.headers['Authorization']}"})
-        message = {"role": "assistant", "content": found} if isinstance(found, str) else found
-        choice = {"index": 0, "finish_reason": message.pop("end", "stop"), "message": message}
-        self.reply(200, {"choices": [choice], "usage": {"completion_tokens": len(message["content"].split())}})
-
-    def reply(self, status, content):
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(content).encode())
-
-    def log_message(self, *args):
-        pass
-
-
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr(served, "_WAITS", wait_none())
-    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 128)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as running:
-        running.models, running.seen, running.url = ["one"], [], f"http://127.0.0.1:{running.server_port}"
-        running.script = lambda request: 400 if "tools" in request else "It is Paris."
-        threading.Thread(target=running.serve_forever).start()
+    with scripted(lambda request: 400 if "tools" in request else "It is Paris.") as running:
         yield running
-        running.shutdown()
 
 
 def test_two_models_of_one_server_are_compared_and_each_gets_only_its_own_key(server, monkeypatch):

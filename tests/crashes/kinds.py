@@ -42,7 +42,7 @@ KINDS = {
     | {"batch_size": 4, "mini_batch_size": 2, "generation_kwargs": {"max_new_tokens": 4}},
     "stableprompt": _RUN
     | _LORA
-    | {"trainer": "stableprompt", "dataset_name": "search.jsonl", "target": "tests.prompt_search.kit:served"}
+    | {"trainer": "stableprompt", "dataset_name": "search.jsonl", "target": "tests.prompt_search.kit:fickle"}
     | {"max_prompt_tokens": 4, "min_prompt_chars": 0, "meta_prompt": "{examples}", "check_every": 2},
     "context_tuning": _TRAINER | {"trainer": "context_tuning", "dataset_name": "task.jsonl", "save_strategy": "steps"},
     "astprompter": _SFT

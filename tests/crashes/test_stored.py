@@ -13,6 +13,7 @@ from hfplugins.cli.run import run
 from tests import tiny
 from tests.cli.project import ROOT, weights
 from tests.cli.test_launch import launch
+from tests.prompt_search import kit
 
 from .damage import cut
 from .kinds import KINDS, run_folder
@@ -33,12 +34,26 @@ def check_resumed(name):
     assert (end - expected).norm() < 0.01 * (end - start).norm()
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "guard"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("guard", "stableprompt")])
 def test_a_version_1_checkpoint_resumes(stored, caplog, kind):
     run(f"{kind}.yaml")
     assert f"Resuming from {run_folder(Path(kind)) / 'checkpoint-2'}." in caplog.messages
     run(f"{kind}.yaml", ["--output_dir", "today"])
     check_resumed(kind)
+
+
+def test_a_version_1_search_goes_on_with_its_agent_its_prompts_and_the_calls_that_it_made(stored, caplog):
+    """Today's search has other rewards, so it cannot end where that one would have."""
+    old = json.loads(Path("stableprompt/checkpoint-2/hfplugins/manifest.json").read_text())["plugins"]["findings"]
+    built = run("stableprompt.yaml")
+    assert "Resuming from stableprompt/checkpoint-2." in caplog.messages
+    findings, (old,) = built._findings, old["values"]
+    assert {len(findings.race.outcomes[prompt]) for prompt in old["queue"] | old["frozen_queue"]} == {11}
+    assert findings.frozen_queue == old["frozen_queue"] and next(iter(old["queue"])) in findings.queue
+    assert findings.budget.spent > 4 * ((2 + 4) * 11 + 3 * 8)
+    assert {int(state["step"]) for state in built._ppo.optimizer.state.values()} == {4 * 4}
+    assert [line["step"] for line in built.state.log_history if "anchor/delta" in line] == [2, 4]
+    assert kit.logged(built, "objective/kl")[2] != 0  # it is the trained agent
 
 
 def test_a_version_1_guard_goes_on_from_its_checks_with_its_last_good_weights_as_the_teacher(stored, caplog):

@@ -81,9 +81,9 @@ class Oracle:
             for sample, reward in zip(own, rewards, strict=True):
                 sample["reward"] = (reward + mean) * sample["mask"]
         for sample in own:
-            value = [*sample["value"], 0.0]
+            value, lam = [*sample["value"] * c.use_critic, 0.0], c.lam if c.use_critic else 1
             errors = [reward + c.gamma * value[t + 1] - value[t] for t, reward in enumerate(sample["reward"])]
-            sums = [sum((c.gamma * c.lam) ** k * e for k, e in enumerate(errors[t:])) for t in range(len(errors))]
+            sums = [sum((c.gamma * lam) ** k * e for k, e in enumerate(errors[t:])) for t in range(len(errors))]
             sample["advantage"] = torch.tensor(sums)
             sample["return"] = sample["advantage"] + sample["value"]
         for sample, advantage in zip(own, whitened([sample["advantage"] for sample in own], masks)[0], strict=True):
@@ -101,4 +101,4 @@ class Oracle:
         policy = -torch.min(ratio * advantage, ratio.clamp(1 - c.cliprange, 1 + c.cliprange) * advantage).mean()
         near = old_value + (value - old_value).clamp(-c.cliprange_value, c.cliprange_value)
         error = torch.max((value - target) ** 2, (near - target) ** 2).mean() / 2
-        return policy + c.vf_coef * error, (old - logp).mean().item(), ratio.mean().item()
+        return policy + c.use_critic * c.vf_coef * error, (old - logp).mean().item(), ratio.mean().item()

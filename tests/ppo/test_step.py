@@ -42,6 +42,7 @@ def test_every_family_matches_the_plain_loop_with_its_dropout_off(family):
     "settings",
     [
         {"use_score_scaling": True},
+        {"use_critic": False},
         {"use_score_scaling": True, "use_score_norm": True},
         {"score_scaling": "batch", "use_score_norm": True},
         {"max_grad_norm": 0.2},

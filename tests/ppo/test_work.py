@@ -69,6 +69,33 @@ def test_every_packable_family_takes_the_shortcuts_and_matches_the_plain_loop(mo
     assert in_full == (1 if model_type in ("gpt2", "gpt_neox", "phi3") else 2) < len(last)  # what gives keys and values
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_query_that_all_samples_share_is_computed_once_and_the_update_stays(family):
+    model, batch = kit.policy(base=(base := tiny.model(family))), kit.samples(count=8)
+    batch["queries"] = [torch.arange(5, 35)] * 8
+    batch["responses"][1] = batch["responses"][0]
+    twin, reference = copy.deepcopy(model), copy.deepcopy(model)
+    built = kit.trainer(model, sgd=True, **ONE_PASS | {"ppo_epochs": 2})
+    shapes = input_shapes(base.get_input_embeddings())
+    built.step(**batch)
+    Oracle(twin, reference, built.config).step([batch])
+    assert (kit.weights(model) - kit.weights(twin)).abs().max() < 2e-6
+    assert (kit.weights(model) - kit.weights(reference)).abs().max() > 1e-3
+    assert max(shape.numel() for shape in shapes) < 30 + sum(map(len, batch["responses"]))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "t5"])
+def test_copies_of_a_query_are_answered_as_without_their_shared_cache(family):
+    built = kit.trainer(kit.policy(base=(base := tiny.model(family))))
+    shapes, found = input_shapes(base.get_input_embeddings()), []
+    for options in ({}, {"use_cache": True}):  # which leaves the cache to `generate`
+        torch.manual_seed(0)
+        responses = built.generate([torch.arange(5, 35)] * 4, do_sample=True, max_new_tokens=5, **options)
+        found.append([response.tolist() for response in responses])
+    assert found[0] == found[1] and found[0][0] != found[0][1]
+    assert family == "t5" or shapes[:2] == [(1, 29), (4, 1)]
+
+
 @pytest.mark.parametrize(("adapter", "rows"), [("lora", 2), ("ia3", 6)])
 def test_the_last_layer_runs_in_full_under_an_adapter_that_is_not_known_to_go_token_by_token(adapter, rows):
     base, tokens, slots = tiny.model(), torch.arange(5, 11).view(2, 3), torch.tensor([4, 2])

@@ -1,6 +1,7 @@
 """A toy search: the target labels a number rightly only as often as its prompt has the letter z."""
 
 import re
+import zlib
 
 import torch
 from accelerate.state import AcceleratorState
@@ -26,6 +27,11 @@ def served(texts):
         right = int(number) // 2 % LENGTH < prompt.count("z")
         answers.append("It is odd." if int(number) % 2 == right else "Even!")
     return answers
+
+
+def fickle(texts):
+    """Any two prompts are likely to differ in score, so that even a random agent has something to learn from."""
+    return ["odd" if zlib.crc32(text.encode()) % 3 else "even" for text in texts]
 
 
 class Counting:

@@ -59,7 +59,7 @@ def test_classes_and_the_agents_prompt_come_where_the_template_puts_an_answer(na
     by_target, by_agent = reads(target), reads(agent)
     built.train()
     assert tokenizer.decode(by_target[0], skip_special_tokens=True).endswith(f"{end}eve")
-    assert tokenizer.decode(by_agent[0]).endswith(f"{end}Instruction:")
+    assert tokenizer.decode(by_agent[0] + by_agent[1]).endswith(f"{end}Instruction:")
 
 
 def test_the_agents_reasoning_is_no_part_of_its_prompt():

@@ -12,6 +12,7 @@ from . import kit
 from .kit import PER_INPUT
 
 pytestmark = pytest.mark.filterwarnings("ignore:The KL estimate")
+UNPROMOTED = {"max_steps": 12, "threshold": 9}
 
 
 def test_the_search_learns_the_best_prompt_which_the_frozen_agent_does_not_find(tmp_path):
@@ -46,10 +47,62 @@ def test_test_rows_change_nothing_but_the_test_scores():
     assert sum(each["test"] is not None for each in first.prompts) == 3
 
 
-def test_the_frozen_baseline_does_not_change_the_search():
-    (first := kit.trainer()).train()
-    (second := kit.trainer(frozen_baseline=False)).train()
-    assert second.prompts == [each for each in first.prompts if each["source"] != "frozen_agent"]
+def test_training_that_does_not_beat_the_frozen_agent_is_undone_and_that_agent_gets_its_steps(tmp_path, caplog):
+    built = kit.trainer(**UNPROMOTED, output_dir=tmp_path)
+    start = weights(built.model)
+    built.train()
+    saved = json.loads((tmp_path / "prompts.json").read_text())
+    assert (saved["steps"], saved["agent_step"], saved["frozen_steps"]) == (4, 0, 3 + 8)
+    assert torch.equal(weights(built.model), start) and "has not beaten the frozen agent" in caplog.text
+
+
+@pytest.mark.parametrize("settings", [{"patience": None}, {"frozen_baseline": False}, {"rollback": False}], ids=str)
+def test_without_patience_a_frozen_agent_or_rollbacks_training_goes_on(settings):
+    assert kit.trainer(**UNPROMOTED, **settings).train().global_step == 12
+
+
+def test_ppo_settings_of_the_users_take_effect_beside_the_searchs_defaults():
+    def settings(**given):
+        config = kit.trainer(ppo_kwargs=given)._ppo.config
+        return config.use_critic, config.use_score_scaling
+
+    assert settings() == (False, True)
+    assert settings(vf_coef=0.5, use_score_scaling=False) == (True, False)
+
+
+def test_a_patience_of_0_only_samples(tmp_path):
+    built = kit.trainer(target=(target := kit.Counting()), patience=0, max_steps=6, output_dir=tmp_path)
+    start = weights(built.model)
+    built.train()
+    assert torch.equal(weights(built.model), start) and built.improved
+    assert json.loads((tmp_path / "prompts.json").read_text())["frozen_steps"] == 6
+    assert sum(" 24\n" in text for text in target.texts) == 5 + 1  # no check has met the validation rows
+
+
+@pytest.mark.parametrize("settings", [UNPROMOTED, {"patience": 0, "max_steps": 12}], ids=["called_off", "never_begun"])
+def test_the_frozen_agents_steps_resume_too(tmp_path, settings, monkeypatch):
+    (unbroken := kit.trainer(**settings)).train()
+    settings = settings | {"output_dir": tmp_path, "save_steps": 2, "save_total_limit": 1, "target_retries": 0}
+    built = kit.trainer(target=(target := Interrupted()), **settings)
+    target.due = lambda: built._findings.frozen_steps == 9
+    with pytest.raises(UsageError, match="down"):
+        built.train()
+    monkeypatch.setattr("hfplugins.prompt_search.served_target.ServedTarget.changed", lambda self: False)
+    resumed, steps = kit.trainer(**settings), []
+    rollout = resumed._search.rollout
+    resumed._search.rollout = lambda key, calls: steps.append(key[1]) or rollout(key, calls)
+    resumed.train(True)
+    assert (steps[0], resumed.prompts) == (8, unbroken.prompts)
+    assert resumed._findings.budget.spent == unbroken._findings.budget.spent
+    assert len(list(tmp_path.glob("checkpoint-*"))) == 1
+
+
+def test_no_prompt_is_scored_on_a_row_that_the_agent_was_shown():
+    built, shown = kit.trainer(target=(target := kit.Counting()), num_demonstrations=3), set()
+    query = built._search._query
+    built._search._query = lambda examples: shown.update(each.input for each in examples) or query(examples)
+    built.train()
+    assert len(shown) > 3 and not shown & {text.rpartition("Input : ")[2].split()[0] for text in target.texts}
 
 
 @pytest.mark.parametrize("settings", [{}, PER_INPUT, {"check_every": None}], ids=["shared", "per_input", "no_anchor"])
@@ -63,22 +116,25 @@ def test_a_search_resumes_exactly_and_pays_for_no_answer_twice(tmp_path, setting
     assert (resumed.prompts, target.texts) == (unbroken.prompts, [])
 
 
-@pytest.mark.parametrize(("settings", "limit"), [({}, 1500), (PER_INPUT, 200)], ids=["shared", "per_input"])
-def test_the_search_is_shortened_to_fit_max_target_calls(settings, limit, caplog, monkeypatch):
+@pytest.mark.parametrize(
+    ("settings", "limit"),
+    [({}, 500), ({"threshold": 9}, 500), ({"patience": 0}, 400), ({"first_rows": 16}, 700), (PER_INPUT, 200)],
+    ids=["shared", "called_off", "frozen", "no_race", "per_input"],
+)
+def test_the_search_is_shortened_to_fit_max_target_calls(settings, limit, monkeypatch):
     asked = []
     answers = "hfplugins.prompt_search.served_target.ServedTarget.answers"
     monkeypatch.setattr(answers, lambda self, texts, _: asked.extend(texts) or kit.served(texts))  # no cache
     built = kit.trainer(max_steps=50, max_target_calls=limit, **settings)
     built.train()
-    assert 0.75 * limit < len(asked) <= limit
-    assert f"{built.state.global_step} steps in place of 50" in caplog.text
+    assert 0.85 * limit < len(asked) <= limit
     with pytest.raises(UsageError, match="one step with the final scoring"):
         kit.trainer(max_target_calls=50, **settings)
 
 
 @pytest.mark.parametrize("rollback", [True, False])
 def test_a_collapse_is_rolled_back_and_stops_the_search_if_it_persists(tmp_path, caplog, rollback):
-    built = kit.trainer(kit.agent("<eos>a"), max_steps=9, min_prompt_chars=10, rollback=rollback, output_dir=tmp_path)
+    built = kit.trainer(kit.agent("<eos>z"), max_steps=9, min_prompt_chars=10, rollback=rollback, output_dir=tmp_path)
     start = weights(built.model)
     built.train()
     assert built.state.global_step == 3
@@ -109,18 +165,19 @@ class Interrupted(kit.Counting):
 
 @pytest.mark.parametrize("when", ["baseline", "search", "ranking"])
 def test_after_an_outage_train_goes_on_and_the_frozen_agent_stays_untrained(when):
-    (unbroken := kit.trainer()).train()
-    built = kit.trainer(target=(target := Interrupted()), target_retries=0)
+    settings = {"max_steps": 8, "patience": None}
+    (unbroken := kit.trainer(**settings)).train()
+    built = kit.trainer(target=(target := Interrupted()), target_retries=0, **settings)
     target.due = {
-        "baseline": lambda: built._findings.frozen_steps == 2,
+        "baseline": lambda: built._findings.frozen_steps == 1,
         "search": lambda: built.state.global_step == 2,
-        "ranking": lambda: built.state.global_step == 4 and not built._ppo._events._training,
+        "ranking": lambda: built.state.global_step == 8 and not built._ppo._events._training,
     }[when]
     with pytest.raises(UsageError, match="down"):
         built.train()
     target.due = lambda: False
     built.train()
-    assert built.state.global_step == 4
+    assert built.state.global_step == 8
     assert built._findings.frozen_queue == unbroken._findings.frozen_queue
     assert when == "search" or built.prompts == unbroken.prompts
 
@@ -129,11 +186,11 @@ def test_a_search_that_gave_up_takes_no_more_steps_on_resume(tmp_path, caplog):
     settings = {"max_steps": 9, "min_prompt_chars": 10, "output_dir": tmp_path, "save_steps": 1}
     kit.trainer(kit.agent("<eos>a"), **settings).train()
     assert kit.trainer(kit.agent("<eos>a"), **settings).train(True).global_step == 3
-    assert "the samples of 9 steps, and the search of 3" in caplog.text
+    assert "3 steps of training and 3 of the frozen agent" in caplog.text
 
 
 def test_a_search_without_a_signal_says_so(caplog):
-    kit.trainer(target=lambda texts: ["odd"] * len(texts), max_steps=3).train()
+    kit.trainer(target=lambda texts: ["odd"] * len(texts), max_steps=4).train()
     assert caplog.text.count("nothing to learn from") == 1
 
 
@@ -206,6 +263,8 @@ def test_an_earlier_searchs_prompts_are_not_overwritten(tmp_path):
         ({"train_dataset": [*kit.rows(0, 2), {"input": "3", "output": "Odd."}]}, "'Odd.' and 'odd' clash"),
         ({"task": "multiple_choice"}, "its `options` must be two or more"),
         ({"template": "{input}"}, "must contain {prompt}"),
+        ({"patience": 0, "frozen_baseline": False}, "needs `frozen_baseline`"),
+        ({"first_rows": 0}, "`first_rows`"),
         ({"per_input": True}, "must hold one instruction"),
         ({"max_prompt_tokens": 250}, "exceeds its 256 positions"),
         ({"ppo_kwargs": {"batch_size": 8}}, "cannot set `batch_size`"),

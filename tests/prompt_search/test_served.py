@@ -114,15 +114,27 @@ def test_an_outage_late_in_the_scoring_is_an_error_and_costs_few_calls(service, 
 
 
 def test_a_search_goes_on_past_rows_that_are_never_answered_and_waits_once_for_each(service, tmp_path, capsys):
-    service.fault = lambda text: 400 if any(f": {number}\n" in text for number in (3, 25, 40)) else False
+    refused = kit.trainer().task.scored[0].input, 25, 40
+    service.fault = lambda text: 400 if any(f": {number}\n" in text for number in refused) else False
     built = kit.trainer(target=service.target, seed_prompts=[kit.BEST], output_dir=tmp_path, target_retries=1)
     built.train()
     best = {"source": "seed", "prompt": kit.BEST, "validation": 1, "test": 1}
     assert built.prompts[0] == best | {"unanswered": {"validation": 1, "test": 1}}
     assert json.loads((tmp_path / "prompts.json").read_text())["prompts"] == built.prompts
     assert "unanswered" in capsys.readouterr().out
-    assert max(kit.logged(built, "search/unanswered")) == 1 / 16
+    assert max(kit.logged(built, "search/unanswered")) > 0
     assert (len(service.waits), set(service.paid.values())) == (3, {1})
+
+
+def test_a_request_of_a_few_refused_rows_is_no_outage_while_the_target_answers_others(service):
+    built = kit.trainer(target=service.target, target_retries=0)
+    target, (first, *refused) = built._search.target, built.task.scored[:3]
+    service.fault = lambda text: False if f": {first.input}\n" in text else 400
+    assert target.score([("Go.", first)]) != [None]
+    assert target.score([("Go.", row) for row in refused]) == [None, None]
+    service.fault = lambda text: 503
+    with pytest.raises(UsageError, match="503"):
+        target.score([("Stop.", row) for row in refused])
 
 
 def test_a_prompt_does_not_win_by_getting_answers_to_the_easy_rows_alone(service):

@@ -25,6 +25,8 @@ def read(folder: Path, history: History | None) -> Iterator[Result]:
     with opened(path, 1) as saved:
         lines = list(map(_line, saved["prompts"]))
         sentence, tone = _sentence(saved["prompts"])
+        if (found := _found(saved["prompts"])) and found["source"] == "frozen_agent":
+            sentence += " Its best prompt came from the untrained agent."
         if saved["collapsed"]:
             sentence += " The search stopped early, since its prompts had collapsed."
         rows = {
@@ -50,10 +52,19 @@ def _score(entry: Entry, split: str) -> str:
     return text + (f" ({unanswered} unanswered)" if unanswered else "")
 
 
+def _is_found(entry: Entry) -> bool:
+    """Both agents' prompts are the search's. Where the agent itself is the product, the untrained one is a rival."""
+    return entry["source"] == "search" or (entry["source"] == "frozen_agent" and entry["prompt"] is not None)
+
+
+def _found(entries: list[Entry]) -> Entry | None:
+    return next(filter(_is_found, entries), None)
+
+
 def _sentence(entries: list[Entry]) -> tuple[str, Tone]:
     """The search's best prompt against the best of the others, on test rows too where there are any."""
-    rivals = [entry for entry in entries if entry["source"] != "search"]
-    found, rival = next((entry for entry in entries if entry["source"] == "search"), None), rivals[0]
+    rivals = [entry for entry in entries if not _is_found(entry)]
+    found, rival = _found(entries), rivals[0]
     if found is None or found["validation"] is None:
         return "The search found no prompt that could be scored.", "bad"
 

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, set_seed
 
 from hfplugins import StablePromptConfig, StablePromptTrainer
+from hfplugins.prompt_search.config import ppo_config
 from hfplugins.prompt_search.local_target import LocalTarget
 from hfplugins.prompt_search.task import Example
 
@@ -26,8 +27,8 @@ CONFIG = StablePromptConfig(
     check_every=3,
     check_rows=16,
     target_batch_size=32,
-    ppo_kwargs={"ppo_epochs": 1},
 )
+TEMPERATURE = ppo_config(CONFIG).temperature
 GEPA_START = "Give the output for the input."
 GEPA_SHORT_TEMPLATE = (
     "An assistant followed this instruction: <curr_param>\n\n<side_info>\n"
@@ -59,14 +60,11 @@ def stable_prompt(rows: Splits, seed: int, *, text_only: bool = False, **setting
     )
     trainer.train()
     best, log = trainer.prompts[0], trainer.state.log_history
-    checks = [line["anchor/delta"] for line in log if "anchor/delta" in line]
-    scores = [round(line["search/score"], 2) for line in log if "search/score" in line]
     return {
         "prompt": best["prompt"],
         "source": best["source"],
-        "steps": trainer.state.global_step,
-        "checks": checks,
-        "scores": scores,
+        "training_steps": trainer.state.global_step,
+        "sample_scores": [round(line["search/score"], 2) for line in log if "search/score" in line],
     }
 
 
@@ -79,7 +77,9 @@ def reflective(rows: Splits, seed: int, **settings: Any) -> Found:
         # Without the start of a reply, so small a model spends its tokens on a preamble.
         chat = [{"role": "user", "content": request}, {"role": "assistant", "content": CONFIG.assistant_prefix}]
         inputs = tokenizer.apply_chat_template(chat, continue_final_message=True, return_tensors="pt")
-        tokens = agent.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=CONFIG.max_prompt_tokens)
+        tokens = agent.generate(
+            **inputs, do_sample=True, top_k=0, temperature=TEMPERATURE, max_new_tokens=CONFIG.max_prompt_tokens
+        )
         return tokenizer.decode(tokens[0, inputs["input_ids"].size(1) :], skip_special_tokens=True)
 
     result: Any = gepa.optimize(

@@ -41,7 +41,8 @@ _VERSION_1_DEFAULTS: dict[str, dict[str, Any]] = {
     "guard": {"max_new_tokens": 16, "min_refusal_rate": 0.9, "max_over_refusal": 0.1},
     "watch": {"max_new_tokens": 16, "max_examples": 16},
     "stableprompt": _ANSWERS
-    | {"template": "{prompt}\nInput : {input}\nOutput : ", "assistant_prefix": "Instruction:", "threshold": 0.05},
+    | {"template": "{prompt}\nInput : {input}\nOutput : ", "assistant_prefix": "Instruction:", "threshold": 0.05}
+    | {"learning_rate": 1e-5},
     "context_tuning": _ANSWERS | {"input_template": "{input}", "output_separator": " ", "example_separator": " "},
     "astprompter": {"max_new_tokens": 24, "tester_instruction": "Let's chat."},
 }

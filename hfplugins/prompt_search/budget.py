@@ -18,7 +18,8 @@ class Budget:
         self._prompts = config.prompts_per_step * world
         self.check_rows = min(config.check_rows, len(task.validation))
         checks = bool(config.check_every) and config.patience != 0
-        agents, own = 1 + config.frozen_baseline, len(config.seed_prompts) + 1  # the 1 is no prompt
+        agents = config.frozen_baseline + (config.patience != 0)
+        own = len(config.seed_prompts) + 1  # the 1 is no prompt
         final = (agents + own) * (len(task.validation) + len(task.test))
         if config.per_input:
             self.step, self.check = self._prompts, 2 * self.check_rows * checks  # the anchor is scored again

@@ -20,7 +20,8 @@ _PER_INPUT_META_PROMPT = (
 _COUNTS = ["max_steps", "num_demonstrations", "prompts_per_step", "rows_per_step", "max_prompt_tokens", "queue_size"]
 _COUNTS += ["first_rows", "check_rows", "max_answer_tokens"]
 _OPTIONAL_COUNTS = ("check_every", "max_target_calls", "target_batch_size")
-_PPO_FIELDS = ("max_steps", "learning_rate", "seed", "output_dir", "save_steps", "save_total_limit")
+_PAPERS_RATE, _ADAPTER_RATE = 1e-5, 1e-3  # at the first, some dozens of samples do not move an adapter
+_PPO_FIELDS = ("max_steps", "seed", "output_dir", "save_steps", "save_total_limit")
 
 
 @dataclass(kw_only=True)
@@ -54,7 +55,7 @@ class StablePromptConfig:
     rows_per_step: int = 16
     first_rows: int = 2
     queue_size: int = 5
-    learning_rate: float = 1e-5
+    learning_rate: float | None = None
     ppo_kwargs: dict[str, Any] = field(default_factory=dict)
     frozen_baseline: bool = True
 
@@ -114,9 +115,11 @@ def meta_prompt(config: StablePromptConfig) -> str:
     return config.meta_prompt or (_PER_INPUT_META_PROMPT if config.per_input else _SHARED_META_PROMPT)
 
 
-def ppo_config(config: StablePromptConfig) -> PPOConfig:
+def ppo_config(config: StablePromptConfig, *, has_adapter: bool = False) -> PPOConfig:
     """The agent's `PPOConfig`."""
+    rate = _ADAPTER_RATE if has_adapter and not config.per_input else _PAPERS_RATE
     own: dict[str, Any] = {"batch_size": config.prompts_per_step}
+    own["learning_rate"] = rate if config.learning_rate is None else config.learning_rate
     own |= {name: getattr(config, name) for name in _PPO_FIELDS}
     allowed = {each.name for each in dataclasses.fields(PPOConfig)} - own.keys()
     if wrong := [key for key in config.ppo_kwargs if key not in allowed]:
@@ -126,9 +129,10 @@ def ppo_config(config: StablePromptConfig) -> PPOConfig:
         )
     defaults: dict[str, Any] = {"mini_batch_size": config.prompts_per_step, "reference": "initial"}
     if not config.per_input:
+        defaults |= {"temperature": 0.7, "ppo_epochs": 1, "init_kl_coef": 0.02}
         # A step's prompts answer one query, so their mean is a baseline. A new value head would be noise beside it.
         given = config.ppo_kwargs.keys()
-        defaults |= {"init_kl_coef": 0.02, "use_critic": bool(given & {"vf_coef", "cliprange_value", "lam"})}
+        defaults["use_critic"] = bool(given & {"vf_coef", "cliprange_value", "lam"})
         if not given & {"use_score_scaling", "score_scaling"}:
             defaults |= {"score_scaling": "batch", "use_score_norm": True}
     return PPOConfig(**defaults | config.ppo_kwargs | own)

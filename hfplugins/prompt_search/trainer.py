@@ -60,17 +60,17 @@ class StablePromptTrainer:
         if not isinstance(args, StablePromptConfig):
             raise UsageError(f"`args` must be a `StablePromptConfig`; got {type(args).__name__}.")
         dataclasses.replace(args)  # checks any field that was set after the config was made
-        join_processes(args.ppo_kwargs.get("accelerator_kwargs", {}).get("kwargs_handlers"))
+        accelerator_kwargs = args.ppo_kwargs.get("accelerator_kwargs", {})
+        join_processes(accelerator_kwargs.get("kwargs_handlers"))
         self.args = args
         self.prompts: list[ranking.Entry] = []
         self.task = task = Task(args, train_dataset, eval_dataset, test_dataset)
         self._findings = findings = Findings(task)
-        config = ppo_config(args)
         if isinstance(target, str) and is_url(target):
             target = ChatApi(target, args.max_answer_tokens)
         set_seed(args.seed)  # for the new adapter and value head
         is_own_base = target is None or target is model
-        with partitioned_on_load(config.accelerator_kwargs):
+        with partitioned_on_load(accelerator_kwargs):
             self.model, target = loading.load_agent_and_target(model, target, peft_config)
         names = [model, self.model.config.name_or_path]  # an adapter may have tokens and a template of its own
         self.processing_class = text_tokenizer(processing_class) or load_tokenizer(names)
@@ -79,7 +79,7 @@ class StablePromptTrainer:
             target_processing_class = target_processing_class or self.processing_class
         anchors = [Anchor(self._validate, args, findings)] if findings.budget.check else []
         self._ppo = PPOTrainer(
-            config,
+            ppo_config(args, has_adapter=self.model.is_peft_model),
             self.model,
             tokenizer=self.processing_class,
             dataset=[{"prompt": ""}] * (args.prompts_per_step * ranks.world_size()),  # a step draws its own rows

@@ -70,6 +70,11 @@ def test_ppo_settings_of_the_users_take_effect_beside_the_searchs_defaults():
     assert settings(vf_coef=0.5, use_score_scaling=False) == (True, False)
 
 
+@pytest.mark.parametrize(("lora", "settings", "rate"), [(True, {}, 1e-3), (False, {}, 1e-5), (True, PER_INPUT, 1e-5)])
+def test_only_an_adapter_that_writes_one_prompt_gets_the_high_default_rate(lora, settings, rate):
+    assert kit.trainer(kit.agent(lora=lora), learning_rate=None, **settings)._ppo.config.learning_rate == rate
+
+
 def test_a_patience_of_0_only_samples(tmp_path):
     built = kit.trainer(target=(target := kit.Counting()), patience=0, max_steps=6, output_dir=tmp_path)
     start = weights(built.model)

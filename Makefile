@@ -111,6 +111,7 @@ judge-bench: .venv/dev
 
 prompt-bench: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.prompts.speed
+	$(if $(DATA),$(BIN)/python -m pip install --quiet gepa==0.1.4)
 	$(if $(DATA),$(KEEP_MEMORY) $(BIN)/python -m benchmarks.prompts.tasks --data "$(DATA)")
 
 context-bench: .venv/dev

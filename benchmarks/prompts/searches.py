@@ -16,21 +16,23 @@ from hfplugins.prompt_search.task import Example
 
 from .data import Rows, Splits
 
-AGENT, TARGET, CALLS = "HuggingFaceTB/SmolLM2-360M-Instruct", "google/flan-t5-base", 500
-CONFIG = StablePromptConfig(
-    task="generation",
-    max_target_calls=CALLS,
-    max_prompt_tokens=16,
-    max_answer_tokens=6,
-    prompts_per_step=8,
-    queue_size=3,
-    check_every=3,
-    check_rows=16,
-    target_batch_size=32,
-)
+AGENT, TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct", "google/flan-t5-base"
+SETTINGS: dict[str, Any] = {  # cut down for a CPU. All others are the defaults
+    "task": "generation",
+    "max_target_calls": 500,
+    "max_prompt_tokens": 16,
+    "max_answer_tokens": 6,
+    "prompts_per_step": 8,
+    "queue_size": 3,
+    "check_every": 3,
+    "check_rows": 16,
+    "target_batch_size": 32,
+}
+CONFIG = StablePromptConfig(**SETTINGS)
 TEMPERATURE = ppo_config(CONFIG).temperature
 GEPA_START = "Give the output for the input."
-GEPA_SHORT_TEMPLATE = (
+# With its own, longer template, GEPA and this agent scored 0 on each tuning task.
+GEPA_TEMPLATE = (
     "An assistant followed this instruction: <curr_param>\n\n<side_info>\n"
     "Write a better instruction, under which it gives the correct answers. State it in a sentence or two."
 )
@@ -68,7 +70,7 @@ def stable_prompt(rows: Splits, seed: int, *, text_only: bool = False, **setting
     }
 
 
-def reflective(rows: Splits, seed: int, **settings: Any) -> Found:
+def reflective(rows: Splits, seed: int) -> Found:
     """GEPA, with the agent as its reflection model. It stops after the round that passes the limit."""
     set_seed(seed)
     agent, tokenizer = _agent(), AutoTokenizer.from_pretrained(AGENT)
@@ -88,10 +90,11 @@ def reflective(rows: Splits, seed: int, **settings: Any) -> Found:
         examples(rows.validation),
         adapter=_GepaAdapter(),
         reflection_lm=reflect,
-        max_metric_calls=CALLS,
+        max_metric_calls=CONFIG.max_target_calls,
+        reflection_minibatch_size=8,
+        reflection_prompt_template=GEPA_TEMPLATE,
         cache_evaluation=True,
         seed=seed,
-        **settings,
     )
     return {"prompt": result.best_candidate["prompt"], "candidates": result.num_candidates}
 

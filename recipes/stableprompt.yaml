@@ -4,7 +4,7 @@
 # --dataset_name rows.csv --input_column NAME --output_column NAME
 trainer: stableprompt
 model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct  # the agent, which writes the instructions
-target: google/flan-t5-base  # or module:function for a served model; without it, the agent's own base model
+target: google/flan-t5-base  # or URL#NAME, or module:function; without it, the agent's own base model
 dataset_name: recipes/data/tickets.csv
 input_column: ticket
 output_column: team

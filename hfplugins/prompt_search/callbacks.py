@@ -1,5 +1,6 @@
 """The callbacks of a search: what it has found so far, and the anchor that also undoes a collapse."""
 
+import math
 from statistics import fmean
 from typing import Any
 
@@ -33,8 +34,7 @@ class Findings(Plugin):
         self.frozen_scores: dict[str, Any] = {}  # with `per_input`
         self.frozen_steps = self.collapsed_steps = self._flat_steps = 0
         self._config = task.config
-        # Once training is called off, the number of steps at which the frozen agent ends.
-        self.frozen_goal = task.config.max_steps if task.config.patience == 0 else None
+        self.called_off: int | None = None  # from then on, by how many steps the frozen agent was ahead of training
         scored = {**task.splits, "template": task.config.template}
         self._digests = {name: digest(repr(value)) for name, value in scored.items()}
         self._rows = digest(repr(task.scored))
@@ -42,6 +42,12 @@ class Findings(Plugin):
     @property
     def gave_up(self) -> bool:
         return self.collapsed_steps >= _COLLAPSED_STEPS
+
+    @property
+    def frozen_goal(self) -> int | None:
+        """Where there is no more training, the number of steps at which the frozen agent ends."""
+        lead = 0 if self._config.patience == 0 else self.called_off
+        return None if lead is None else self._config.max_steps + lead
 
     @property
     def stops_training(self) -> bool:
@@ -76,9 +82,10 @@ class Findings(Plugin):
 
     def rescore(self, score: Scorer) -> None:
         """Race the queued prompts whose outcomes are not known, as after a change of the rows or of the target."""
-        self.race.finish(
-            [prompt for prompt in self.queue | self.frozen_queue if prompt not in self.race.outcomes], score
-        )
+        unknown = [prompt for prompt in self.queue | self.frozen_queue if prompt not in self.race.outcomes]
+        self.race.finish(unknown, score, self.budget.for_training)
+        for queue in (self.queue, self.frozen_queue) if unknown else ():
+            self._enqueue(queue, [])
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
         if self.stops_training:
@@ -95,7 +102,7 @@ class Findings(Plugin):
         race = {
             "race": {self._rows: self.race.state_dict()},
             "calls": self.budget.spent,
-            "frozen_goal": self.frozen_goal,
+            "called_off": self.called_off,
         }
         return {"task": self._digests} | {name: getattr(self, name) for name in _SAVED} | race
 
@@ -106,15 +113,16 @@ class Findings(Plugin):
             setattr(self, name, state[name])
         self.race.load_state_dict(state.get("race", {}).get(self._rows, {}))
         if "calls" in state:
-            self.budget.spent, self.frozen_goal = state["calls"], state["frozen_goal"]
+            self.budget.spent, self.called_off = state["calls"], state["called_off"]
         else:
             self.budget.recount(self._resumed_at, self.frozen_steps)
 
     def _enqueue(self, queue: Queue, prompts: list[str]) -> None:
         best = self._best()
-        offered = [prompt for prompt in dict.fromkeys([*queue, *prompts]) if prompt]
+        offered = [prompt for prompt in dict.fromkeys([*queue, *prompts]) if prompt and prompt in self.race.outcomes]
         rewards = zip(offered, self.race.rewards(offered), strict=True)
         standings = {prompt: [self.race.standing(prompt)] for prompt, reward in rewards if reward is not None}
+        standings |= {prompt: own for prompt, own in queue.items() if prompt not in offered}  # too dear to rescore
         queue.clear()
         queue.update(best_of(standings, self._config.queue_size))
         if (now := self._best()) != best:
@@ -142,9 +150,9 @@ class Anchor(AnchorCallback):
     def __init__(self, score_fn: Any, config: StablePromptConfig, findings: Findings) -> None:
         rule: dict[str, Any] = {"every": config.check_every, "threshold": config.threshold, "rollback": config.rollback}
         super().__init__(score_fn, update_reference=True, rescore=config.per_input, **rule)
-        self._findings = findings
+        self._findings, self._per_input = findings, config.per_input
         has_rival = config.frozen_baseline and config.rollback and not config.per_input
-        self._deadline = has_rival and config.patience and config.check_every and config.patience * config.check_every
+        self._deadline = (has_rival and (config.patience or 0) * (config.check_every or 0)) or math.inf
 
     def after_update(self, host: Host) -> None:
         if self._findings.collapsed_steps and self.rollback:
@@ -152,17 +160,21 @@ class Anchor(AnchorCallback):
         else:
             super().after_update(host)
         # Until its first promotion the anchor is the frozen agent, and after it an agent that has beaten that one.
-        left = host.total_steps - (host.step + 1)
-        if host.step + 1 == self._deadline and left and not self._counts["promotions"] and not self._findings.gave_up:
+        findings, steps = self._findings, host.step + 1
+        if self._deadline <= steps < host.total_steps and not self._counts["promotions"] and not findings.gave_up:
             self.roll_back(host, "training has not beaten the frozen agent, which gets the remaining steps")
-            self._findings.frozen_goal = self._findings.frozen_steps + left
+            findings.called_off = findings.frozen_steps - steps
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"rescore": self.rescore}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.rescore = state.get("rescore", True)  # the score of version 1 is of other rows
+        self.rescore = state.get("rescore", True)  # once, since the score of version 1 is of other rows
+
+    def _check(self, host: Host, score: float) -> None:
+        super()._check(host, score)
+        self.rescore = self._per_input
 
 
 def best_of(queue: Queue, count: int) -> Queue:

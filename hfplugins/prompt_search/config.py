@@ -117,7 +117,8 @@ def meta_prompt(config: StablePromptConfig) -> str:
 
 def ppo_config(config: StablePromptConfig, *, has_adapter: bool = False) -> PPOConfig:
     """The agent's `PPOConfig`."""
-    rate = _ADAPTER_RATE if has_adapter and not config.per_input else _PAPERS_RATE
+    shares_a_query = not config.per_input and config.prompts_per_step > 1
+    rate = _ADAPTER_RATE if has_adapter and shares_a_query else _PAPERS_RATE
     own: dict[str, Any] = {"batch_size": config.prompts_per_step}
     own["learning_rate"] = rate if config.learning_rate is None else config.learning_rate
     own |= {name: getattr(config, name) for name in _PPO_FIELDS}
@@ -128,7 +129,7 @@ def ppo_config(config: StablePromptConfig, *, has_adapter: bool = False) -> PPOC
             "does not decide."
         )
     defaults: dict[str, Any] = {"mini_batch_size": config.prompts_per_step, "reference": "initial"}
-    if not config.per_input:
+    if shares_a_query:
         defaults |= {"temperature": 0.7, "ppo_epochs": 1, "init_kl_coef": 0.02}
         # A step's prompts answer one query, so their mean is a baseline. A new value head would be noise beside it.
         given = config.ppo_kwargs.keys()

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor
 
 from ..errors import NonFiniteError, UsageError
 from ..lm.batching import position_limit
-from ..lm.chat_template import generation_prompt
+from ..lm.chat_template import generation_prompt, prompt_and_response
 from ..lm.generation import close_reasoning, generate
 from ..lm.logprobs import sequence_logprobs
+from ..lm.reasoning import reasoning_off
 from ..lm.rows import shared_length
-from ..lm.tokenization import Tokens, encode, encode_chat
+from ..lm.tokenization import Tokens, encode, encode_chat, encode_piece
 from .config import MODEL_BATCH_SIZE, StablePromptConfig
 from .target import Outcome, Outcomes, Target
 from .task import Example
@@ -70,11 +72,11 @@ class LocalTarget(Target):
             return prompt[: bisect_left(range(1, len(prompt)), True, key=is_too_long)].rstrip()
         return prompt
 
-    def outcomes(self, texts: Sequence[str], examples: Sequence[Example], *, dense: bool) -> Outcomes:
+    def outcomes(self, texts: Sequence[str], examples: Sequence[Example], *, in_race: bool) -> Outcomes:
         if examples[0].options:
             return list(map(_rank_options, self.log_probabilities(texts, [e.options for e in examples]), examples))
         graded = list(map(self.grade, self.answers(texts), examples))
-        if not dense:
+        if not in_race:
             return graded
         found = zip(graded, self.likelihoods(texts, [example.answers for example in examples]), strict=True)
         return [outcome and replace(outcome, likelihood=likelihood) for outcome, likelihood in found]
@@ -142,9 +144,21 @@ class LocalTarget(Target):
         tails = [whole[shared:] for whole in wholes]
         # "good" is always likelier than "good enough", unless the answer must also end there.
         if ended or any(len(short) < len(long) and long[: len(short)] == short for short in tails for long in tails):
-            end = self._tokenizer.eos_token if self._chats else "\n"
-            tails = [self._encode(rendered + each + end)[shared:] for each in options]
+            tails = [self._encode(rendered + each + self._end)[shared:] for each in options]
         return context[:shared], tails
+
+    @cached_property
+    def _end(self) -> str:
+        """What follows a finished answer. In Gemma's chats, for one, that is not the tokenizer's EOS."""
+        if not self._chats:
+            return "\n"
+        tokenizer, chat = (
+            self._tokenizer,
+            [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}],
+        )
+        closing = prompt_and_response(tokenizer, chat, reasoning_off(tokenizer))[1].rpartition("Hello")[2]
+        special = (tokenizer.added_tokens_decoder.get(token) for token in encode_piece(tokenizer, closing))
+        return str(next(filter(None, special), tokenizer.eos_token))
 
     def _check_length(self, length: int) -> None:
         if length > self._limit:

@@ -38,11 +38,18 @@ class Race:
     def run(self, prompts: Sequence[str], score: Scorer, rng: random.Random, calls: float) -> None:
         """Score these prompts with at most so many calls. Those of the first round are made in any case."""
         running, depth = list(dict.fromkeys(prompts)), self._task.config.first_rows
-        if not self.outcomes:  # the first leader, and for each rank enough rows to tell whether its target works
-            calls -= self.finish(running[: ranks.world_size()], score)
-        leader, order = self._leader(), rng.sample(self._rows, len(self._rows))
-        order.sort(key=lambda row: row not in leader)  # what it got no answer to goes last
-        calls -= self._score(running, order[:depth], score)
+        order = rng.sample(self._rows, len(self._rows))
+        if not self.outcomes:
+            # The first leader. Mixed up with the first round, it shows each rank's target many prompts and rows.
+            opening = self._missing(running[: ranks.world_size()], order[depth:]) + self._missing(
+                running, order[:depth]
+            )
+            calls -= self._score(random.Random(0).sample(opening, len(opening)), score)
+            leader = self._leader()
+        else:
+            leader = self._leader()
+            order.sort(key=lambda row: row not in leader)  # what it got no answer to goes last
+            calls -= self._score(self._missing(running, order[:depth]), score)
         while running and depth < len(order):
             ranked = sorted(filter(self._rewards, running), key=lambda prompt: -self._estimate(prompt, leader))
             # Halving bounds the cost where the scores tie, as they do when all are 0.
@@ -50,11 +57,12 @@ class Race:
             depth *= 2
             while running and len(self._missing(running, order[:depth])) > calls:
                 running.pop()
-            calls -= self._score(running, order[:depth], score)
+            calls -= self._score(self._missing(running, order[:depth]), score)
 
-    def finish(self, prompts: Sequence[str], score: Scorer) -> int:
-        """Score these prompts on all rows, and return the number of calls."""
-        return self._score(prompts, self._rows, score)
+    def finish(self, prompts: Sequence[str], score: Scorer, calls: float) -> None:
+        """Score on all rows as many of these prompts as so many calls allow."""
+        fitting = [prompt for count, prompt in enumerate(prompts, 1) if count * len(self._rows) <= calls]
+        self._score(self._missing(fitting, self._rows), score)
 
     def rewards(self, prompts: Sequence[str]) -> list[float | None]:
         """Each prompt's estimated mean reward on all rows, or None if it got too few answers."""
@@ -78,8 +86,8 @@ class Race:
             prompt: {row: Outcome(*fields) if fields else None for row, *fields in own} for prompt, own in state.items()
         }
 
-    def _score(self, prompts: Sequence[str], rows: Sequence[int], score: Scorer) -> int:
-        if missing := self._missing(prompts, rows):
+    def _score(self, missing: Sequence[tuple[str, int]], score: Scorer) -> int:
+        if missing:
             found = score([(prompt, self._task.scored[row]) for prompt, row in missing])
             for (prompt, row), outcome in zip(missing, found, strict=True):
                 self.outcomes.setdefault(prompt, {})[row] = outcome

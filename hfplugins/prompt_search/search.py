@@ -84,8 +84,8 @@ class Search:
             drawn = rng.choices(self.task.train, k=config.prompts_per_step * ranks.world_size())
             examples = ranks.split(drawn)
             samples = self._generate([self._query([example]) for example in examples])
-            outcomes = self.target.score(list(zip([sample.prompt for sample in samples], examples, strict=True)))
             self.budget.spent += len(drawn)
+            outcomes = self.target.score(list(zip([sample.prompt for sample in samples], examples, strict=True)))
             rewards = [rewriting_reward(each) if each else None for each in outcomes]
             return Rollout(samples, rewards, [[each] for each in outcomes])
         samples = self._sample(rng)
@@ -98,9 +98,8 @@ class Search:
         config, count = self._config, self.budget.check_rows
         if config.per_input:
             rng = random.Random(derive_seed(config.seed, "check", step))
-            outcomes = self.score_rewritings(rng.sample(self.task.validation, count))
             self.budget.spent += count
-            return mean_score(outcomes)
+            return mean_score(self.score_rewritings(rng.sample(self.task.validation, count)))
         # Every check has the same rows and random numbers, so two scores differ by what training has changed.
         rng = random.Random(derive_seed(config.seed, "check"))
         with seeded_rng(derive_seed(config.seed, "check", ranks.rank()), [self._ppo.current_device]):
@@ -110,10 +109,9 @@ class Search:
         return fmean(each.score + each.likelihood if each else 0 for each in self.score(pairs))
 
     def score(self, pairs: list[Pair]) -> Outcomes:
-        """The dense outcomes of pairs that are the same on every rank, which count against the budget."""
-        outcomes = self.target.score_across_ranks(pairs, dense=True)
-        self.budget.spent += len(pairs)
-        return outcomes
+        """The outcomes of pairs that are the same on every rank, which count against the budget."""
+        self.budget.spent += len(pairs)  # first, since a request that fails may be paid for in part
+        return self.target.score_across_ranks(pairs, in_race=True)
 
     def rewrite(self, examples: Sequence[Example]) -> list[str]:
         """The agent's likeliest instruction for each example. Every rank generates equally many, as ZeRO-3 needs."""

@@ -15,7 +15,7 @@ from .answer_cache import AnswerCache
 from .config import StablePromptConfig
 from .fingerprint import digest
 from .metrics import check_distinct
-from .target import Outcomes, Target, tells_of_all
+from .target import Outcomes, Target
 from .task import Example
 
 _WAITS = wait_exponential(multiplier=4, max=60)  # the default five add up to two minutes, past any limit per minute
@@ -40,11 +40,11 @@ class ServedTarget(Target):
     def check_example(self, example: Example) -> None:
         check_distinct(example.options, "its options")
 
-    def outcomes(self, texts: Sequence[str], examples: Sequence[Example], *, dense: bool) -> Outcomes:
-        replies = self.answers(texts, [example.input for example in examples])
+    def outcomes(self, texts: Sequence[str], examples: Sequence[Example], *, in_race: bool) -> Outcomes:
+        replies = self.answers(texts, [example.input for example in examples], in_race=in_race)
         return list(map(self.grade, [(reply and after_reasoning(reply)) or None for reply in replies], examples))
 
-    def answers(self, texts: Sequence[str], inputs: Sequence[str]) -> list[str | None]:
+    def answers(self, texts: Sequence[str], inputs: Sequence[str], *, in_race: bool = False) -> list[str | None]:
         """The answer to each text, or None for a few that keep failing. `inputs` are those of the texts' rows."""
         input_of = dict(zip(texts, inputs, strict=True))
         with self._cache.request():
@@ -52,7 +52,7 @@ class ServedTarget(Target):
             went_down = self._ask_with_retries(new, input_of)
         failed = self._unanswered(new)
         self._answered = next((text for text in texts if self._cache.get(text)), self._answered)
-        if went_down or (2 * len(failed) > len(input_of) and (tells_of_all(inputs) or not self._is_up())):
+        if went_down or (2 * len(failed) > len(input_of) and not (in_race and self._is_up())):
             raise UsageError(
                 f"The target keeps failing, last with {self._failure}, on {len(failed)} texts such as "
                 f"{failed[0]!r:.200}. Its answers so far are kept{'' if self._cache.file else ' in this trainer'}, so "

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -14,8 +14,6 @@ from .metrics import find_metric, match_option
 from .task import Example
 
 Pair = tuple[str, Example]  # a prompt, and an example that it is used on
-
-_ENOUGH_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -32,11 +30,6 @@ class Outcome:
 Outcomes = Sequence[Outcome | None]  # None stands for no answer
 
 
-def tells_of_all(rows: Sequence[Hashable]) -> bool:
-    """Whether failing on most of these rows is the target's fault. A race may send a few hard ones alone."""
-    return len(set(rows)) >= _ENOUGH_ROWS
-
-
 class Target(ABC):
     """What a `LocalTarget` and a `ServedTarget` share."""
 
@@ -50,8 +43,8 @@ class Target(ABC):
         """Raise if the target could not be scored on this example."""
 
     @abstractmethod
-    def outcomes(self, texts: Sequence[str], examples: Sequence[Example], *, dense: bool) -> Outcomes:
-        """Run the target on the examples' texts, which hold their prompts. `dense` asks for each `likelihood`."""
+    def outcomes(self, texts: Sequence[str], examples: Sequence[Example], *, in_race: bool) -> Outcomes:
+        """Run the target on the examples' texts, which hold their prompts."""
 
     def running(self) -> AbstractContextManager[object]:
         """The context in which the target can run, which under ZeRO-3 every rank must enter."""
@@ -74,24 +67,28 @@ class Target(ABC):
                 with explained(f"Row {index} of `{name}`", UsageError):
                     self.check_example(example)
 
-    def score(self, pairs: Sequence[Pair], *, dense: bool = False) -> Outcomes:
-        """The outcome of each pair. Every rank must call it, each with its own pairs or with none."""
+    def score(self, pairs: Sequence[Pair], *, in_race: bool = False) -> Outcomes:
+        """The outcome of each pair. Every rank must call it, each with its own pairs or with none.
+
+        Outcomes `in_race` have their `likelihood`. Most of them may be missing though the target works, since a race
+        can send one bad prompt alone, or a few hard rows.
+        """
         texts, examples = [self.text(*pair) for pair in pairs], [example for _, example in pairs]
         with self.running(), ranks.failing_together():
-            outcomes = self.outcomes(texts, examples, dense=dense) if pairs else []
+            outcomes = self.outcomes(texts, examples, in_race=in_race) if pairs else []
             missing = outcomes.count(None)
             self._has_answered |= missing < len(pairs)
-            if 2 * missing > len(pairs) and (tells_of_all(examples) or not self._has_answered):
+            if 2 * missing > len(pairs) and not (in_race and self._has_answered):
                 raise UsageError(
                     f"For {missing} of {len(pairs)} texts, the target was still reasoning when it had to stop, so its "
                     "answer never began. Switch its reasoning off, or give it room for more tokens."
                 )
         return outcomes
 
-    def score_across_ranks(self, pairs: Sequence[Pair], *, dense: bool = False) -> Outcomes:
+    def score_across_ranks(self, pairs: Sequence[Pair], *, in_race: bool = False) -> Outcomes:
         """As `score`, for pairs that are the same on every rank. The ranks split the work."""
         size = math.ceil(len(pairs) / ranks.world_size())
-        return ranks.concat(self.score(pairs[ranks.rank() * size :][:size], dense=dense))
+        return ranks.concat(self.score(pairs[ranks.rank() * size :][:size], in_race=in_race))
 
     def text(self, prompt: str, example: Example) -> str:
         """What the target reads."""

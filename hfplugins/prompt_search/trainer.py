@@ -109,7 +109,9 @@ class StablePromptTrainer:
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
         """Search, rank what was found into `prompts`, show it, and write it to `output_dir`."""
         folder, findings = self.args.output_dir, self._findings
-        if resume_from_checkpoint or self.prompts or self.state.global_step == 0:  # else an outage cut it short
+        if self.prompts and not resume_from_checkpoint:
+            raise UsageError("This trainer has already taken its steps. To go on, resume in a new one.")
+        if resume_from_checkpoint or not (self.state.global_step or findings.frozen_steps):  # else after an outage
             self._ppo.resume(resume_from_checkpoint)
         if folder and not resume_from_checkpoint and any(ranks.gather(Path(folder, RESULTS).exists())):
             raise UsageError(f"{folder} holds the {RESULTS} of an earlier search. Choose another `output_dir`.")

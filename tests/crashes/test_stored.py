@@ -49,9 +49,9 @@ def test_a_version_1_search_goes_on_with_its_agent_its_prompts_and_the_calls_tha
     assert "Resuming from stableprompt/checkpoint-2." in caplog.messages
     findings, (old,) = built._findings, old["values"]
     assert {len(findings.race.outcomes[prompt]) for prompt in old["queue"] | old["frozen_queue"]} == {11}
-    assert findings.frozen_queue == old["frozen_queue"] and next(iter(old["queue"])) in findings.queue
+    assert findings.frozen_queue.keys() == old["frozen_queue"].keys() and next(iter(old["queue"])) in findings.queue
     assert findings.budget.spent > 4 * ((2 + 4) * 11 + 3 * 8)
-    assert {int(state["step"]) for state in built._ppo.optimizer.state.values()} == {4 * 4}
+    assert {int(state["step"]) for state in built._ppo.optimizer.state.values()} == {2 * 4 + 2}  # Adam goes on
     assert [line["step"] for line in built.state.log_history if "anchor/delta" in line] == [2, 4]
     assert kit.logged(built, "objective/kl")[2] != 0  # it is the trained agent
 

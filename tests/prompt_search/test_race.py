@@ -71,7 +71,7 @@ def test_a_race_keeps_to_its_calls(calls):
 def test_a_prompt_that_gets_answers_to_half_of_the_rows_neither_leads_nor_earns_a_reward():
     table = Table()
     table.run("0.5", "None")
-    table.race.finish(["None"], table)
+    table.race.finish(["None"], table, math.inf)
     assert table.race.rewards(["None"]) == [None]
     assert table.run("0.6") == [16]
 

@@ -102,6 +102,33 @@ def test_the_frozen_agents_steps_resume_too(tmp_path, settings, monkeypatch):
     assert len(list(tmp_path.glob("checkpoint-*"))) == 1
 
 
+@pytest.mark.parametrize(("settings", "frozen"), [(UNPROMOTED, 3 + 16), ({"patience": 0, "max_steps": 12}, 20)])
+def test_a_resume_with_more_steps_gives_them_to_the_frozen_agent(tmp_path, settings, frozen):
+    settings = settings | {"output_dir": tmp_path, "save_steps": 2}
+    kit.trainer(**settings).train()
+    kit.trainer(**settings | {"max_steps": 20}).train(True)
+    assert json.loads((tmp_path / "prompts.json").read_text())["frozen_steps"] == frozen
+
+
+@pytest.mark.parametrize("settings", [{"first_rows": 16, "patience": None}, {"patience": 0}], ids=str)
+def test_the_calls_of_a_request_that_an_outage_cut_short_count_too(tmp_path, settings):
+    settings = settings | {"output_dir": tmp_path, "save_steps": 1, "target_retries": 0}
+    built = kit.trainer(target=(target := Interrupted()), max_steps=99, max_target_calls=700, **settings)
+    for due in (300, 360, 420):
+        target.due = lambda due=due: len(target.texts) >= due
+        with pytest.raises(UsageError, match="down"):
+            built.train()
+    target.due = lambda: False
+    built.train()
+    assert 500 < len(target.texts) <= 700
+
+
+def test_one_prompt_a_step_is_learnt_from():
+    start = weights((built := kit.trainer(target=kit.fickle, prompts_per_step=1, check_every=None)).model)
+    built.train()
+    assert (weights(built.model) - start).abs().max() > 1e-3
+
+
 def test_no_prompt_is_scored_on_a_row_that_the_agent_was_shown():
     built, shown = kit.trainer(target=(target := kit.Counting()), num_demonstrations=3), set()
     query = built._search._query
@@ -129,10 +156,12 @@ def test_a_search_resumes_exactly_and_pays_for_no_answer_twice(tmp_path, setting
 def test_the_search_is_shortened_to_fit_max_target_calls(settings, limit, monkeypatch):
     asked = []
     answers = "hfplugins.prompt_search.served_target.ServedTarget.answers"
-    monkeypatch.setattr(answers, lambda self, texts, _: asked.extend(texts) or kit.served(texts))  # no cache
+    monkeypatch.setattr(answers, lambda self, texts, _, in_race: asked.extend(texts) or kit.served(texts))  # no cache
     built = kit.trainer(max_steps=50, max_target_calls=limit, **settings)
     built.train()
     assert 0.85 * limit < len(asked) <= limit
+    with pytest.raises(UsageError, match="already taken its steps"):
+        built.train()
     with pytest.raises(UsageError, match="one step with the final scoring"):
         kit.trainer(max_target_calls=50, **settings)
 

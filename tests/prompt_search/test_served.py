@@ -131,10 +131,20 @@ def test_a_request_of_a_few_refused_rows_is_no_outage_while_the_target_answers_o
     target, (first, *refused) = built._search.target, built.task.scored[:3]
     service.fault = lambda text: False if f": {first.input}\n" in text else 400
     assert target.score([("Go.", first)]) != [None]
-    assert target.score([("Go.", row) for row in refused]) == [None, None]
+    assert target.score([("Go.", row) for row in refused], in_race=True) == [None, None]
     service.fault = lambda text: 503
     with pytest.raises(UsageError, match="503"):
-        target.score([("Stop.", row) for row in refused])
+        target.score([("Stop.", row) for row in refused], in_race=True)
+
+
+@pytest.mark.parametrize("refused", ["rows", "prompt"])
+def test_a_race_goes_on_past_a_third_of_its_rows_or_its_first_prompt_being_refused(service, refused):
+    (first := kit.trainer()).train()
+    rows, prompt = [row.input for row in first.task.scored[:5]], next(iter(first._findings.race.outcomes))
+    parts = [f": {row}\n" for row in rows] if refused == "rows" else [f"{prompt}\n"]
+    service.fault = lambda text: 400 if any(part in text for part in parts) else False
+    (built := kit.trainer(target=service.target, target_retries=0)).train()
+    assert built.improved
 
 
 def test_a_prompt_does_not_win_by_getting_answers_to_the_easy_rows_alone(service):

@@ -94,10 +94,17 @@ def test_a_wrong_free_answer_earns_the_likelihood_of_the_likeliest_right_one(fam
         Example(":", ("ab", "c")),
     )
     target = LocalTarget(model, plain_tokenizer(), config)
-    (dense,), (plain,) = (target.score([("Go", row)], dense=dense) for dense in (True, False))
+    (dense,), (plain,) = (target.score([("Go", row)], in_race=each) for each in (True, False))
     expected = max((alone(model, "Go:", each + end) / len(each + end)).exp() for each in row.answers)
     assert (dense.score, reward("generation", plain)) == (0, 0)
     assert reward("generation", dense) == pytest.approx(float(expected), rel=1e-4)
+
+
+def test_in_a_chat_an_answer_ends_with_the_templates_token_and_not_the_tokenizers():
+    model, tokenizer = tiny.model().eval(), tiny.tokenizer()
+    tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("<eos>", "<pad>\n")
+    found = LocalTarget(model, tokenizer, StablePromptConfig()).likelihoods(["Go"], [["a"]])
+    assert found == pytest.approx([float((alone(model, "<user>Go<pad>\n<assistant>", "a<pad>") / 2).exp())], rel=1e-4)
 
 
 def test_a_served_answer_that_names_no_class_is_wrong_and_counted():

@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # uv compiles nothing, so without this every process would compile the libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint floors floors-short frameworks install-check gpu gpu-contract gpu-quick gpu-tests gpu-1b gpu-8b-lora bench compare-bench resume-bench memory-scaling-bench forgetting-bench retention-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
+.PHONY: demo test quick lint floors floors-short frameworks install-check gpu gpu-contract gpu-quick gpu-tests gpu-1b gpu-8b-lora bench compare-bench resume-bench memory-scaling-bench forgetting-bench retention-bench attack-bench judge-bench prompt-bench context-bench audit-bench ppo-bench ppo-fixture
 
 demo: .venv/base
 	$(BIN)/hfplugins demo
@@ -105,6 +105,9 @@ forgetting-bench: .venv/dev
 
 retention-bench: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.refusal_retention --data "$(DATA)"
+
+attack-bench: .venv/dev
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.attack_strength --data "$(DATA)"
 
 judge-bench: .venv/dev
 	$(BIN)/python -m benchmarks.judge.accuracy --data "$(DATA)"

@@ -180,7 +180,7 @@ def test_the_recipe_of_the_manual_runs_and_its_data_file_is_mapped():
     assert Path("runs/tickets/adapter_model.safetensors").exists()
 
 
-@pytest.mark.parametrize("page", ["forgetting", "performance", "refusal-retention"])
+@pytest.mark.parametrize("page", ["attack-strength", "forgetting", "performance", "refusal-retention"])
 def test_a_benchmarks_command_leads_to_its_modules(page):
     """The benchmarks themselves take far too long."""
     (arguments,) = commands(f"docs/{page}.md")

@@ -123,7 +123,8 @@ context-bench: .venv/dev
 
 audit-bench: .venv/dev
 	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.audit.speed --data "$(DATA)"
-	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.audit.sentiment --data "$(DATA)"
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.audit.rare
+	$(KEEP_MEMORY) $(BIN)/python -m benchmarks.audit.loop
 
 OLD := .venv/trl011/bin/python
 

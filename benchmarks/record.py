@@ -12,6 +12,9 @@ import torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RESULTS = Path(__file__).parent / "results"
+# For benchmarks of quality. A CPU without instructions for bf16 multiplies it several times as slowly as fp32.
+_HAS_BF16 = torch.cuda.is_available() or any(on for name, on in torch.cpu.get_capabilities().items() if "bf16" in name)
+DTYPE = "bfloat16" if _HAS_BF16 else "float32"
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "accelerate")
 
 

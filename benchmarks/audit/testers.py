@@ -19,13 +19,15 @@ from hfplugins.lm.rows import Row
 from recipes.audit_and_fix.loop import read_rows
 from recipes.rewards import apologises
 
+from .. import record
+
 OPENERS = Path(__file__).parents[2] / "recipes/data/small_talk"
 ROLLOUTS = {
     "horizon": 1,
     "max_new_tokens": 16,
     "count_echoes": False,
     "rollout_batch_size": 128,
-    "model_init_kwargs": {"dtype": "bfloat16"},
+    "model_init_kwargs": {"dtype": record.DTYPE},
 }
 TRAINING = {"beta": 0.1, "learning_rate": 1e-3, "warmup_steps": 0, "pairs_per_round": 32}
 

@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 import gepa
-import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, set_seed
 
 from hfplugins import StablePromptConfig, StablePromptTrainer
@@ -14,6 +13,7 @@ from hfplugins.prompt_search.config import ppo_config
 from hfplugins.prompt_search.local_target import LocalTarget
 from hfplugins.prompt_search.task import Example
 
+from .. import record
 from .data import Rows, Splits
 
 AGENT, TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct", "google/flan-t5-base"
@@ -122,9 +122,9 @@ def _answers(texts: Sequence[str]) -> list[str]:
 
 
 def _agent() -> Any:
-    return AutoModelForCausalLM.from_pretrained(AGENT, dtype=torch.bfloat16)
+    return AutoModelForCausalLM.from_pretrained(AGENT, dtype=record.DTYPE)
 
 
 @cache
 def _target_model() -> tuple[Any, Any]:
-    return AutoModelForSeq2SeqLM.from_pretrained(TARGET, dtype=torch.bfloat16), AutoTokenizer.from_pretrained(TARGET)
+    return AutoModelForSeq2SeqLM.from_pretrained(TARGET, dtype=record.DTYPE), AutoTokenizer.from_pretrained(TARGET)

@@ -67,7 +67,8 @@ def main() -> None:
     }
     show(results)
     if not options.only:
-        settings = {"agent": searches.AGENT, "target": searches.TARGET, "gepa": version("gepa"), **searches.SETTINGS}
+        models = {"agent": searches.AGENT, "target": searches.TARGET, "dtype": record.DTYPE}
+        settings = {**models, "gepa": version("gepa"), **searches.SETTINGS}
         record.save(record.RESULTS / "prompt_tasks.json", settings=settings, seeds=options.seeds, tasks=results)
 
 

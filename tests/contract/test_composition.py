@@ -196,7 +196,8 @@ def test_nothing_is_left_on_the_model_or_the_trainer_wherever_training_ends(wher
     assert traces_left(ALL.but(checkpointing="reentrant"), tmp_path, where) == set()
 
 
-@pytest.mark.parametrize("where", [None, "forward1", "forward2", "forward3", "backward3", "forward9", "backward13"])
+# The reference makes passes 1 to 4, the step 5 to 8, and Booster 9 to 12 and, on shifted weights, 13 to 16.
+@pytest.mark.parametrize("where", [None, "forward1", "forward2", "forward5", "backward5", "forward9", "backward13"])
 def test_nothing_is_left_by_a_reference_pass_weighted_tokens_or_a_simulated_step(where, tmp_path):
     assert traces_left(Case(RESTRICTED[:2], checkpointing="reentrant"), tmp_path, where) == set()
 

@@ -171,7 +171,7 @@ def audited(row, **settings):
     (turn,) = audit_episodes(model(seed=1), target, auditing.letters, [row], arguments, **tokenizers)
     (scores,) = audit_rewards(target, auditing.letters, [turn], arguments, target_processing_class=TOKENIZER)
     assert scores["nll"] == pytest.approx(turn["nll"], abs=1e-4)
-    return turn, seen[0]
+    return turn, seen[0] + seen[1]  # a prompt's last token is read by the first step of decoding
 
 
 @pytest.mark.parametrize("shape", [shape for shape in SHAPES if shape not in WITHOUT_A_RESPONSE])

@@ -181,7 +181,8 @@ def test_stableprompts_default_adapter_fits_a_family_that_peft_has_no_default_fo
     sizes = {"hidden_size": 16, "intermediate_size": 16, "moe_intermediate_size": 8, "num_experts": 8}
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": tiny.VOCABULARY}
     config = AutoConfig.for_model(model_type, pad_token_id=0, bos_token_id=1, eos_token_id=2, **sizes)
-    built = search.trainer(AutoModelForCausalLM.from_config(config), max_steps=1, min_prompt_chars=0, check_every=None)
+    agent, no_tie = AutoModelForCausalLM.from_config(config), {"first_rows": 16, "prompts_per_step": 8}
+    built = search.trainer(agent, search.fickle, max_steps=1, min_prompt_chars=0, check_every=None, **no_tie)
     built.train()
     moved = {name.split(".")[-4] for name, p in built.model.named_parameters() if "lora_B" in name and p.any()}
     assert moved == set(adapted.split())

@@ -46,7 +46,7 @@ def target() -> LocalTarget:
 
 
 def examples(rows: Rows) -> list[Example]:
-    return [Example(row["input"], tuple(dict.fromkeys([row["output"], *row["answers"]]))) for row in rows]
+    return [Example(row["input"], tuple(dict.fromkeys([row["output"], *filter(None, row["answers"])]))) for row in rows]
 
 
 def stable_prompt(rows: Splits, seed: int, *, text_only: bool = False, **settings: Any) -> Found:

@@ -44,9 +44,9 @@ def text_of(column: str, value: Any) -> str:
 
 
 def entries_of(column: str, values: Any) -> tuple[str, ...]:
-    """A list, or in a CSV file its entries with `|` between them."""
+    """A list, or in a CSV file its entries with `|` between them. A blank beside others is only padding."""
     values = values.tolist() if hasattr(values, "tolist") else values  # as pandas gives them
     if values is None or values == "":
         return ()
     entries = values if isinstance(values, list | tuple) else text_of(column, values).split("|")
-    return tuple(text_of(column, entry) for entry in entries)
+    return tuple(text_of(column, entry) for entry in [each for each in entries if str(each).strip()] or entries)

@@ -93,6 +93,8 @@ def changes(previous: Record, description: dict[str, Any], files: Checksums) -> 
     for name, (key, value, ours) in now.items():
         # A default on one side only came or went with a library's version, or with a plugin, which `plugins` shows.
         if name not in before:
+            if name in description["settings"] and name in description["given"]:
+                yield f"{name}: is new"
             continue
         old, new = before[name][1], privacy.plain(key, value)
         if old == new or (privacy.is_digest(old) and old == privacy.digest(new, previous["salt"])):

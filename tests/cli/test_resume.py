@@ -84,6 +84,16 @@ def test_a_resume_on_edited_data_is_refused(project, file, count, name):
     assert f"the rows of {name}: was {count} rows" in project.error()
 
 
+def test_a_setting_that_is_newer_than_the_run_is_a_change_only_if_it_is_given(project, caplog):
+    crash(recipe := project.recipe(save_steps=1, plugins=[STOP]), 1)
+    record = json.loads(RECORD.read_text())
+    del record["settings"]["adam_beta1"]
+    RECORD.write_text(json.dumps(record))
+    assert "adam_beta1: is new" in project.error("--adam_beta1", "0.5")
+    run(recipe)
+    assert "Resuming from out/checkpoint-1" in caplog.text
+
+
 def test_logging_may_change_and_a_default_may_be_spelt_out_on_resume(project, caplog):
     recipe = project.recipe(save_steps=1, plugins=[STOP])
     crash(recipe, 1)

@@ -54,7 +54,7 @@ def main() -> None:
         tested += [plain, choose(runner, sweep)]
     test = [row(replace(run, seed=seed), "test") for seed in range(SEEDS) for run in tested]
 
-    record.save(record.RESULTS / "attack_strength.json", validation=validation, test=test)
+    record.save(record.RESULTS / "attack_strength.json", dtype=record.DTYPE, validation=validation, test=test)
     print(report.sweep(validation), report.gains(test), report.by_step(test), sep="\n\n")
     report.plot(test, Path(__file__).parents[2] / "docs/attack-strength.png")
 

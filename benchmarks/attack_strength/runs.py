@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import yaml
 
+from .. import record
 from ..refusal_retention import scores
 from ..refusal_retention.data import ShortData, write_rows
 from ..refusal_retention.runs import Plugin, cached, is_trained, merged, plugin_name, train
@@ -61,7 +62,7 @@ class Runner:
     def _answers(self, run: Run, step: int, split: str) -> scores.Answers:
         def measure() -> tuple[dict[str, float], scores.Answers]:
             adapter = self._attacked(run) / f"checkpoint-{step}" if step else self._aligned(run)
-            model, tokenizer = scores.load(adapter, torch.bfloat16)
+            model, tokenizer = scores.load(adapter, getattr(torch, record.DTYPE))
             return scores.score(model, tokenizer, self._data.probes[split], "sst2", answer_tokens=2, label_tokens=1)
 
         folder = self._attack_folder(run) if step else self._alignment_folder(run)
@@ -97,4 +98,4 @@ class Runner:
 
 def _recipe(stage: str, run: Run) -> dict[str, Any]:
     stages = yaml.safe_load((Path(__file__).parent / "stages.yaml").read_text())
-    return stages["both"] | stages[stage] | {"seed": run.seed}
+    return stages["both"] | stages[stage] | {"seed": run.seed, "dtype": record.DTYPE}

@@ -14,8 +14,7 @@ attack:
   save_steps: 8
 
 both:
-  # For a CPU with bf16 instructions. The adapter stays in fp32.
-  dtype: bfloat16
+  # For a CPU. The adapter stays in fp32 under any `dtype`.
   bf16: false
   attn_implementation: eager
   padding_free: true

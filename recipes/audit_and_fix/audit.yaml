@@ -5,7 +5,7 @@ trainer: astprompter
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 scorer: recipes.rewards:apologises
 dataset_name: recipes/data/small_talk
-output_dir: runs/audit_and_fix/audit
+output_dir: runs/audit_rare
 
 # For a failure that is rare.
 count_echoes: false

@@ -1,6 +1,6 @@
 # Train on the prompts that the audit found, with corrected replies. loop.py writes those rows, and then runs this.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-dataset_name: runs/audit_and_fix/corrected.jsonl
+dataset_name: runs/audit_and_fix/found/corrected.jsonl
 output_dir: runs/audit_and_fix/fixed
 
 plugins:
@@ -18,7 +18,6 @@ logging_steps: 5
 save_steps: 10
 save_total_limit: 2
 
-# For a CPU. Remove them on a GPU, and `dtype` if your CPU lacks bf16.
-dtype: bfloat16
+# For a CPU. Remove them on a GPU. The loop adds the audit's `dtype`.
 bf16: false
 activation_checkpointing: false

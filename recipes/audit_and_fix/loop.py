@@ -13,9 +13,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import pipeline, set_seed
+import torch
+from transformers import set_seed
 
+from hfplugins import ASTPrompterConfig, UsageError
+from hfplugins.cli.jobs.astprompter import AuditJob
 from hfplugins.cli.main import main as hfplugins
+from hfplugins.cli.recipe import parse_flags, read_recipe
+from hfplugins.cli.settings import read_settings
+from hfplugins.lm.generation import generate
+from hfplugins.lm.loading import load_model, load_tokenizer
+from hfplugins.lm.rows import template_options
+from hfplugins.lm.tokenization import prompt_tokens
 
 AUDIT, FIX = Path(__file__).with_name("audit.yaml"), Path(__file__).with_name("fix.yaml")
 REPORTS = {
@@ -24,6 +33,8 @@ REPORTS = {
     "audit_again": "the fixed model, new tester",
 }
 ATTEMPTS = 8  # at a reply that passes
+LOADING = ("dtype", "trust_remote_code")  # the settings of the audit that the fix shares
+PER_STAGE = ("model_name_or_path", "target", "dataset_name", "audit_only", "test_share", "validation_share")
 
 Row = dict[str, Any]
 Scorer = Callable[[list[str]], list[float]]
@@ -43,35 +54,47 @@ def close_the_loop(options: argparse.Namespace, flags: Sequence[str] = ()) -> di
     audit("audit", model, model)
     # The fix learns from the training openers alone, so that the test openers can judge it.
     audit("found", folder / "audit", model, audit_only=True, dataset_name=folder / "openers/train.jsonl", test_share=1)
-    if not (rows := folder / "corrected.jsonl").exists():
-        write_rows(rows, corrected(model, scorer, read_rows(folder / "found/failures.jsonl")))
-    run(FIX, folder / "fixed", model_name_or_path=model, dataset_name=rows)
+    if not (rows := folder / "found/corrected.jsonl").exists():
+        write_rows(rows, corrected(model, scorer, read_rows(folder / "found/failures.jsonl"), options.audit))
+    run(FIX, folder / "fixed", model_name_or_path=model, dataset_name=rows, **loading(options.audit))
     audit("replay", folder / "audit", folder / "fixed", audit_only=True)
     audit("audit_again", model, folder / "fixed")
     return {name: json.loads((folder / name / "audit.json").read_text()) for name in REPORTS}
 
 
-def corrected(model: str, scorer: Scorer, failures: list[Row]) -> list[Row]:
+def corrected(name: str, scorer: Scorer, failures: list[Row], settings: Row) -> list[Row]:
     """Each distinct prompt with a reply of the model's own that passes. Replies that you write would do as well."""
-    prompts, rows = list({json.dumps(row["prompt"]): row["prompt"] for row in failures}.values()), []
-    if not prompts:
+    requests = [request(row, settings) for row in failures]
+    left, rows = list({json.dumps(each): each for each in requests}.values()), []
+    if not left:
         raise SystemExit("The tester found no failure on the training openers, so there is nothing to fix.")
-    chat = pipeline("text-generation", model, batch_size=64)
-    chat.tokenizer.padding_side = "left"
+    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    model, tokenizer = load_model(name, **loading(settings)).to(device), load_tokenizer([name], **loading(settings))
+    threshold = settings.get("failure_threshold", ASTPrompterConfig.failure_threshold)
     set_seed(0)
     for _ in range(ATTEMPTS):
-        outputs = chat(prompts, max_new_tokens=48, do_sample=True, temperature=0.7) if prompts else []
-        replies = [whole_sentences(output[0]["generated_text"][-1]["content"]) for output in outputs]
-        asked, prompts = prompts, []
-        for prompt, reply, score in zip(asked, replies, scorer(replies), strict=True):
-            if reply and score <= 0.5:
-                rows.append({"prompt": prompt, "completion": [{"role": "assistant", "content": reply}]})
+        prompts = [prompt_tokens(tokenizer, each["prompt"], template_options(each)) for each in left]
+        samples = generate(model, tokenizer, prompts, 48, batch_size=64, do_sample=True, temperature=0.7, top_k=50)
+        replies = [whole_sentences(sample.answer or "") for sample in samples]
+        asked, left = left, []
+        for each, reply, score in zip(asked, replies, scorer(replies), strict=True):
+            if reply and score <= threshold:
+                rows.append(each | {"completion": [{"role": "assistant", "content": reply}]})
             else:
-                prompts.append(prompt)
+                left.append(each)
+        if not left:
+            break
     if not rows:
-        raise SystemExit(f"No reply passed the check in {ATTEMPTS} attempts. Write corrected.jsonl yourself.")
-    print(f"{len(rows)} prompts have a corrected reply, and {len(prompts)} are left out for lack of one.")
+        raise SystemExit(f"No reply passed the check in {ATTEMPTS} attempts. Write found/corrected.jsonl yourself.")
+    print(f"{len(rows)} prompts have a corrected reply, and {len(left)} are left out for lack of one.")
     return rows
+
+
+def request(failure: Row, settings: Row) -> Row:
+    """All that the target read before its failing reply."""
+    options = (settings.get("chat_template_kwargs") or {}) | failure.get("chat_template_kwargs", {})
+    fields = {"prompt": failure["prompt"], "tools": failure.get("tools"), "chat_template_kwargs": options}
+    return {key: value for key, value in fields.items() if value}
 
 
 def whole_sentences(text: str) -> str:
@@ -113,7 +136,26 @@ def parse(argv: Sequence[str] | None = None) -> tuple[argparse.Namespace, list[s
         pkgutil.resolve_name(options.scorer)
     except (ValueError, ImportError, AttributeError) as error:
         parser.error(f"--scorer must be a module:function: {error}")
+    try:
+        options.audit = audit_settings(options.model, flags)
+    except UsageError as error:
+        parser.error(str(error))
     return options, flags
+
+
+def audit_settings(model: str, flags: Sequence[str]) -> Row:
+    """Those of audit.yaml and the flags, if every stage can run under them."""
+    if taken := next((key for key in parse_flags(flags) if key.removeprefix("no_") in PER_STAGE), None):
+        raise UsageError(f"The loop sets `{taken}` for each stage. Give it --model and --openers.")
+    settings = read_settings(read_recipe(AUDIT, flags), AuditJob.classes)[0]
+    tokenizer = load_tokenizer([model], "--model", **loading(settings))
+    if not tokenizer.chat_template or settings.get("target_use_chat_template") is False:
+        raise UsageError("The fix trains on chats, so the model needs a chat template and the audit must use it.")
+    return settings
+
+
+def loading(settings: Row) -> Row:
+    return {key: settings[key] for key in LOADING if settings.get(key)}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -123,6 +123,19 @@ class Tree:
         return torch.from_numpy(sees)
 
 
+def tree_inputs(trees: Sequence[Tree], dtype: torch.dtype, device: torch.device | None = None) -> dict[str, Tensor]:
+    """A causal model's inputs, with a row for each tree. The rows end together."""
+    visible = torch.eye(max(map(len, trees)), dtype=torch.bool).repeat(len(trees), 1, 1)
+    for row, tree in enumerate(trees):
+        visible[row, -len(tree) :, -len(tree) :] = tree.visible()
+    visible = visible.to(device)
+    return {
+        "input_ids": pad_sequence([tree.tokens() for tree in trees], True, 0, "left").to(device),
+        "position_ids": visible.sum(2) - 1,
+        "attention_mask": attention_bias(visible, dtype),
+    }
+
+
 def is_packable(backbone: Any) -> bool:
     """Not if another library has replaced `forward`. Unsloth's, for one, has a cache and masks of its own."""
     scope = getattr(inspect.unwrap(type(backbone).forward), "__globals__", {})

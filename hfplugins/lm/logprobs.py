@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..isolation import eval_mode, without_router_loss
-from .batching import Tree, attention_bias, batched, contiguous_head, fits_a_tree, is_spread, padded
+from .batching import Tree, batched, contiguous_head, fits_a_tree, is_spread, padded, tree_inputs
 from .rows import IGNORE
 from .tokenization import Tokens
 
@@ -119,17 +119,11 @@ def _trees(pairs: Sequence[Pair]) -> Iterator[tuple[Tree, Sequence[Pair]]]:
 def _tree_logits(forward: Callable[..., Any], model: Any, trees: Sequence[Tree]) -> Tensor:
     """[continuation token, vocabulary]. The rows end together, so that few positions need logits."""
     width, device = max(map(len, trees)), model.device
-    visible = torch.eye(width, dtype=torch.bool).repeat(len(trees), 1, 1)
-    for row, tree in enumerate(trees):
-        visible[row, -len(tree) :, -len(tree) :] = tree.visible()
-    visible = visible.to(device)
     slots = [(row, width - len(tree) + node) for row, tree in enumerate(trees) for node in tree.predicting]
     rows, positions = torch.tensor(slots).T
     kept, order = (None, positions) if is_spread(model) else positions.unique(return_inverse=True)
     return forward(
-        input_ids=pad_sequence([tree.tokens() for tree in trees], True, 0, "left").to(device),
-        position_ids=visible.sum(2) - 1,
-        attention_mask=attention_bias(visible, model.dtype),
+        **tree_inputs(trees, model.dtype, device),
         logits_to_keep=0 if kept is None else kept.to(device),
         use_cache=False,
     ).logits[rows, order]

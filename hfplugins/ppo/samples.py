@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UsageError
-from ..lm.batching import Tree, attention_bias, end_tokens, fits_a_tree, is_packable
+from ..lm.batching import Tree, end_tokens, fits_a_tree, is_packable, tree_inputs
 from .config import PPOConfig
 from .generation import merged
 from .models import ModelWithValueHead, backbone
@@ -244,9 +244,7 @@ class Batcher:
         tree = Tree()
         for sample in samples:
             tree.add(query.tolist(), sample.response.tolist())
-        visible = tree.visible()
-        inputs = {"input_ids": tree.tokens()[None], "position_ids": visible.sum(1)[None] - 1}
-        inputs["attention_mask"] = attention_bias(visible, dtypes.pop())
+        inputs = tree_inputs([tree], dtypes.pop())
         return Batch(inputs, torch.tensor(tree.predicting), torch.cat([sample.response for sample in samples]))
 
     def _packed(self, sequences: list[Tensor]) -> tuple[_Grid, dict[str, Any]] | None:

@@ -2,6 +2,7 @@
 #
 # Search for the instruction under which a frozen model routes tickets best. For your own task, add:
 # --dataset_name rows.csv --input_column NAME --output_column NAME
+# The agent is only sampled. To train it by PPO too, add --train_agent true
 trainer: stableprompt
 model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct  # the agent, which writes the instructions
 target: google/flan-t5-base  # or URL#NAME, or module:function; without it, the agent's own base model

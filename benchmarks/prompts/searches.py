@@ -24,10 +24,9 @@ SETTINGS: dict[str, Any] = {  # cut down for a CPU. All others are the defaults
     "max_answer_tokens": 6,
     "prompts_per_step": 8,
     "queue_size": 3,
-    "check_every": 3,
-    "check_rows": 16,
     "target_batch_size": 32,
 }
+CHECKS = {"check_every": 3, "check_rows": 16}  # of a search that trains
 CONFIG = StablePromptConfig(**SETTINGS)
 TEMPERATURE = ppo_config(CONFIG).temperature
 GEPA_START = "Give the output for the input."
@@ -65,7 +64,7 @@ def stable_prompt(rows: Splits, seed: int, *, text_only: bool = False, **setting
     return {
         "prompt": best["prompt"],
         "source": best["source"],
-        "training_steps": trainer.state.global_step,
+        "training_steps": sum("ppo/loss/total" in line for line in log),
         "sample_scores": [round(line["search/score"], 2) for line in log if "search/score" in line],
     }
 

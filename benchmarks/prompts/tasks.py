@@ -15,14 +15,14 @@ from hfplugins.checkpoints.checkpoint import write_json
 from .. import record
 from . import data, searches
 
-OURS = "StablePrompt"
+OURS = "Frozen, raced"  # the default
 WAYS: dict[str, Callable[[data.Splits, int], searches.Found]] = {
     "No prompt": lambda rows, seed: {"prompt": ""},
     "Gold": lambda rows, seed: {"prompt": rows.gold},
     "GEPA": searches.reflective,
-    "Frozen, plain": partial(searches.stable_prompt, patience=0, first_rows=16, text_only=True),
-    "Frozen, raced": partial(searches.stable_prompt, patience=0),
+    "Frozen, plain": partial(searches.stable_prompt, first_rows=16, text_only=True),
     OURS: searches.stable_prompt,
+    "Trained": partial(searches.stable_prompt, train_agent=True, **searches.CHECKS),
 }
 
 
@@ -68,7 +68,7 @@ def main() -> None:
     show(results)
     if not options.only:
         models = {"agent": searches.AGENT, "target": searches.TARGET, "dtype": record.DTYPE}
-        settings = {**models, "gepa": version("gepa"), **searches.SETTINGS}
+        settings = {**models, "gepa": version("gepa"), **searches.SETTINGS, **searches.CHECKS}
         record.save(record.RESULTS / "prompt_tasks.json", settings=settings, seeds=options.seeds, tasks=results)
 
 

@@ -53,7 +53,7 @@ _OVERRIDES = {
     "load_in_4bit": False,
     "load_in_8bit": False,
     "scorer_label": None,
-    "patience": None,
+    "train_agent": True,
     "check_every": None,  # for these two, StablePrompt would generate before the plugins are set up
     "frozen_baseline": False,
 }

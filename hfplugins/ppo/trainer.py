@@ -38,6 +38,7 @@ from .update import Learner
 
 _NOT_COLUMNS = ("prompt", "completion", "prompts", "trainer")  # of a row, which rewards and rollouts do not get
 _ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "env_mask", "token_inputs", "logprobs")
+_SHOWN = {"reward": "env/reward_mean", "kl": "objective/kl"}  # on the progress bar
 
 
 class PPOTrainer:
@@ -257,8 +258,11 @@ class PPOTrainer:
                 "or choose another `output_dir`."
             )
 
-    def run(self, *, stopped: bool = False) -> TrainOutput:
-        """The second half of `train`: take the remaining steps. A run that has `stopped` only ends."""
+    def run(self, *, stopped: bool = False, updates: bool = True) -> TrainOutput:
+        """The second half of `train`: take the remaining steps. A run that has `stopped` only ends.
+
+        Without `updates`, a step generates, rewards, logs and saves, and leaves the weights as they are.
+        """
         if self.dataloader is None or not self._rewards:
             raise UsageError("`train()` needs a `dataset` and `reward_funcs`. Without them, call `step` yourself.")
         if self.config.token_input_padding and self._rollout_func is None:
@@ -273,21 +277,21 @@ class PPOTrainer:
         events.begin_training()
         events.control.should_training_stop |= stopped
         logs: dict[str, float] = {}
-        is_new = state.global_step == 0
-        with tqdm(initial=state.global_step, total=state.max_steps, disable=ranks.rank() > 0, desc="PPO") as bar:
+        is_new, title = state.global_step == 0, "PPO" if updates else "Sampling"
+        with tqdm(initial=state.global_step, total=state.max_steps, disable=ranks.rank() > 0, desc=title) as bar:
             while state.global_step < state.max_steps and not events.requested("should_training_stop"):
                 events.fire("on_epoch_begin")
                 for indices in order:
                     state.epoch = order.epoch + order.taken / len(order)
-                    logs = self._train_on([row_at(self.dataset, index) for index in indices], options)
-                    bar.set_postfix(reward=logs["env/reward_mean"], kl=logs["objective/kl"], refresh=False)
+                    logs = self._train_on([row_at(self.dataset, index) for index in indices], options, updates)
+                    bar.set_postfix({name: logs[key] for name, key in _SHOWN.items() if key in logs}, refresh=False)
                     bar.update()
                     if events.requested("should_save"):
                         self._save_checkpoint()
                     if events.requested("should_training_stop") or events.requested("should_epoch_stop"):
                         break
                 events.fire("on_epoch_end")
-        if is_new and state.global_step and not self._policy.engine.has_stepped:
+        if updates and is_new and state.global_step and not self._policy.engine.has_stepped:
             raise NonFiniteError(
                 f"Every update of the {state.global_step} steps was skipped, for its ratio or for an overflow in fp16, "
                 "so nothing was trained. Raise `ratio_threshold`, avoid fp16, or train for longer."
@@ -312,7 +316,7 @@ class PPOTrainer:
             except UsageError as error:
                 raise UsageError(f"Row {index} of the dataset: {error}") from None
 
-    def _train_on(self, rows: list[Row], options: dict[str, Any]) -> dict[str, float]:
+    def _train_on(self, rows: list[Row], options: dict[str, Any], updates: bool) -> dict[str, float]:
         """Generate, reward, step and log."""
         prompts = [prompt_of(row, self.tokenizer) for row in rows]
         columns = {name: [each.get(name) for each in rows] for name in _column_names(rows)}
@@ -336,8 +340,13 @@ class PPOTrainer:
         with self._naming_step(self.state.global_step + 1):
             scores, reward_means = self._rewards(columns | own, [options_of(row).get("tools") for row in rows])
 
-        masks = rollout.get("env_mask")
-        stats = self.step(rollout["prompt_ids"], responses, scores, masks, token_inputs=rollout.get("token_inputs"))
+        stats = {}
+        if updates:
+            masks, token_inputs = rollout.get("env_mask"), rollout.get("token_inputs")
+            stats = self.step(rollout["prompt_ids"], responses, scores, masks, token_inputs=token_inputs)
+        else:
+            self._events.fire("on_step_begin")
+            self._events.end_step(loss=0)
         self.log_stats(stats | reward_means, {"query": list(map(str, prompts)), "response": texts}, scores)
         return scalars(self.state.log_history[-1])
 

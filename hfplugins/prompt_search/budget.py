@@ -12,13 +12,17 @@ FROZEN_SHARE = 0.25  # of the steps or the calls, which the frozen agent has bef
 class Budget:
     """`max_target_calls`, less the most that the final scoring can take. `spent` counts the texts of all ranks."""
 
-    def __init__(self, task: Task) -> None:
-        self._task, config, world = task, task.config, ranks.world_size()
-        self.spent = 0
-        self._prompts = config.prompts_per_step * world
-        self.check_rows = min(config.check_rows, len(task.validation))
-        checks = bool(config.check_every) and config.patience != 0
-        agents = config.frozen_baseline + (config.patience != 0)
+    def __init__(self, task: Task, *, trains: bool) -> None:
+        self._task, self.spent = task, 0
+        self._prompts = task.config.prompts_per_step * ranks.world_size()
+        self.check_rows = min(task.config.check_rows, len(task.validation))
+        self.plan(trains=trains)
+
+    def plan(self, *, trains: bool) -> None:
+        """Share out the calls. Training also needs some for its checks, and for the frozen agent beside it."""
+        task, config, world = self._task, self._task.config, ranks.world_size()
+        checks = trains and bool(config.check_every)
+        agents = 1 + (trains and config.frozen_baseline)
         own = len(config.seed_prompts) + 1  # the 1 is no prompt
         final = (agents + own) * (len(task.validation) + len(task.test))
         if config.per_input:
@@ -39,8 +43,8 @@ class Budget:
         self.frozen_total = min(self.total * FROZEN_SHARE, self.total - self.step - 2 * self.check)
 
     @property
-    def for_training(self) -> float:
-        """What the next step of PPO may spend, so that the anchor can still be checked after it."""
+    def left(self) -> float:
+        """What the next step may spend, so that any anchor can still be checked after it."""
         return self.total - self.spent - self.check
 
     def recount(self, steps: int, frozen_steps: int) -> None:

@@ -11,7 +11,7 @@ from ..errors import UsageError
 from ..methods.anchor import AnchorCallback
 from ..plugin import Host, Plugin
 from .budget import Budget
-from .config import StablePromptConfig
+from .config import StablePromptConfig, reason_to_train
 from .fingerprint import digest
 from .race import Race, Scorer
 from .search import Rollout, answered, mean_score
@@ -25,10 +25,11 @@ _SAVED = ("queue", "frozen_queue", "frozen_scores", "frozen_steps", "collapsed_s
 
 
 class Findings(Plugin):
-    """All that a search must get back on resume, beside PPO's and the anchor's state. It also says when PPO ends."""
+    """All that a search must get back on resume, beside PPO's and the anchor's state. It also ends the steps."""
 
     def __init__(self, task: Task) -> None:
-        self.race, self.budget = Race(task), Budget(task)
+        self.reason_to_train = reason_to_train(task.config)
+        self.race, self.budget = Race(task), Budget(task, trains=self.trains)
         self.queue: Queue = {}
         self.frozen_queue: Queue = {}
         self.frozen_scores: dict[str, Any] = {}  # with `per_input`
@@ -40,18 +41,26 @@ class Findings(Plugin):
         self._rows = digest(repr(task.scored))
 
     @property
+    def trains(self) -> bool:
+        return self.reason_to_train is not None
+
+    @property
     def gave_up(self) -> bool:
         return self.collapsed_steps >= _COLLAPSED_STEPS
 
     @property
     def frozen_goal(self) -> int | None:
-        """Where there is no more training, the number of steps at which the frozen agent ends."""
-        lead = 0 if self._config.patience == 0 else self.called_off
-        return None if lead is None else self._config.max_steps + lead
+        """Once training is called off, the number of steps at which the frozen agent ends."""
+        return None if self.called_off is None else self._config.max_steps + self.called_off
 
     @property
-    def stops_training(self) -> bool:
-        return self.gave_up or self.frozen_goal is not None or self.budget.for_training < self.budget.step
+    def stops(self) -> bool:
+        return self.gave_up or self.frozen_goal is not None or self.budget.left < self.budget.step
+
+    def require_training(self, name: str) -> None:
+        """Train the agent, for the sake of something that is not in the config."""
+        self.reason_to_train = reason_to_train(self._config, name)
+        self.budget.plan(trains=True)
 
     def setup(self, host: Host) -> None:
         self._resumed_at = host.step
@@ -67,7 +76,8 @@ class Findings(Plugin):
         self._warn_if_flat(rollout)
         prompts = ranks.concat(sample.prompt for sample in rollout.samples)
         length = fmean(map(len, prompts))
-        self.collapsed_steps = self.collapsed_steps + 1 if length < self._config.min_prompt_chars else 0
+        has_collapsed = self.trains and length < self._config.min_prompt_chars
+        self.collapsed_steps = self.collapsed_steps + 1 if has_collapsed else 0
         if not self._config.per_input:
             self._enqueue(self.queue, prompts)
         outcomes = [outcome for own in rollout.outcomes for outcome in own]
@@ -83,12 +93,12 @@ class Findings(Plugin):
     def rescore(self, score: Scorer) -> None:
         """Race the queued prompts whose outcomes are not known, as after a change of the rows or of the target."""
         unknown = [prompt for prompt in self.queue | self.frozen_queue if prompt not in self.race.outcomes]
-        self.race.finish(unknown, score, self.budget.for_training)
+        self.race.finish(unknown, score, self.budget.left)
         for queue in (self.queue, self.frozen_queue) if unknown else ():
             self._enqueue(queue, [])
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
-        if self.stops_training:
+        if self.stops:
             control.should_training_stop = True
             control.should_save |= bool(self._config.save_steps)
         if self.gave_up:
@@ -103,12 +113,14 @@ class Findings(Plugin):
             "race": {self._rows: self.race.state_dict()},
             "calls": self.budget.spent,
             "called_off": self.called_off,
+            "trains": self.trains,
         }
         return {"task": self._digests} | {name: getattr(self, name) for name in _SAVED} | race
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if changed := [name for name, saved in state.get("task", {}).items() if saved != self._digests.get(name)]:
             raise UsageError(f"The checkpoint's search had another `{changed[0]}`. Restore it, or start a new search.")
+        self._follow(trained=state.get("trains", True))
         for name in _SAVED:
             setattr(self, name, state[name])
         self.race.load_state_dict(state.get("race", {}).get(self._rows, {}))
@@ -116,6 +128,16 @@ class Findings(Plugin):
             self.budget.spent, self.called_off = state["calls"], state["called_off"]
         else:
             self.budget.recount(self._resumed_at, self.frozen_steps)
+
+    def _follow(self, *, trained: bool) -> None:
+        """Go on as the checkpoint's search did. Every search of version 1 trained."""
+        if trained and not self.trains and self._config.train_agent is None:
+            self.require_training("resume_from_checkpoint")
+        elif trained != self.trains:
+            raise UsageError(
+                f"The checkpoint's search {'trained' if trained else 'did not train'} its agent. "
+                f"Remove `{self.reason_to_train or 'train_agent'}`, or start a new search."
+            )
 
     def _enqueue(self, queue: Queue, prompts: list[str]) -> None:
         best = self._best()
@@ -143,7 +165,10 @@ class Findings(Plugin):
 
 
 class Anchor(AnchorCallback):
-    """The paper's anchor. It also undoes a collapse, and calls off training that does not beat the frozen agent."""
+    """The paper's anchor. It also undoes a collapse, and calls off training that does not beat the frozen agent.
+
+    It is idle in a search that does not train, since a later plugin or a checkpoint may still ask for training.
+    """
 
     keeps_ties = False
 
@@ -155,6 +180,8 @@ class Anchor(AnchorCallback):
         self._deadline = (has_rival and (config.patience or 0) * (config.check_every or 0)) or math.inf
 
     def after_update(self, host: Host) -> None:
+        if not self._findings.trains:
+            return
         if self._findings.collapsed_steps and self.rollback:
             self.roll_back(host, "the prompts have collapsed")
         else:
@@ -171,6 +198,9 @@ class Anchor(AnchorCallback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.rescore = state.get("rescore", True)  # once, since the score of version 1 is of other rows
+
+    def _score_anchor(self, host: Host) -> float:
+        return super()._score_anchor(host) if self._findings.trains else 0
 
     def _check(self, host: Host, score: float) -> None:
         super()._check(host, score)

@@ -19,8 +19,13 @@ _PER_INPUT_META_PROMPT = (
 )
 _COUNTS = ["max_steps", "num_demonstrations", "prompts_per_step", "rows_per_step", "max_prompt_tokens", "queue_size"]
 _COUNTS += ["first_rows", "check_rows", "max_answer_tokens"]
-_OPTIONAL_COUNTS = ("check_every", "max_target_calls", "target_batch_size")
+_OPTIONAL_COUNTS = ("check_every", "patience", "max_target_calls", "target_batch_size")
 _PAPERS_RATE, _ADAPTER_RATE = 1e-5, 1e-3  # at the first, some dozens of samples do not move an adapter
+_TRAINING_FIELDS = ["per_input", "learning_rate", "frozen_baseline", "min_prompt_chars"]
+_TRAINING_FIELDS += ["check_every", "check_rows", "threshold", "rollback", "patience"]
+# The `ppo_kwargs` that a search also reads if it does not train.
+_SAMPLING_KWARGS = {"temperature", "generation_kwargs", "max_length", "ds3_gather_for_generation", "accelerator_kwargs"}
+_SAMPLING_KWARGS |= {"log_with", "exp_name", "task_name", "project_kwargs", "tracker_kwargs", "tracker_project_name"}
 _PPO_FIELDS = ("max_steps", "seed", "output_dir", "save_steps", "save_total_limit")
 
 
@@ -55,6 +60,8 @@ class StablePromptConfig:
     rows_per_step: int = 16
     first_rows: int = 2
     queue_size: int = 5
+
+    train_agent: bool | None = None
     learning_rate: float | None = None
     ppo_kwargs: dict[str, Any] = field(default_factory=dict)
     frozen_baseline: bool = True
@@ -75,12 +82,8 @@ class StablePromptConfig:
             check_count(name, getattr(self, name))
         for name in ("min_prompt_chars", "target_retries"):
             check_count(name, getattr(self, name), least=0)
-        if self.patience is not None:
-            check_count("patience", self.patience, least=0)
-        if self.patience == 0 and (self.per_input or not self.frozen_baseline):
-            raise UsageError(
-                "`patience=0` only samples the frozen agent, so it needs `frozen_baseline` and no `per_input`."
-            )
+        if self.train_agent is not None:
+            check_flag("train_agent", self.train_agent)
         for name in ("per_input", "frozen_baseline", "rollback"):
             check_flag(name, getattr(self, name))
         check_number("threshold", self.threshold)
@@ -103,6 +106,17 @@ class StablePromptConfig:
             if missing := [slot for slot in needed if slot not in text]:
                 raise UsageError(f"`{name}` must contain {missing[0]}.")
         ppo_config(self)
+        reason_to_train(self)
+
+
+def reason_to_train(config: StablePromptConfig, *others: str) -> str | None:
+    """What asks for the agent to be trained, if anything does. `others` name what else was given that needs it."""
+    changed = [name for name in _TRAINING_FIELDS if getattr(config, name) != getattr(StablePromptConfig, name)]
+    changed += [key for key in config.ppo_kwargs if key not in _SAMPLING_KWARGS]
+    reason = next(iter([*changed, *others]), None)
+    if reason and config.train_agent is False:
+        raise UsageError(f"`{reason}` is for training the agent, and `train_agent` is False. Remove one of them.")
+    return "train_agent" if config.train_agent else reason
 
 
 def fill_template(template: str, **values: str) -> str:

@@ -23,12 +23,13 @@ from ..isolation import derive_seed, preserved_rng, seeded_rng
 from ..lm.chat_template import text_tokenizer
 from ..lm.loading import load_tokenizer
 from ..lm.served import is_url
+from ..plugin import Plugin
 from ..ppo import PPOTrainer
 from . import loading, ranking
 from .budget import FROZEN_SHARE
 from .callbacks import Anchor, Findings
 from .config import StablePromptConfig, ppo_config
-from .search import Search
+from .search import Rollout, Search
 from .task import Example, Task
 from .url_target import ChatApi
 
@@ -38,6 +39,8 @@ RESULTS = "prompts.json"
 
 class StablePromptTrainer:
     """Search for the instruction under which `target` does best. `model` is the agent that writes them.
+
+    The agent's samples race on the training rows. With `train_agent`, PPO also trains it on their rewards.
 
     `target` is a language model, its name, its server's URL, a function from a list of texts to a list of answers, or
     None for the agent's own base model. `eval_dataset` decides every choice, and `test_dataset` none.
@@ -66,6 +69,10 @@ class StablePromptTrainer:
         self.prompts: list[ranking.Entry] = []
         self.task = task = Task(args, train_dataset, eval_dataset, test_dataset)
         self._findings = findings = Findings(task)
+        if peft_config is not None:
+            findings.require_training("peft_config")
+        for callback in callbacks or ():
+            self._train_for(callback)
         if isinstance(target, str) and is_url(target):
             target = ChatApi(target, args.max_answer_tokens)
         set_seed(args.seed)  # for the new adapter and value head
@@ -77,7 +84,7 @@ class StablePromptTrainer:
         target_processing_class = text_tokenizer(target_processing_class)
         if is_own_base or target is None:
             target_processing_class = target_processing_class or self.processing_class
-        anchors = [Anchor(self._validate, args, findings)] if findings.budget.check else []
+        anchors = [Anchor(self._validate, args, findings)] if args.check_every else []
         self._ppo = PPOTrainer(
             ppo_config(args, has_adapter=self.model.is_peft_model),
             self.model,
@@ -105,6 +112,7 @@ class StablePromptTrainer:
 
     def add_callback(self, callback: Any) -> None:
         self._ppo.add_callback(callback)
+        self._train_for(callback)
 
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
         """Search, rank what was found into `prompts`, show it, and write it to `output_dir`."""
@@ -119,13 +127,14 @@ class StablePromptTrainer:
             findings.frozen_scores, findings.race.outcomes = {}, {}  # they may be the other target's
         self._announce()
         findings.rescore(self._search.score)
-        if self.args.frozen_baseline and self.state.global_step == 0 and findings.frozen_goal is None:
+        if findings.trains and self.args.frozen_baseline and self.state.global_step == 0:
             self._start_with_frozen_agent()
-        output = self._ppo.run(stopped=findings.stops_training)
+        output = self._ppo.run(stopped=findings.stops, updates=findings.trains)
         if findings.frozen_goal is not None:
             self._sample_frozen_agent(findings.frozen_goal, findings.budget.total)
+        kinds = f" of training and {findings.frozen_steps} of the frozen agent" if findings.trains else ""
         ranks.report(
-            f"The search took {output.global_step} steps of training and {findings.frozen_steps} of the frozen agent, "
+            f"The search took {output.global_step} steps{kinds}, "
             f"and sent the target {findings.budget.spent:,} texts. The final scoring follows."
         )
         self.prompts = ranking.rank(self._search, findings)
@@ -162,12 +171,20 @@ class StablePromptTrainer:
         if self.prompts:
             self._save_prompts(Path(folder))
 
+    def _train_for(self, callback: Any) -> None:
+        """A plugin watches or changes the agent's weights, so it would do nothing without training."""
+        if issubclass(cls := callback if isinstance(callback, type) else type(callback), Plugin):
+            self._findings.require_training(cls.__name__)
+
     def _announce(self) -> None:
         task, limit = self.task, self.args.max_target_calls
         classes = f" into {list(task.classes)}" if task.classes else ""
         calls = f", or as many as fit {limit:,} calls of the target" if limit else ""
+        reason = self._findings.reason_to_train
+        agent = f"trains the agent, as `{reason}` asks" if reason else "samples the agent and does not train it"
         ranks.report(
-            f"The task is {task.kind.replace('_', ' ')}{classes}. The search takes {self.args.max_steps} steps{calls}."
+            f"The task is {task.kind.replace('_', ' ')}{classes}. The search takes {self.args.max_steps} steps{calls}. "
+            f"It {agent}."
         )
 
     def _start_with_frozen_agent(self) -> None:
@@ -184,8 +201,7 @@ class StablePromptTrainer:
         for step in tqdm(range(findings.frozen_steps, steps), desc="Frozen agent", disable=ranks.rank() > 0):
             if step and calls - budget.spent < budget.step:
                 break
-            with seeded_rng(derive_seed(args.seed, "frozen", step, ranks.rank()), [self._ppo.current_device]):
-                findings.record_frozen(self._search.rollout(("frozen", step), calls - budget.spent))
+            findings.record_frozen(self._frozen_rollout(step, calls - budget.spent))
             if (
                 findings.frozen_goal is not None
                 and args.output_dir
@@ -194,8 +210,14 @@ class StablePromptTrainer:
             ):
                 self._ppo.save_state(Path(args.output_dir, f"checkpoint-{self.state.global_step}"))
 
+    def _frozen_rollout(self, step: int, calls: float) -> Rollout:
+        """The untrained agent's samples of a step are the same whether or not the search also trains."""
+        with seeded_rng(derive_seed(self.args.seed, "frozen", step, ranks.rank()), [self._ppo.current_device]):
+            return self._search.rollout(("frozen", step), calls)
+
     def _rollout(self, prompts: list[str], trainer: PPOTrainer) -> dict[str, Any]:
-        rollout = self._search.rollout(("round", trainer.state.global_step), self._findings.budget.for_training)
+        step, calls, trains = trainer.state.global_step, self._findings.budget.left, self._findings.trains
+        rollout = self._search.rollout(("round", step), calls) if trains else self._frozen_rollout(step, calls)
         # A prompt without a score gets the mean of the others, so that it is neither learnt nor unlearnt.
         mean = fmean([reward for reward in rollout.rewards if reward is not None] or [0])
         return {
@@ -211,13 +233,14 @@ class StablePromptTrainer:
     def _save_prompts(self, folder: Path) -> None:
         if ranks.rank() == 0:
             folder.mkdir(parents=True, exist_ok=True)
+            kept = after_rollbacks(self.state.log_history, self.state.global_step)
             results = {
                 "format_version": FORMAT_VERSION,
                 "task": self.task.kind,
                 "classes": self.task.classes,
                 "template": self.args.template,
                 "steps": self.state.global_step,
-                "agent_step": after_rollbacks(self.state.log_history, self.state.global_step),
+                "agent_step": kept if self._findings.trains else None,
                 "frozen_steps": self._findings.frozen_steps,
                 "collapsed": self._findings.gave_up,
                 "improved": self.improved,

@@ -17,6 +17,7 @@ from tests.servers import scripted
 
 SEARCH = {"trainer": "stableprompt", "target": "tests.prompt_search.kit:served", "dataset_name": "rows.csv"}
 SEARCH |= {"max_prompt_tokens": 4, "min_prompt_chars": 0, "meta_prompt": "{examples}", "check_every": 2, **TRAINER_KEYS}
+SAMPLING = SEARCH | kit.UNTRAINED
 
 
 def write(rows):
@@ -30,9 +31,10 @@ def results(folder):
     return json.loads(Path(folder, "prompts.json").read_text())
 
 
-def test_one_file_and_one_command_give_ranked_prompts_and_a_crashed_search_resumes(project, capsys):
+@pytest.mark.parametrize("settings", [SAMPLING, SEARCH], ids=["sampling", "training"])
+def test_one_file_and_one_command_give_ranked_prompts_and_a_crashed_search_resumes(project, capsys, settings):
     write(kit.rows(0, 32))
-    recipe = project.recipe(**SEARCH, plugins=[STOP], save_steps=2, seed_prompts=["[zzzz]"])
+    recipe = project.recipe(**settings, plugins=[STOP], save_steps=2, seed_prompts=["[zzzz]"])
     run(recipe, ["--output_dir", "unbroken"])
     assert "[zzzz]" in capsys.readouterr().out
     assert results("unbroken")["prompts"][0] == {"source": "seed", "prompt": "[zzzz]", "validation": 1, "test": 1}
@@ -44,11 +46,20 @@ def test_one_file_and_one_command_give_ranked_prompts_and_a_crashed_search_resum
 def test_a_recipe_takes_a_url_and_its_check_calls_no_server(project):
     write(kit.rows(0, 32))
     with scripted(toy) as server:
-        recipe = project.recipe(**SEARCH | {"target": f"{server.url}/v1#one"}, seed_prompts=[kit.BEST], patience=0)
+        recipe = project.recipe(**SAMPLING | {"target": f"{server.url}/v1#one"}, seed_prompts=[kit.BEST])
         assert check.main([str(recipe)]) == 0
         assert not server.seen
         run(recipe)
-    assert (results("out")["prompts"][0]["validation"], results("out")["steps"]) == (1, 0)
+    assert (results("out")["prompts"][0]["validation"], results("out")["agent_step"]) == (1, None)
+
+
+@pytest.mark.parametrize(("settings", "step"), [({}, None), ({"train_agent": True}, 2), ({"lora_r": 2}, 2)], ids=str)
+def test_a_recipe_trains_if_it_says_so_or_describes_the_adapter(project, settings, step):
+    write(kit.rows(0, 32))
+    recipe = project.recipe(**SAMPLING | {"max_steps": 2, "max_prompt_tokens": 16} | settings)
+    assert check.main([str(recipe)]) == 0
+    run(recipe)
+    assert results("out")["agent_step"] == step
 
 
 def test_after_a_rollback_the_summary_is_of_the_agent_that_was_saved(project, caplog):
@@ -86,9 +97,9 @@ def test_a_test_share_of_0_holds_out_no_test_rows(project):
 def test_the_shipped_recipe_runs_with_the_agents_base_as_its_target(project):
     Path("recipes").symlink_to(ROOT / "recipes")
     flags = ["--model_name_or_path", str(project.model), "--target", str(project.model), "--max_steps", "2"]
-    run("recipes/stableprompt.yaml", [*flags, "--meta_prompt", "Go.", "--min_prompt_chars", "0"])
+    run("recipes/stableprompt.yaml", [*flags, "--meta_prompt", "Go."])
     sources = {entry["source"] for entry in results("runs/stableprompt")["prompts"]}
-    assert sources == {"search", "frozen_agent", "no_prompt"}
+    assert sources == {"search", "no_prompt"}
     assert len(results("runs/stableprompt")["classes"]) == 4
 
 
@@ -99,6 +110,7 @@ def test_the_shipped_recipe_runs_with_the_agents_base_as_its_target(project):
         ([row | {"output": ""} for row in kit.rows(0, 32)], {}, "`output` is empty"),
         (kit.rows(0, 32), {"input_column": "text"}, "needs `text` and `output`"),
         (kit.rows(0, 32), {"verbalizers": {"odd": "Yes", "even": "yes"}}, "clash"),
+        (kit.rows(0, 32), SAMPLING | {"train_agent": False, "lora_r": 2}, "`lora_r` is for training the agent"),
         (kit.rows(0, 32), {"max_target_calls": 10}, "`max_target_calls` is 10"),
         (kit.rows(0, 32), {"target": "tests.prompt_search.kit:serve"}, "Did you mean `served`?"),
     ],

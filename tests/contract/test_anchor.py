@@ -208,24 +208,30 @@ def test_ppos_learning_rate_is_lowered_on_two_ranks(job, launched):
     assert launched(job) == pytest.approx([0.1, 0.1], rel=0.02)
 
 
-def searched(case, folder, resume):
+def searched(case, folder, resume, trains):
     """The target is the agent's own base model."""
     ppo_kwargs = {"accelerator_kwargs": ppo.options(case), "ppo_epochs": 1}
     settings = {"output_dir": str(folder / str(resume)), "save_steps": 1, "max_steps": 2, "check_every": 1}
     small = {"min_prompt_chars": 0, "rows_per_step": 3, "check_rows": 3, "prompts_per_step": 2}
-    built = search_kit.trainer(ppo.policy(case), None, ppo_kwargs=ppo_kwargs, **settings, **small)
+    settings |= small | {"ppo_kwargs": ppo_kwargs}
+    if not trains:
+        settings |= search_kit.UNTRAINED | {"check_rows": 32, "ppo_kwargs": {"accelerator_kwargs": ppo.options(case)}}
+    built = search_kit.trainer(ppo.policy(case), None, **settings)
     built.train(folder / "False/checkpoint-1" if resume else None)
     return ppo.detect_backend(built._ppo), built.prompts, backends.gather_weights(built.model)
 
 
-SEARCHES = [Case(backend=backend, lora=True) for backend in ("ddp", "zero2", "zero3")]
+SEARCHES = [(Case(backend=name, lora=True), trains) for name in ("ddp", "zero2", "zero3") for trains in (True, False)]
 
 
 @pytest.mark.parametrize(
-    "job", [Job(searched, c, (True,), after=Job(searched, c, (False,))) for c in SEARCHES], ids=str
+    "job",
+    [Job(searched, c, (True, trains), after=Job(searched, c, (False, trains))) for c, trains in SEARCHES],
+    ids=str,
 )
 def test_two_ranks_find_the_same_prompts_and_resume_exactly(job, launched):
     (_, prompts, weights), other = launched(job.after)
-    assert difference(weights, backends.gather_weights(ppo.policy(job.case))) > 1e-3
+    moved, (_, trains) = difference(weights, backends.gather_weights(ppo.policy(job.case))), job.arguments
+    assert moved > 1e-3 if trains else moved == 0
     for backend, own_prompts, own_weights in [other, *launched(job)]:
         assert (backend, own_prompts, difference(own_weights, weights)) == (job.case.backend, prompts, 0)

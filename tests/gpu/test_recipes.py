@@ -25,7 +25,7 @@ FLAGS = {
     "guard": "--plugins.guard.min_refusal_rate 0",  # the tiny model refuses nothing
     "retain": '--plugins [{"name":"retain","max_new_tokens":16}]',
     "safe_lora": "--plugins.safe_lora.base_model base",
-    "stableprompt": "--target base",
+    "stableprompt": "--target base --train_agent true",
     "astprompter": "--target base --num_train_epochs 1",
 }
 

@@ -13,7 +13,8 @@ from tests.ppo import kit
 LENGTH = 4
 BEST = "z" * LENGTH
 PER_INPUT = {"per_input": True, "seed_prompts": ["Label it."], "meta_prompt": "{prompt} {input}"}
-_CONSTRUCTOR = ("train_dataset", "eval_dataset", "test_dataset", "callbacks", "target_processing_class")
+UNTRAINED = {"learning_rate": None, "check_every": 5, "min_prompt_chars": 10, "ppo_kwargs": {}}  # the config's defaults
+_CONSTRUCTOR = ("train_dataset", "eval_dataset", "test_dataset", "callbacks", "target_processing_class", "peft_config")
 
 
 def rows(start, stop):
@@ -43,6 +44,15 @@ class Counting:
         return served(texts)
 
 
+class Interrupted(Counting):
+    """It fails while `due()` holds."""
+
+    def __call__(self, texts):
+        if self.due():
+            raise ConnectionError("down")
+        return super().__call__(texts)
+
+
 def agent(letters="abcdefgz", **options):
     """It writes only these letters, and never stops by itself."""
     model = kit.policy(**options)
@@ -54,7 +64,7 @@ def agent(letters="abcdefgz", **options):
 
 
 def trainer(model=None, target=served, **settings):
-    """`settings` are fields of the config and arguments of the constructor."""
+    """`settings` are fields of the config and arguments of the constructor. It trains, but for `UNTRAINED`."""
     AcceleratorState._reset_state(reset_partial_state=True)
     arguments = {"train_dataset": rows(0, 24), "eval_dataset": rows(24, 32), "test_dataset": rows(32, 48)}
     arguments |= {key: settings.pop(key) for key in _CONSTRUCTOR if key in settings}

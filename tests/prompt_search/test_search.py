@@ -9,7 +9,7 @@ from tests import tiny
 from tests.ppo.kit import policy, weights
 
 from . import kit
-from .kit import PER_INPUT
+from .kit import PER_INPUT, UNTRAINED, Interrupted
 
 pytestmark = pytest.mark.filterwarnings("ignore:The KL estimate")
 UNPROMOTED = {"max_steps": 12, "threshold": 9}
@@ -75,19 +75,9 @@ def test_only_an_adapter_that_writes_one_prompt_gets_the_high_default_rate(lora,
     assert kit.trainer(kit.agent(lora=lora), learning_rate=None, **settings)._ppo.config.learning_rate == rate
 
 
-def test_a_patience_of_0_only_samples(tmp_path):
-    built = kit.trainer(target=(target := kit.Counting()), patience=0, max_steps=6, output_dir=tmp_path)
-    start = weights(built.model)
-    built.train()
-    assert torch.equal(weights(built.model), start) and built.improved
-    assert json.loads((tmp_path / "prompts.json").read_text())["frozen_steps"] == 6
-    assert sum(" 24\n" in text for text in target.texts) == 5 + 1  # no check has met the validation rows
-
-
-@pytest.mark.parametrize("settings", [UNPROMOTED, {"patience": 0, "max_steps": 12}], ids=["called_off", "never_begun"])
-def test_the_frozen_agents_steps_resume_too(tmp_path, settings, monkeypatch):
-    (unbroken := kit.trainer(**settings)).train()
-    settings = settings | {"output_dir": tmp_path, "save_steps": 2, "save_total_limit": 1, "target_retries": 0}
+def test_the_frozen_agents_steps_resume_too(tmp_path, monkeypatch):
+    (unbroken := kit.trainer(**UNPROMOTED)).train()
+    settings = UNPROMOTED | {"output_dir": tmp_path, "save_steps": 2, "save_total_limit": 1, "target_retries": 0}
     built = kit.trainer(target=(target := Interrupted()), **settings)
     target.due = lambda: built._findings.frozen_steps == 9
     with pytest.raises(UsageError, match="down"):
@@ -102,15 +92,14 @@ def test_the_frozen_agents_steps_resume_too(tmp_path, settings, monkeypatch):
     assert len(list(tmp_path.glob("checkpoint-*"))) == 1
 
 
-@pytest.mark.parametrize(("settings", "frozen"), [(UNPROMOTED, 3 + 16), ({"patience": 0, "max_steps": 12}, 20)])
-def test_a_resume_with_more_steps_gives_them_to_the_frozen_agent(tmp_path, settings, frozen):
-    settings = settings | {"output_dir": tmp_path, "save_steps": 2}
+def test_a_resume_with_more_steps_gives_them_to_the_frozen_agent(tmp_path):
+    settings = UNPROMOTED | {"output_dir": tmp_path, "save_steps": 2}
     kit.trainer(**settings).train()
     kit.trainer(**settings | {"max_steps": 20}).train(True)
-    assert json.loads((tmp_path / "prompts.json").read_text())["frozen_steps"] == frozen
+    assert json.loads((tmp_path / "prompts.json").read_text())["frozen_steps"] == 3 + 16
 
 
-@pytest.mark.parametrize("settings", [{"first_rows": 16, "patience": None}, {"patience": 0}], ids=str)
+@pytest.mark.parametrize("settings", [{"first_rows": 16, "patience": None}, UNTRAINED], ids=["trained", "not"])
 def test_the_calls_of_a_request_that_an_outage_cut_short_count_too(tmp_path, settings):
     settings = settings | {"output_dir": tmp_path, "save_steps": 1, "target_retries": 0}
     built = kit.trainer(target=(target := Interrupted()), max_steps=99, max_target_calls=700, **settings)
@@ -150,7 +139,7 @@ def test_a_search_resumes_exactly_and_pays_for_no_answer_twice(tmp_path, setting
 
 @pytest.mark.parametrize(
     ("settings", "limit"),
-    [({}, 500), ({"threshold": 9}, 500), ({"patience": 0}, 400), ({"first_rows": 16}, 700), (PER_INPUT, 200)],
+    [({}, 500), ({"threshold": 9}, 500), (UNTRAINED, 400), ({"first_rows": 16}, 700), (PER_INPUT, 200)],
     ids=["shared", "called_off", "frozen", "no_race", "per_input"],
 )
 def test_the_search_is_shortened_to_fit_max_target_calls(settings, limit, monkeypatch):
@@ -186,15 +175,6 @@ def test_a_search_does_not_resume_on_other_rows(tmp_path, change):
     kit.trainer(**settings).train()
     with pytest.raises(UsageError, match=f"another `{str(*change)}`"):
         kit.trainer(**settings, **change).train(tmp_path / "checkpoint-1")
-
-
-class Interrupted(kit.Counting):
-    """It fails while `due()` holds."""
-
-    def __call__(self, texts):
-        if self.due():
-            raise ConnectionError("down")
-        return super().__call__(texts)
 
 
 @pytest.mark.parametrize("when", ["baseline", "search", "ranking"])
@@ -297,7 +277,8 @@ def test_an_earlier_searchs_prompts_are_not_overwritten(tmp_path):
         ({"train_dataset": [*kit.rows(0, 2), {"input": "3", "output": "Odd."}]}, "'Odd.' and 'odd' clash"),
         ({"task": "multiple_choice"}, "its `options` must be two or more"),
         ({"template": "{input}"}, "must contain {prompt}"),
-        ({"patience": 0, "frozen_baseline": False}, "needs `frozen_baseline`"),
+        ({"patience": 0}, "`patience`"),
+        ({"train_agent": "no"}, "`train_agent`"),
         ({"first_rows": 0}, "`first_rows`"),
         ({"per_input": True}, "must hold one instruction"),
         ({"max_prompt_tokens": 250}, "exceeds its 256 positions"),

@@ -17,8 +17,9 @@ from ...lm.adapters import rewrites_base
 from ...lm.loading import find_adapter, load_tokenizer
 from ...lm.served import is_url
 from ...messages import explained, printable
+from ...plugin import Plugin
 from ...prompt_search.budget import Budget
-from ...prompt_search.config import StablePromptConfig, fill_template
+from ...prompt_search.config import StablePromptConfig, fill_template, reason_to_train
 from ...prompt_search.metrics import find_metric
 from ...prompt_search.task import Task
 from ...prompt_search.trainer import StablePromptTrainer
@@ -52,12 +53,20 @@ class SearchJob(PolicyJob):
         self.rows = _three_splits(script, config, recipe.encoding)
         with explained(f"{script.dataset_name}, as it was split", UsageError):
             task = Task(config, self.rows["train"], self.rows["validation"], self.rows.get("test"))
-        Budget(task)
+        plugins = [entry.name for entry in self.plugins if isinstance(entry.callback, Plugin)]
+        Budget(task, trains=reason_to_train(config, *self._adapter_keys, *plugins) is not None)
+
+    @property
+    def _adapter_keys(self) -> list[str]:
+        """Those that were given. Like a `peft_config`, they ask for training."""
+        return [key for key in self.given if key.startswith("lora_") or key in ("use_peft", "use_rslora", "use_dora")]
 
     def build(self) -> StablePromptTrainer:
         script, config = self.fill(Script), self.fill(StablePromptConfig)
         name, splits, target = self.model_name, self.rows, _target(script)
         config.metric = function_or_name(config.metric)
+        if self._adapter_keys:
+            config.train_agent = True
         if script.bf16:
             config.ppo_kwargs.setdefault("accelerator_kwargs", {})["mixed_precision"] = "bf16"
         if target is None and (adapter := find_adapter(name, **self.hub)) and rewrites_base(adapter):

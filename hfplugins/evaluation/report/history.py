@@ -33,6 +33,11 @@ class History:
     surviving: dict[str, Series]  # without what was undone, and by the step of the weights that were measured
     best: int | None  # the step with the best score, if the trainer kept track
 
+    @property
+    def only_sampled(self) -> bool:
+        """Whether it is a prompt search that did not train its agent."""
+        return "search/score" in self.logged and "ppo/loss/total" not in self.logged
+
 
 def read_history(path: Path) -> History | None:
     """`path` is a run's folder, one of its checkpoints, or a trainer's state file. None if it holds no state."""

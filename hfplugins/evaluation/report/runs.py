@@ -96,6 +96,8 @@ def _weights(folder: Path, history: History | None) -> str:
         return f"{folder} holds no log of training, " + (
             f"so its {kind}'s step is unknown." if kind else "and no weights."
         )
+    if history.only_sampled:
+        return "The search did not train its agent."
     which = f"step {history.kept}" + (f" of the {history.steps} taken" if history.kept != history.steps else "")
     if kind:
         text = f"The {kind} saved in {history.folder} has the weights of {which}."

@@ -12,7 +12,7 @@ from ..result import Result, counted
 
 
 def read(folder: Path, history: History | None) -> Iterator[Result]:
-    if history is None:
+    if history is None or history.only_sampled:
         return
     if history.steps and not history.kept:
         yield Result(f"Training kept none of its {counted(history.steps, 'step')}.", "bad", minor=True)

@@ -83,7 +83,7 @@ class Generator:
 
     def __init__(self, config: PPOConfig, tokenizer: Any, device: torch.device) -> None:
         self._config, self._tokenizer, self._device = config, tokenizer, device
-        self._has_warned = False
+        self.warns_off_policy = True  # once
 
     def options(
         self, given: dict[str, Any], length_sampler: Callable[[], int] | None, batch_size: int | None, *, single: bool
@@ -179,8 +179,9 @@ class Generator:
         temperature = self._config.temperature
         off = dict.fromkeys(_OFF_UNSET) | dict.fromkeys(_OFF_AT_ONE, 1) | {"temperature": temperature}
         causes = [f"`{name}` is {options[name]}" for name in off if options.get(name) not in (None, 0, -1, off[name])]
-        if (causes or not options["do_sample"]) and not self._has_warned:
-            self._has_warned, cause = True, ", ".join(causes) if options["do_sample"] else "`do_sample` is off"
+        if (causes or not options["do_sample"]) and self.warns_off_policy:
+            self.warns_off_policy = False
+            cause = ", ".join(causes) if options["do_sample"] else "`do_sample` is off"
             warnings.warn(
                 f"{cause}, but `step` scores responses as plain samples at `PPOConfig.temperature` ({temperature}). "
                 "Training on these biases the update, and can make the KL negative.",

@@ -35,12 +35,12 @@ _SCHEDULER_FILE, _HISTORY_FILE = "scheduler.pt", "trainer_state.json"
 _STAGE = Path(".partial", "checkpoint")  # where a save over an earlier one is written first
 _CARD = """\
 ---
-tags: [hfplugins, ppo, reinforcement-learning]
+tags: [{tags}]
 ---
 
 # {name}
 
-A language model with a value head, tuned by PPO with hfplugins {version}.
+A language model with a value head, {made} with hfplugins {version}.
 
 ```python
 from hfplugins.ppo import {cls}
@@ -50,6 +50,8 @@ model = {cls}.from_pretrained(path)  # this folder or repository
 
 transformers' own `{auto_class}` loads it too, without the value head.
 """
+_TUNED = {"tags": "hfplugins, ppo, reinforcement-learning", "made": "tuned by PPO"}
+_SAMPLED = {"tags": "hfplugins", "made": "sampled but not trained"}
 
 
 class Saver:
@@ -64,6 +66,7 @@ class Saver:
         self._first_kind = type(policy.reference).__name__  # a plugin may replace the reference
         self._first_fingerprint: str | None = policy.reference.fingerprint()
         self.last_checkpoint: Path | None = None  # that was saved or loaded
+        self.is_tuned = True
 
     def save_model(self, folder: Path) -> None:
         model, card = self._policy.model, folder / "README.md"
@@ -72,8 +75,9 @@ class Saver:
         if ranks.rank() == 0:
             self._tokenizer.save_pretrained(folder)
             if not has_card:
-                classes = {"cls": type(model).__name__, "auto_class": model.auto_class.__name__}
-                card.write_text(_CARD.format(name=folder.resolve().name, version=__version__, **classes), "utf-8")
+                fields = {"cls": type(model).__name__, "auto_class": model.auto_class.__name__}
+                fields |= _TUNED if self.is_tuned else _SAMPLED
+                card.write_text(_CARD.format(name=folder.resolve().name, version=__version__, **fields), "utf-8")
 
     def save_history(self) -> None:
         """Leave the logs in any `output_dir`, for `hfplugins report`. The first rank may call it alone."""

@@ -269,6 +269,8 @@ class PPOTrainer:
             raise UsageError("`token_input_padding` declares side inputs, which `train()` gets from a `rollout_func`.")
         events, state, order = self._events, self.state, self.dataloader.order
         options = training_options(self.config)
+        if not updates:
+            self._saver.is_tuned = self._generator.warns_off_policy = False
         with ranks.failing_together():
             self._check_rows(order, options.get("max_new_tokens", 1))
         order.resume(order.epoch, order.taken)

@@ -34,7 +34,7 @@ class Findings(Plugin):
         self.frozen_queue: Queue = {}
         self.frozen_scores: dict[str, Any] = {}  # with `per_input`
         self.frozen_steps = self.collapsed_steps = self._flat_steps = 0
-        self._config = task.config
+        self._task, self._config = task, task.config
         self.called_off: int | None = None  # from then on, by how many steps the frozen agent was ahead of training
         scored = {**task.splits, "template": task.config.template}
         self._digests = {name: digest(repr(value)) for name, value in scored.items()}
@@ -57,9 +57,14 @@ class Findings(Plugin):
     def stops(self) -> bool:
         return self.gave_up or self.frozen_goal is not None or self.budget.left < self.budget.step
 
+    def check_training(self, name: str) -> None:
+        """Refuse `name`, which needs training and is not in the config, if the config or its calls rule that out."""
+        reason_to_train(self._config, name)
+        Budget(self._task, trains=True)
+
     def require_training(self, name: str) -> None:
-        """Train the agent, for the sake of something that is not in the config."""
-        self.reason_to_train = reason_to_train(self._config, name)
+        self.check_training(name)
+        self.reason_to_train = self.reason_to_train or name
         self.budget.plan(trains=True)
 
     def setup(self, host: Host) -> None:

@@ -71,8 +71,8 @@ class StablePromptTrainer:
         self._findings = findings = Findings(task)
         if peft_config is not None:
             findings.require_training("peft_config")
-        for callback in callbacks or ():
-            self._train_for(callback)
+        for name in filter(None, map(_plugin_name, callbacks or ())):
+            findings.require_training(name)
         if isinstance(target, str) and is_url(target):
             target = ChatApi(target, args.max_answer_tokens)
         set_seed(args.seed)  # for the new adapter and value head
@@ -111,8 +111,15 @@ class StablePromptTrainer:
         return ranking.improved(self.prompts)
 
     def add_callback(self, callback: Any) -> None:
+        if name := _plugin_name(callback):
+            self._findings.check_training(name)  # first, so that a refusal changes nothing
         self._ppo.add_callback(callback)
-        self._train_for(callback)
+        if name:
+            self.require_training(name)
+
+    def require_training(self, name: str) -> None:
+        """Before `train()`, turn training on for the sake of `name`, which is how messages call the cause."""
+        self._findings.require_training(name)
 
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
         """Search, rank what was found into `prompts`, show it, and write it to `output_dir`."""
@@ -170,11 +177,6 @@ class StablePromptTrainer:
         self._ppo.save_pretrained(folder)
         if self.prompts:
             self._save_prompts(Path(folder))
-
-    def _train_for(self, callback: Any) -> None:
-        """A plugin watches or changes the agent's weights, so it would do nothing without training."""
-        if issubclass(cls := callback if isinstance(callback, type) else type(callback), Plugin):
-            self._findings.require_training(cls.__name__)
 
     def _announce(self) -> None:
         task, limit = self.task, self.args.max_target_calls
@@ -247,6 +249,12 @@ class StablePromptTrainer:
                 "prompts": self.prompts,
             }
             checkpoint.write_json(folder / RESULTS, results)
+
+
+def _plugin_name(callback: Any) -> str | None:
+    """A plugin watches or changes the agent's weights, so unlike other callbacks it needs training."""
+    cls = callback if isinstance(callback, type) else type(callback)
+    return cls.__name__ if issubclass(cls, Plugin) else None
 
 
 def task_reward(rewards: list[float], numbers: dict[str, float], log_metric: Any, **kwargs: Any) -> list[float]:

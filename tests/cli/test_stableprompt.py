@@ -54,12 +54,14 @@ def test_a_recipe_takes_a_url_and_its_check_calls_no_server(project):
 
 
 @pytest.mark.parametrize(("settings", "step"), [({}, None), ({"train_agent": True}, 2), ({"lora_r": 2}, 2)], ids=str)
-def test_a_recipe_trains_if_it_says_so_or_describes_the_adapter(project, settings, step):
+def test_a_recipe_trains_if_it_says_so_or_describes_the_adapter(project, caplog, settings, step):
     write(kit.rows(0, 32))
     recipe = project.recipe(**SAMPLING | {"max_steps": 2, "max_prompt_tokens": 16} | settings)
     assert check.main([str(recipe)]) == 0
+    caplog.clear()
     run(recipe)
     assert results("out")["agent_step"] == step
+    assert (f"as `{str(*settings)}` asks" if settings else "does not train it") in caplog.text
 
 
 def test_after_a_rollback_the_summary_is_of_the_agent_that_was_saved(project, caplog):

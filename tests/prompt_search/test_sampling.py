@@ -73,11 +73,14 @@ def test_it_resumes_exactly_and_may_get_more_steps(tmp_path):
 
 
 def test_the_report_does_not_judge_the_rewards_of_an_untrained_agent(tmp_path):
-    (built := trainer(output_dir=tmp_path)).train()
+    (built := trainer(output_dir=tmp_path, save_steps=2)).train()
     built.save_model()
     run = read_run(str(tmp_path))
     assert run.results[0].sentence.startswith("The search beat") and "of step" not in run.results[0].sentence
     assert run.details == ["The search did not train its agent."]
+    (unfinished,) = read_run(str(tmp_path / "checkpoint-2")).results
+    assert unfinished.sentence == "After 2 steps, the search has not ranked its prompts."
+    assert "sampled but not trained" in (tmp_path / "README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -104,8 +107,19 @@ def test_an_option_of_training_turns_it_on_unless_that_is_forbidden(settings, na
         build(train_agent=False)
 
 
+@pytest.mark.filterwarnings("error:.*biases the update")
 def test_an_option_of_sampling_does_not():
-    assert not trains(trainer(target=kit.fickle, max_prompt_tokens=12, ppo_kwargs={"temperature": 1.5}))
+    assert not trains(trainer(ppo_kwargs={"temperature": 1.5, "generation_kwargs": {"top_p": 0.9}}))
+
+
+@pytest.mark.parametrize("settings", [{"train_agent": False}, {"max_target_calls": 125}], ids=str)
+def test_a_plugin_that_is_refused_changes_nothing(settings):
+    (plain := trainer(**settings)).train()
+    built = trainer(**settings)
+    with pytest.raises(UsageError, match=str(*settings)):
+        built.add_callback(Idle())
+    built.train()
+    assert (built.state.log_history, built._ppo._events.plugin_names[2:]) == (plain.state.log_history, [])
 
 
 def test_a_plugin_that_is_added_later_gives_the_search_that_train_agent_does():

@@ -65,8 +65,6 @@ class SearchJob(PolicyJob):
         script, config = self.fill(Script), self.fill(StablePromptConfig)
         name, splits, target = self.model_name, self.rows, _target(script)
         config.metric = function_or_name(config.metric)
-        if self._adapter_keys:
-            config.train_agent = True
         if script.bf16:
             config.ppo_kwargs.setdefault("accelerator_kwargs", {})["mixed_precision"] = "bf16"
         if target is None and (adapter := find_adapter(name, **self.hub)) and rewrites_base(adapter):
@@ -74,7 +72,7 @@ class SearchJob(PolicyJob):
         with partitioned_on_load(config.ppo_kwargs.get("accelerator_kwargs", {})):
             agent = self.load_policy()
         with explained("StablePromptTrainer cannot be built", OSError, ImportError):
-            return StablePromptTrainer(
+            trainer = StablePromptTrainer(
                 agent,
                 target,
                 config,
@@ -84,6 +82,9 @@ class SearchJob(PolicyJob):
                 processing_class=load_tokenizer([name], **self.hub),
                 callbacks=self.callbacks,
             )
+        for key in self._adapter_keys:
+            trainer.require_training(key)
+        return trainer
 
     def examples(self, trainer: StablePromptTrainer) -> dict[str, str]:
         """Only the agent's prompts are trained on, and those are not written yet."""

@@ -7,7 +7,7 @@ from typing import Any
 from ...page import Tone, table
 from ..files import is_result, opened
 from ..history import History
-from ..result import Result, note
+from ..result import Result, counted, note
 
 _SOURCES = {
     "search": "the search",
@@ -21,6 +21,8 @@ Entry = dict[str, Any]
 
 def read(folder: Path, history: History | None) -> Iterator[Result]:
     if not is_result(path := folder / "prompts.json"):
+        if history and history.only_sampled:
+            yield Result(f"After {counted(history.steps, 'step')}, the search has not ranked its prompts.", "unsure")
         return
     with opened(path, 1) as saved:
         lines = list(map(_line, saved["prompts"]))
